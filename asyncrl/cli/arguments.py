@@ -1,0 +1,35 @@
+"""Arguments that several commands take."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asyncrl.config import Config, load_config
+from asyncrl.store.folder import RunFolder
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE]...",
+        help="A YAML file, then overrides such as `learner.lr=1e-6`. Without a file, the "
+        "overrides apply to the quickstart.",
+        show_default=False,
+    ),
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def config_from(arguments: list[str] | None) -> Config:
+    arguments = arguments or []
+    if arguments and not re.match(r"[\w.-]*=", arguments[0]):
+        return load_config(arguments[0], arguments[1:])
+    return load_config(None, arguments)
+
+
+def folder_from(run: Path) -> RunFolder:
+    folder = RunFolder(run.expanduser().absolute())
+    folder.require_run()
+    return folder

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asyncrl.cli.arguments import Run, folder_from
+from asyncrl.config import load_config
+from asyncrl.errors import ConfigError
+from asyncrl.store import checkpoints
+
+
+def export(
+    run: Run,
+    out: Annotated[
+        Path | None, typer.Argument(help="A new folder. By default, RUN/exports/step-N.")
+    ] = None,
+    step: Annotated[str, typer.Option(help="A step's number, `last` or `best`.")] = "last",
+) -> None:
+    """Write a checkpoint's weights as a Hugging Face folder. Needs no GPU."""
+    folder = folder_from(run)
+    saved = checkpoints.saved_steps(folder)
+    choices = {str(number): number for number in saved}
+    named = {"last": checkpoints.latest_step(folder), "best": checkpoints.best_step(folder)}
+    chosen = choices.get(step, named.get(step))
+    if chosen is None:
+        has = ", ".join(choices) or "none"
+        raise ConfigError(f"{folder.root} has no checkpoint for --step {step}. It has: {has}.")
+    checkpoint = checkpoints.path_of(folder, chosen)
+    target = (out or folder.root / "exports" / checkpoint.name).absolute()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise ConfigError(f"{target} exists already. Name a new folder.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+
+    from asyncrl.config.schema import ModelSettings
+    from asyncrl.learner.main import export_checkpoint
+    from asyncrl.models.source import open_source
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    model = open_source(ModelSettings(path=str(folder.model_files))).architecture
+    config = load_config(folder.config)
+    export_checkpoint(config, model, checkpoint / checkpoints.LEARNER, folder.model_files, target)
+    print(f"Step {chosen} is in {target}")

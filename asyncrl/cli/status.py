@@ -1,0 +1,32 @@
+import json
+from typing import Any
+
+from asyncrl.cli.arguments import Json, Run, folder_from
+from asyncrl.store import checkpoints
+from asyncrl.store.folder import RunFolder
+
+
+def status(run: Run, as_json: Json = False) -> None:
+    """Show a run's state: its step, its checkpoints, and what each role is doing."""
+    state = read_status(folder_from(run))
+    if as_json:
+        print(json.dumps(state))
+        return
+    print(f"{state['state']} at step {state['step']}; restarts: {state['restarts']}")
+    print(f"checkpoints: {', '.join(map(str, state['checkpoints'])) or 'none'}")
+    if state["groups"]:
+        print("groups: " + ", ".join(f"{n} {name}" for name, n in state["groups"].items()))
+    for role in state["roles"]:
+        print(f"{role['name']:<11} {role['host']} pid {role['pid']}: {role['doing']}")
+
+
+def read_status(folder: RunFolder) -> dict[str, Any]:
+    is_live = folder.is_live()  # first: a run writes its last status before it lets go
+    saved = checkpoints.saved_steps(folder)
+    state = {"state": "starting", "step": max(saved, default=0), "restarts": 0, "groups": {}}
+    state |= {"roles": [], "checkpoints": saved}
+    if folder.status.exists():
+        state |= json.loads(folder.status.read_text())
+    if not is_live and state["state"] in ("starting", "running", "stopping"):
+        state |= {"state": "killed", "roles": []}
+    return state

@@ -1,0 +1,35 @@
+import contextlib
+import time
+from typing import Annotated
+
+import typer
+
+from asyncrl.cli.arguments import Run, folder_from
+from asyncrl.cli.status import read_status
+from asyncrl.errors import RunError
+
+
+def stop(
+    run: Run,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for the run to end.")] = 600,
+) -> None:
+    """Ask a live run to checkpoint and end, and wait until it has."""
+    folder = folder_from(run)
+    if not folder.is_live():
+        print(f"{folder.root} is not running.")
+        return
+    deadline = time.monotonic() + timeout
+    while folder.is_live():
+        # Again and again, because a run that is just starting clears out old requests.
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                folder.stop_request.touch()
+        except OSError as error:
+            raise RunError(f"Cannot ask the run to stop: {error}") from None
+        if time.monotonic() > deadline:
+            raise RunError(f"The run was asked to stop, and is still live after {timeout:g} s.")
+        time.sleep(0.1)
+    state = read_status(folder)
+    if state["state"] not in ("stopped", "finished"):
+        raise RunError(f"The run ended, but not cleanly: it is {state['state']}.")
+    print(f"The run {state['state']} at step {state['step']}.")

@@ -1,0 +1,133 @@
+"""From a YAML file and `key=value` overrides to a `Config`, or to one clear error."""
+
+import copy
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from asyncrl.config.schema import Config, all_settings
+from asyncrl.errors import ConfigError
+
+QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.repetition_penalty")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML reads 1e-5 as text, because it wants a dot.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def load_config(
+    source: Mapping[str, Any] | str | PathLike[str] | None = None, overrides: Iterable[str] = ()
+) -> Config:
+    """Read settings from a YAML file or a mapping (None: the quickstart), then apply overrides."""
+    if isinstance(source, Mapping):
+        settings = copy.deepcopy(dict(source))
+    else:
+        settings = _read_file(QUICKSTART if source is None else Path(source).expanduser())
+    for section in Config.model_fields:
+        if settings.get(section) is None:
+            settings[section] = {}
+    for override in overrides:
+        _apply_override(settings, override)
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise ConfigError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of an error message about an unknown name."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as stream:  # as bytes, so that PyYAML detects a BOM and UTF-16
+            settings = yaml.load(stream, _Loader)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} must hold sections of settings, such as model: and data:.")
+    return settings
+
+
+def _apply_override(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"An override looks like section.key=value, not {override!r}.")
+    *parents, name = key.split(".")
+    target = settings
+    for parent in parents:
+        target = target.setdefault(parent, {})
+        if not isinstance(target, dict):
+            raise ConfigError(f"Cannot set {key}: {parent} is not a section or a mapping.")
+    target[name] = _parse_value(key, text)
+
+
+def _parse_value(key: str, text: str) -> Any:
+    field = all_settings().get(key)
+    if field is not None and field.annotation in (str, str | None) and text != "null":
+        return text  # a folder named 007 or a column named no stays as typed
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        raise ConfigError(f"Cannot read the value of {key}: {text!r} is not valid YAML.") from None
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"{key} must be set."
+    if problem["type"] == "extra_forbidden":
+        return _explain_unknown(key, problem["input"])
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}."
+    if problem["type"] == "model_type":
+        return f"{key} is a section of settings, not {problem['input']!r}."
+    return f"{key}: {problem['msg']}, not {problem['input']!r}."
+
+
+def _explain_unknown(key: str, value: Any) -> str:
+    if key in BIASED_SAMPLING:
+        return (
+            f"{key} is refused: the sampler would draw from another distribution than the "
+            "learner scores, which biases the importance ratio. Use rollout.temperature."
+        )
+    if "." not in key and isinstance(value, dict) and value:
+        key = f"{key}.{next(iter(value))}"
+    known = all_settings()
+    if key in known:
+        return f"Write {key} nested under its section; dots are for the command line."
+    last_part = key.rpartition(".")[2]
+    same_name = [name for name in known if name.endswith(f".{last_part}")]
+    hint = suggest(key, same_name) or suggest(key, known)
+    if not hint and same_name:
+        hint = f" Did you mean {same_name[0]}?"
+    return f"Unknown setting {key}.{hint}"

@@ -1,0 +1,177 @@
+"""Every setting, with its unit and meaning. The reference page is generated from this file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def setting(default: Any, unit: str, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"unit": unit}, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class RunSettings(Section):
+    dir: str | None = setting(
+        None, "path", "The run's folder. Unset: a new one under `runs/`.", min_length=1
+    )
+    steps: int = setting(100, "steps", "Optimizer updates in the whole run.", ge=1)
+    seed: int = setting(0, "number", "Seeds the data order and the samplers.", ge=0, lt=2**31)
+    launcher: Literal["local"] = setting("local", "choice", "What starts the roles.")
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "choice", "Where models run. `auto`: CUDA if there is a GPU."
+    )
+
+
+class ModelSettings(Section):
+    path: str = setting(..., "name or path", "A Hugging Face model or folder.", min_length=1)
+    overrides: dict[str, JsonValue] = setting(
+        {}, "mapping", "Changes to the model's config, for learner, engine and export alike."
+    )
+
+
+class DataSettings(Section):
+    train: str = setting(..., "path", "A JSONL or Parquet file, or `arithmetic`.", min_length=1)
+    eval: str | None = setting(
+        None, "path", "Prompts to evaluate on. Unset: those that `arithmetic` holds out, or none."
+    )
+    prompt_key: str | None = setting(None, "column", "The prompt's column. Unset: found by name.")
+    answer_key: str | None = setting(
+        None, "column", "The answer's column; a dot enters a struct. Unset: found by name."
+    )
+    max_prompt_tokens: int | None = setting(
+        None, "tokens", "Longer prompts are skipped and counted. Unset: none is skipped.", ge=1
+    )
+
+
+class RewardSettings(Section):
+    fn: str = setting("math", "name", "`math`, or `file.py:function`.", min_length=1)
+    timeout_s: float = setting(30.0, "seconds", "A call that takes longer is killed.", gt=0)
+    workers: int = setting(1, "processes", "Scoring processes for each replica.", ge=1)
+
+
+class BatchSettings(Section):
+    prompts: int = setting(32, "groups", "Prompts in one step, over all ranks.", ge=1)
+    samples_per_prompt: int = setting(8, "responses", "Responses in one group.", ge=1)
+
+
+class RolloutSettings(Section):
+    engine: Literal["embedded", "sglang"] = setting("embedded", "choice", "What samples.")
+    replicas: int = setting(1, "replicas", "Rollouters, each with its own engine.", ge=1)
+    tensor_parallel: int = setting(1, "ranks", "Devices for each SGLang replica.", ge=1)
+    dtype: Dtype = setting("auto", "choice", "`auto`: bfloat16 on a GPU, float32 on a CPU.")
+    max_new_tokens: int = setting(512, "tokens", "The longest response.", ge=1)
+    temperature: float = setting(1.0, "number", "Used by sampler and learner alike.", ge=0.01)
+    max_running: int = setting(64, "responses", "The most that one replica runs at once.", ge=1)
+    chunk_tokens: int = setting(
+        64, "tokens", "Streamed at a time; the most that a response loses with its replica.", ge=1
+    )
+    sglang_python: str | None = setting(
+        None, "path", "The Python that has SGLang. Unset: `$ASYNCRL_SGLANG_PYTHON`, or this one."
+    )
+    sglang_args: dict[str, JsonValue] = setting({}, "mapping", "More SGLang server options.")
+
+
+class LearnerSettings(Section):
+    tensor_parallel: int = setting(1, "ranks", "Ranks that split each layer.", ge=1)
+    pipeline_parallel: int = setting(1, "stages", "Stages that split the layers.", ge=1)
+    data_parallel: int = setting(1, "copies", "Copies of the model that split a step.", ge=1)
+    dtype: Dtype = setting("auto", "choice", "`auto`: bfloat16 on a GPU, float32 on a CPU.")
+    lr: float = setting(1e-6, "number", "AdamW's learning rate.", ge=0)
+    betas: tuple[Beta, Beta] = setting((0.9, 0.999), "pair", "AdamW's two decay rates.")
+    weight_decay: float = setting(0.0, "number", "Decoupled; skips norms and biases.", ge=0)
+    max_grad_norm: float = setting(1.0, "number", "The gradient is clipped to it. 0: never.", ge=0)
+    micro_batch_tokens: int = setting(
+        4096, "tokens", "Packed into one pass. A longer sequence gets a pass to itself.", ge=1
+    )
+    share_prefixes: bool = setting(
+        True, "switch", "Compute the tokens that sequences start with in common only once."
+    )
+    megatron_args: dict[str, JsonValue] = setting({}, "mapping", "More Megatron-Core options.")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
+
+
+class AlgoSettings(Section):
+    ratio_cap: float = setting(2.0, "number", "Truncates a token's importance ratio.", ge=1)
+
+
+class WeightsSettings(Section):
+    dtype: Dtype = setting("auto", "choice", "As published. `auto`: the rollout's.")
+
+
+class StalenessSettings(Section):
+    max_lag: int = setting(1, "versions", "The hard bound on lag. 0 is synchronous.", ge=0)
+    overdue: Literal["wait"] = setting("wait", "choice", "What a step does about a late group.")
+    publish_every: int = setting(1, "steps", "How often weights go to the replicas.", ge=1)
+
+    @model_validator(mode="after")
+    def _can_make_progress(self) -> Self:
+        if self.publish_every > self.max_lag + 1:
+            raise ValueError(
+                f"publish_every={self.publish_every} needs max_lag >= {self.publish_every - 1}: "
+                f"at max_lag={self.max_lag} the replicas would wait for weights that never come"
+            )
+        return self
+
+
+class CheckpointSettings(Section):
+    every_steps: int = setting(0, "steps", "Save at multiples of this. 0: not by steps.", ge=0)
+    every_minutes: float = setting(
+        15.0, "minutes", "Save after the first step this long after a save. 0: not by time.", ge=0
+    )
+    keep_last: int = setting(2, "checkpoints", "How many of the newest are kept.", ge=1)
+    keep_best: bool = setting(
+        True, "switch", "Also save at each evaluation, and keep the one that scored best."
+    )
+
+
+class EvalSettings(Section):
+    every_steps: int = setting(
+        50, "steps", "0: never. Otherwise also before the first step and after the last.", ge=0
+    )
+
+
+class FaultSettings(Section):
+    max_restarts: int = setting(5, "restarts", "Of any role, for each `asyncrl train`.", ge=0)
+    max_repeats: int = setting(
+        5, "count", "Groups set aside, or steps skipped, in a row that stop the run.", ge=1
+    )
+    frozen_s: float = setting(30.0, "seconds", "A role or engine this silent is dead.", ge=1)
+    stall_s: float = setting(600.0, "seconds", "A run that does nothing this long ends.", ge=1)
+    start_s: float = setting(1800.0, "seconds", "The time that a role has to get ready.", ge=1)
+
+
+class Config(Section):
+    """All the settings of a run."""
+
+    run: RunSettings = Field(default_factory=RunSettings)
+    model: ModelSettings
+    data: DataSettings
+    reward: RewardSettings = Field(default_factory=RewardSettings)
+    batch: BatchSettings = Field(default_factory=BatchSettings)
+    rollout: RolloutSettings = Field(default_factory=RolloutSettings)
+    learner: LearnerSettings = Field(default_factory=LearnerSettings)
+    algo: AlgoSettings = Field(default_factory=AlgoSettings)
+    weights: WeightsSettings = Field(default_factory=WeightsSettings)
+    staleness: StalenessSettings = Field(default_factory=StalenessSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    faults: FaultSettings = Field(default_factory=FaultSettings)
+
+
+def all_settings() -> dict[str, Any]:
+    """Each setting's pydantic field, by dotted name."""
+    settings = {}
+    for section_name, section in Config.model_fields.items():
+        assert section.annotation is not None
+        for name, field in section.annotation.model_fields.items():
+            settings[f"{section_name}.{name}"] = field
+    return settings

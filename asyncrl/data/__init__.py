@@ -1,0 +1,1 @@
+"""Prompts: read from files or generated, tokenised once, and served in a seeded order."""

@@ -1,0 +1,16 @@
+"""The built-in task: add two two-digit numbers."""
+
+import random
+from typing import Any
+
+NAME = "arithmetic"
+HELD_OUT = 64
+
+
+def rows(held_out: bool) -> list[dict[str, Any]]:
+    """The same rows in every run. Training sees a held-out pair in neither order."""
+    pairs = [(a, b) for a in range(10, 100) for b in range(10, 100)]
+    test = random.Random(0).sample(pairs, HELD_OUT)
+    hidden = {frozenset(pair) for pair in test}
+    chosen = test if held_out else [pair for pair in pairs if frozenset(pair) not in hidden]
+    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in chosen]

@@ -1,0 +1,1 @@
+"""Starting the roles, and watching over them. No training data passes through here."""

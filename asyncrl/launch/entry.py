@@ -1,0 +1,67 @@
+"""The program that every role's process runs. Its `RoleSpec` comes by standard input."""
+
+import errno
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import msgspec
+
+from asyncrl.config import load_config
+from asyncrl.errors import ConfigError, RunError
+from asyncrl.launch.signals import DUMP_STACKS, STOP_SIGNALS
+from asyncrl.role import Role, RoleSpec
+from asyncrl.store.folder import RunFolder
+from asyncrl.wire.pulse import Pulse
+
+MODULES = {
+    "queue": "asyncrl.queue.server",
+    "rollout": "asyncrl.rollout.rollouter",
+    "learner": "asyncrl.learner.main",
+}
+
+
+def run_role(spec: RoleSpec) -> int:
+    folder = RunFolder(spec.run_dir)
+    key = folder.key.read_bytes()
+    stacks = (Path(spec.staging_dir) / f"{spec.name}.stacks").open("w")
+    faulthandler.enable()
+    faulthandler.register(DUMP_STACKS, stacks, all_threads=True)
+    pulse = Pulse(spec.name, spec.attempt, spec.driver, key)
+    for number in STOP_SIGNALS:
+        # Schedulers signal every process of a job. The driver must still be able to checkpoint.
+        signal.signal(number, lambda *_: setattr(pulse, "wants_stop", True))
+    print(f"{spec.name} starts as process {os.getpid()}, after {spec.attempt} restarts", flush=True)
+    try:
+        config = load_config(spec.settings)
+        importlib.import_module(MODULES[spec.kind]).main(Role(spec, config, folder, key, pulse))
+        return 0
+    except BaseException as error:
+        pulse.fail(*_judge(error))
+        traceback.print_exc()
+        return 1
+    finally:
+        pulse.close()
+
+
+def _judge(error: BaseException) -> tuple[str, bool]:
+    """What to tell the user, and whether a restart would only run into it again."""
+    if isinstance(error, RunError | ConfigError):
+        return str(error), True
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"The disk is full ({error}). Make room, and run the same command again.", True
+    return "".join(traceback.format_exception(error, limit=-6)).strip()[-6000:], False
+
+
+if __name__ == "__main__":
+    code = 1
+    try:
+        code = run_role(msgspec.json.decode(sys.stdin.buffer.read(), type=RoleSpec))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)  # a normal exit would wait for threads that may be stuck in a collective

@@ -1,0 +1,1 @@
+"""The learner role: one Megatron rank. Nothing else in asyncrl imports Megatron."""

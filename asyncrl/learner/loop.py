@@ -1,0 +1,154 @@
+"""A rank's loop: train on rounds of groups, and publish and save as steps close."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from asyncrl.config.schedule import is_evaluated, is_published, is_saved
+from asyncrl.learner import publish
+from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint
+from asyncrl.learner.rounds import Round, RoundPlanner, share_round
+from asyncrl.learner.setup import collective_timeout
+from asyncrl.learner.trainer import Trainer
+from asyncrl.role import Role
+from asyncrl.store import checkpoints
+from asyncrl.weights.sender import WeightSender
+from asyncrl.wire import messages as m
+from asyncrl.wire.sockets import Connection
+
+
+class Learner:
+    def __init__(self, role: Role) -> None:
+        config, spec = role.config, role.spec
+        self.config, self.folder, self.pulse = config, role.folder, role.pulse
+        # On the CPU even with GPUs: waiting here takes no GPU time and blocks no stream.
+        self.control = dist.new_group(backend="gloo", timeout=collective_timeout(config))
+        self.saver = BackgroundSaver(
+            dist.new_group(backend="gloo", timeout=collective_timeout(config))
+        )
+        self.saving: int | None = None
+
+        self.pulse.doing = "loading the model"
+        weights = Path(spec.model.weights) if spec.resume_step is None else None
+        self.trainer = Trainer(config, spec.model.architecture, weights, self.pulse.advance)
+        self.version = spec.resume_step or 0
+        if spec.resume_step is not None:
+            path = checkpoints.path_of(self.folder, self.version) / checkpoints.LEARNER
+            load_checkpoint(self.trainer, path)
+        self.saved = spec.resume_step
+
+        self.sender = WeightSender(role.key) if publish.speaks_for_stage() else None
+        addresses = self._gather(self.sender.address if self.sender else None)
+        self.sources = [address for address in addresses if address]
+        self.bytes_reported = 0
+        self.queue = Connection(spec.queue, role.key) if spec.index == 0 else None
+        self.planner = RoundPlanner(config, self.queue) if self.queue else None
+        self.busy = False
+        self.done = False
+
+    def serve(self) -> None:
+        """Runs until the driver ends the process: after the last step, replicas still fetch."""
+        self.pulse.ready = True
+        self._tell_queue(m.LearnerHello())
+        self._publish()
+        while True:
+            if self.version == self.config.run.steps and not self.done:
+                self._finish(write_model=True)
+            self.pulse.doing = self._waiting_for()
+            planned = share_round(self.planner.next_round() if self.planner else None, self.control)
+            self._report_busy(bool(planned.groups))
+            if planned.halt and not self.done:
+                self._finish(write_model=False)
+            if not self.done:
+                self._train(planned)
+                self._report_save(wait=False)
+            for version in planned.released:
+                if self.sender:
+                    self.sender.release(version)
+
+    def _train(self, planned: Round) -> None:
+        if planned.groups:
+            self.pulse.doing = f"training step {self.version + 1}"
+            self.trainer.accumulate(planned.groups)
+            self.pulse.advance()
+        if planned.closes_step:
+            result = self.trainer.close_step()
+            self.version += 1
+            sent = sum(self._gather(self.sender.bytes_sent if self.sender else 0))
+            metrics = result.metrics | {"weights/bytes_sent": sent - self.bytes_reported}
+            self.bytes_reported = sent
+            self._tell_queue(m.StepDone(self.version, result.skipped, metrics))
+            if is_published(self.config, self.version):
+                self._publish()
+            if is_saved(self.config, self.version, planned.seconds_since_save):
+                self._start_save()
+        if not (self.planner and self.planner.has_work):
+            self._report_busy(False)
+
+    def _publish(self) -> None:
+        self.pulse.doing = f"publishing version {self.version}"
+        trainer, dtype = self.trainer, self.config.weights.dtype
+        buckets = list(
+            publish.buckets(trainer.policy, trainer.model, dtype, publish.SEND_BUCKET_BYTES)
+        )
+        if self.sender:
+            self.sender.offer(self.version, buckets, keep=is_evaluated(self.config, self.version))
+        dist.barrier(self.control)  # a version is announced only once every stage has it
+        self._tell_queue(m.Published(self.version, self.sources))
+        self.pulse.advance()
+
+    def _start_save(self) -> None:
+        self._report_save(wait=True)
+        self.pulse.doing = f"saving step {self.version}"
+        self._tell_queue(m.Saving(self.version))
+        if self.saved != self.version:
+            draft = checkpoints.draft_of(self.folder, self.version)
+            self.saver.start(self.trainer, draft / checkpoints.LEARNER)
+        self.saving = self.saved = self.version
+        if self.planner:
+            self.planner.last_save = time.monotonic()
+
+    def _report_save(self, wait: bool) -> None:
+        if self.saving is None:
+            return
+        if wait:
+            self.pulse.doing = f"waiting for the disk to take checkpoint {self.saving}"
+        if self.saver.is_done(wait):
+            self._tell_queue(m.Saved(self.saving))
+            self.saving = None
+            self.pulse.advance()
+
+    def _finish(self, write_model: bool) -> None:
+        """The open step's gradient is dropped; the queue's state has its groups as ready."""
+        self._start_save()  # if the weights are saved already, this adds the queue's newest state
+        if write_model:
+            self.pulse.doing = "writing the final model"
+            trainer, folder = self.trainer, self.folder
+            places = (folder.model_files, folder.drafts / "model", folder.model)
+            publish.write_model(trainer.policy, trainer.model, self.config.learner.dtype, *places)
+        self._report_save(wait=True)
+        self._tell_queue(m.LearnerDone())
+        self.done = True
+
+    def _report_busy(self, busy: bool) -> None:
+        if busy != self.busy:
+            self.busy = busy
+            self._tell_queue(m.Busy(busy))
+
+    def _waiting_for(self) -> str:
+        if self.queue is None:
+            return "waiting for learner-0 to send a round"
+        if self.done:
+            return "waiting for the queue to end the run"
+        return f"waiting for the queue to send groups for step {self.version + 1}"
+
+    def _tell_queue(self, message: m.Message) -> None:
+        if self.queue:
+            self.queue.send(message)
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [None] * self.control.size()
+        dist.all_gather_object(values, value, group=self.control)
+        return values

@@ -1,0 +1,46 @@
+"""The learner's entry points. Each gets Megatron ready before it imports what needs it."""
+
+import tempfile
+from pathlib import Path
+
+import torch.distributed as dist
+
+from asyncrl.config import Config
+from asyncrl.config.schema import LearnerSettings
+from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
+from asyncrl.models.architecture import Architecture
+from asyncrl.role import Role
+
+
+def main(role: Role) -> None:
+    prepare_megatron(role.config.run.device)
+    from asyncrl.learner.loop import Learner
+
+    role.pulse.doing = "waiting for the other learner ranks to join"
+    join_ranks(role.config, role.spec.index, role.spec.rendezvous)
+    form_layout(role.config)
+    Learner(role).serve()
+
+
+def export_checkpoint(
+    config: Config, model: Architecture, checkpoint: Path, model_files: Path, target: Path
+) -> None:
+    """Write a checkpoint's weights as a Hugging Face folder, in this process and on the CPU."""
+    config = config.model_copy(deep=True)
+    config.run.device = "cpu"
+    config.learner = LearnerSettings(dtype=config.learner.dtype)
+    prepare_megatron("cpu")
+    from asyncrl.learner.checkpoint import load_model_only
+    from asyncrl.learner.model import Policy
+    from asyncrl.learner.options import megatron_options
+    from asyncrl.learner.publish import write_model
+
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
+        join_ranks(config, 0, f"file://{scratch}/rendezvous")
+        form_layout(config)
+        policy = Policy(megatron_options(config, model).transformer, model, temperature=1.0)
+        load_model_only(policy, checkpoint)
+        write_model(
+            policy, model, config.learner.dtype, model_files, Path(scratch) / "model", target
+        )
+        dist.destroy_process_group()

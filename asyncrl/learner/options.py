@@ -1,0 +1,125 @@
+"""Megatron's three config objects, from our settings and `learner.megatron_args`."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+from pydantic import TypeAdapter, ValidationError
+
+from asyncrl.config import Config
+from asyncrl.config.load import suggest
+from asyncrl.errors import ConfigError
+from asyncrl.models.architecture import Architecture
+
+# Most of Megatron's hundreds of options change the model, the loss, or when gradients are reduced,
+# and would silently train another policy than the one that samples. These do none of that.
+PASSED_THROUGH: dict[str, Any] = {
+    "sequence_parallel": bool,
+    "recompute_granularity": str | None,
+    "recompute_method": str | None,
+    "recompute_num_layers": int | None,
+    "recompute_modules": list[str] | None,
+    "num_layers_in_first_pipeline_stage": int | None,
+    "num_layers_in_last_pipeline_stage": int | None,
+    "batch_p2p_comm": bool,
+    "batch_p2p_sync": bool,
+    "deallocate_pipeline_outputs": bool,
+    "deterministic_mode": bool,
+    "bias_activation_fusion": bool,
+    "bias_dropout_fusion": bool,
+    "adam_eps": float,
+    "use_distributed_optimizer": bool,
+    "bucket_size": int | None,
+}
+
+
+@dataclass(frozen=True)
+class MegatronOptions:
+    transformer: TransformerConfig
+    optimizer: OptimizerConfig
+    data_parallel: DistributedDataParallelConfig
+
+
+def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
+    settings = config.learner
+    extra = {key: _checked(key, value) for key, value in settings.megatron_args.items()}
+    dtype = getattr(torch, settings.dtype)
+    precision = {"params_dtype": dtype, "bf16": dtype == torch.bfloat16}
+
+    def passed_to(kind: type) -> dict[str, Any]:
+        return {key: value for key, value in extra.items() if key in _fields(kind)}
+
+    try:
+        transformer = TransformerConfig(
+            tensor_model_parallel_size=settings.tensor_parallel,
+            pipeline_model_parallel_size=settings.pipeline_parallel,
+            pipeline_dtype=dtype,
+            use_cpu_initialization=config.run.device == "cpu",
+            perform_initialization=False,
+            transformer_impl="local",
+            calculate_per_token_loss=True,  # sums gradients; we divide when the step closes
+            variable_seq_lengths=True,
+            moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths
+            **_shape(model),
+            **precision,
+            **passed_to(TransformerConfig),
+        )
+        optimizer = OptimizerConfig(
+            optimizer="adam",
+            lr=settings.lr,
+            adam_beta1=settings.betas[0],
+            adam_beta2=settings.betas[1],
+            weight_decay=settings.weight_decay,
+            **precision,
+            **passed_to(OptimizerConfig),
+        )
+        data_parallel = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, **passed_to(DistributedDataParallelConfig)
+        )
+    except (AssertionError, ValueError) as error:
+        raise ConfigError(f"learner.megatron_args: Megatron refuses them: {error}") from None
+    return MegatronOptions(transformer, optimizer, data_parallel)
+
+
+def _shape(model: Architecture) -> dict[str, Any]:
+    return {
+        "num_layers": model.layers,
+        "hidden_size": model.hidden_size,
+        "ffn_hidden_size": model.mlp_size,
+        "num_attention_heads": model.heads,
+        "num_query_groups": model.kv_heads,
+        "kv_channels": model.head_size,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": model.qkv_bias,
+        "qk_layernorm": model.qk_norm,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
+
+
+def _fields(*kinds: type) -> set[str]:
+    return {field.name for kind in kinds for field in dataclasses.fields(kind)}
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in PASSED_THROUGH:
+        try:
+            return TypeAdapter(PASSED_THROUGH[key]).validate_python(value)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise ConfigError(f"learner.megatron_args.{key}: {problem}, not {value!r}.") from None
+    if key in _fields(TransformerConfig, OptimizerConfig, DistributedDataParallelConfig):
+        raise ConfigError(
+            f"learner.megatron_args.{key} is refused: asyncrl sets it, or it could change the "
+            f"gradient. These pass through: {', '.join(PASSED_THROUGH)}."
+        )
+    hint = suggest(key, PASSED_THROUGH)
+    raise ConfigError(f"learner.megatron_args: Megatron has no option {key}.{hint}")

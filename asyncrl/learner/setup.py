@@ -1,0 +1,46 @@
+"""Getting a process ready to be a Megatron rank. This module must not import Megatron early."""
+
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from asyncrl.config import Config
+from asyncrl.learner import cpu_compat
+
+
+def prepare_megatron(device: str) -> None:
+    """Call before importing any other module of the learner."""
+    warnings.filterwarnings("ignore", module=r"megatron\.")  # about optional packages
+    if device == "cpu":
+        cpu_compat.install()
+
+
+def collective_timeout(config: Config) -> timedelta:
+    """Longer than the driver's deadlines, because its message says more than a timeout's."""
+    return timedelta(seconds=max(config.faults.start_s, config.faults.stall_s) + 60)
+
+
+def join_ranks(config: Config, rank: int, rendezvous: str) -> None:
+    on_gpu = config.run.device == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group(
+        backend="nccl" if on_gpu else "gloo",
+        init_method=rendezvous,
+        rank=rank,
+        world_size=config.learner.ranks,
+        timeout=collective_timeout(config),
+    )
+
+
+def form_layout(config: Config) -> None:
+    from megatron.core import parallel_state, tensor_parallel
+
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=config.learner.tensor_parallel,
+        pipeline_model_parallel_size=config.learner.pipeline_parallel,
+        distributed_timeout_minutes=collective_timeout(config) / timedelta(minutes=1),
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(config.run.seed)

@@ -1,0 +1,80 @@
+"""A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+
+import sys
+from collections import deque
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.text import Text
+
+
+class Display:
+    def __init__(self, steps: int, score_name: str) -> None:
+        self._steps = steps
+        self._score_name = score_name
+        self._recent_step_s: deque[float] = deque(maxlen=10)
+        self._live = None
+        if sys.stdout.isatty():
+            waiting = Spinner("dots", "waiting for the first step")
+            self._live = Live(waiting, console=Console(), refresh_per_second=2)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._live:
+            self._live.stop()
+
+    def say(self, text: str) -> None:
+        if self._live:
+            self._live.console.print(Text(text))
+        else:
+            print(text, flush=True)
+
+    def show(self, kind: str, row: dict[str, Any]) -> None:
+        if kind == "note":
+            self.say(row["text"])
+        elif kind == "eval":
+            score = _figure(row["reward/mean"], ".3f")
+            self.say(f"eval at step {row['version']}: {self._score_name} {score}")
+        else:
+            self._show_step(row)
+
+    def summarize(self, evals: list[dict[str, Any]]) -> None:
+        if len(evals) > 1:
+            before, after = (_figure(row["reward/mean"], ".3f") for row in (evals[0], evals[-1]))
+            self.say(
+                f"Held-out {self._score_name}: {before} before, "
+                f"{after} after {evals[-1]['version']} steps."
+            )
+
+    def _show_step(self, row: dict[str, Any]) -> None:
+        if row["skipped"]:
+            self.say(f"Skipped step {row['step']}: its gradient was not finite.")
+        self._recent_step_s.append(row["step_s"])
+        step_s = sum(self._recent_step_s) / len(self._recent_step_s)
+        left = timedelta(seconds=round(step_s * (self._steps - row["step"])))
+        line = (
+            f"step {row['step']}/{self._steps} | reward {row['reward/mean']:.3f}"
+            f" | lag {_figure(row['lag/mean'], '.1f')} (max {_figure(row['lag/max'], 'd')})"
+            f" | {row['tokens/sampled_per_s']:,.0f} tokens/s"
+            f" | busy: rollout {row['busy/rollout']:.0%}, learner {row['busy/learner']:.0%}"
+            f" | {left} left"
+        )
+        if self._live:
+            self._live.update(Group(ProgressBar(self._steps, row["step"]), Text(), Text(line)))
+        else:
+            self.say(line)
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

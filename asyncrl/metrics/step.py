@@ -1,0 +1,65 @@
+"""The parts of a step's metrics row that the queue measures."""
+
+import time
+from collections import Counter
+
+import numpy as np
+
+from asyncrl.trajectory import Group
+
+
+def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
+    responses = [trajectory for group in groups for trajectory in group.trajectories]
+    lags = step - 1 - np.concatenate([np.asarray(response.versions) for response in responses])
+    spanning = [r for r in responses if r.versions and r.versions[0] != r.versions[-1]]
+    return {
+        "reward/mean": sum(r.reward or 0.0 for r in responses) / len(responses),
+        "lag/max": int(lags.max()) if len(lags) else None,
+        "lag/mean": float(lags.mean()) if len(lags) else None,
+        "tokens/response": len(lags) / len(responses),
+        "responses/truncated": sum(r.finish == "length" for r in responses) / len(responses),
+        "responses/multi_version": len(spanning) / len(responses),
+    }
+
+
+class Meter:
+    """Where the time goes, on the queue's one clock."""
+
+    def __init__(self, time_s: float) -> None:
+        self.time_s = time_s
+        self.tokens_sampled = 0
+        self._last_update: float | None = None
+        self._sampling = self._training = False
+        self._seconds: Counter[str] = Counter()
+
+    def start(self) -> None:
+        if self._last_update is None:
+            self._last_update = time.monotonic()
+
+    def update(self, sampling: bool, training: bool) -> None:
+        """Book the time since the last call, and note what goes on from here."""
+        if self._last_update is not None:
+            now = time.monotonic()
+            elapsed, self._last_update = now - self._last_update, now
+            self.time_s += elapsed
+            self._seconds.update(
+                step=elapsed,
+                rollout=elapsed * self._sampling,
+                learner=elapsed * self._training,
+                both=elapsed * (self._sampling and self._training),
+            )
+        self._sampling, self._training = sampling, training
+
+    def close_step(self) -> dict[str, float]:
+        self.update(self._sampling, self._training)
+        duration = max(self._seconds["step"], 1e-9)
+        row = {
+            "time_s": self.time_s,
+            "step_s": duration,
+            "tokens/sampled_per_s": self.tokens_sampled / duration,
+        }
+        for side in ("rollout", "learner", "both"):
+            row[f"busy/{side}"] = self._seconds[side] / duration
+        self._seconds.clear()
+        self.tokens_sampled = 0
+        return row

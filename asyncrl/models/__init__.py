@@ -1,0 +1,1 @@
+"""Hugging Face models: finding them, their shape, and their folders."""

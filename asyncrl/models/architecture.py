@@ -1,0 +1,117 @@
+"""The shape of a supported model, in plain numbers, so that the learner needs no transformers."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from asyncrl.errors import ConfigError
+
+FAMILIES = ("llama", "qwen2", "qwen3")
+
+
+class Architecture(Struct, frozen=True):
+    family: str
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    context_length: int
+    norm_eps: float
+    rope_theta: float
+    tied_embeddings: bool
+    pad_token: int | None
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.family == "qwen2"
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.family == "qwen3"
+
+
+def architecture_of(hf_config: Any) -> Architecture:
+    """Refuses whatever the learner would compute differently from transformers."""
+    rope = hf_config.rope_parameters
+    layer_types = getattr(hf_config, "layer_types", None) or []
+    unsupported = {
+        f"{rope.get('rope_type')} rope scaling": rope.get("rope_type", "default") != "default",
+        "partial rotary embeddings": rope.get("partial_rotary_factor", 1.0) != 1.0,
+        "sliding-window attention": "sliding_attention" in layer_types,
+        f"the activation {hf_config.hidden_act}": hf_config.hidden_act != "silu",
+        "attention_bias": getattr(hf_config, "attention_bias", False),
+        "mlp_bias": getattr(hf_config, "mlp_bias", False),
+        "quantized weights": getattr(hf_config, "quantization_config", None),
+    }
+    for feature, used in unsupported.items():
+        if used:
+            raise ConfigError(f"model.path: the model uses {feature}, which is not supported.")
+    heads = hf_config.num_attention_heads
+    return Architecture(
+        family=hf_config.model_type,
+        layers=hf_config.num_hidden_layers,
+        hidden_size=hf_config.hidden_size,
+        mlp_size=hf_config.intermediate_size,
+        heads=heads,
+        kv_heads=hf_config.num_key_value_heads,
+        head_size=getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads,
+        vocab_size=hf_config.vocab_size,
+        context_length=hf_config.max_position_embeddings,
+        norm_eps=hf_config.rms_norm_eps,
+        rope_theta=rope["rope_theta"],
+        tied_embeddings=hf_config.tie_word_embeddings,
+        pad_token=hf_config.pad_token_id,
+    )
+
+
+def check_tensor_parallel(model: Architecture, setting: str, ranks: int) -> None:
+    parts = {
+        "attention heads": model.heads,
+        "key-value heads": model.kv_heads,
+        "MLP units": model.mlp_size,
+        "vocabulary entries": model.vocab_size,
+    }
+    if setting.startswith("rollout"):
+        del parts["vocabulary entries"]  # SGLang pads these,
+        if ranks % model.kv_heads == 0:
+            del parts["key-value heads"]  # and copies these
+    fitting = [n for n in range(1, model.heads + 1) if not any(p % n for p in parts.values())]
+    for name, count in parts.items():
+        if count % ranks:
+            raise ConfigError(
+                f"{setting}={ranks} does not divide the model's {count} {name}. "
+                f"This model can take: {', '.join(map(str, fitting))}."
+            )
+
+
+def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    """Every tensor of the model, by its Hugging Face name."""
+    hidden, mlp = model.hidden_size, model.mlp_size
+    query, key = model.heads * model.head_size, model.kv_heads * model.head_size
+    layer: dict[str, tuple[int, ...]] = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.o_proj.weight": (hidden, query),
+        "mlp.gate_proj.weight": (mlp, hidden),
+        "mlp.up_proj.weight": (mlp, hidden),
+        "mlp.down_proj.weight": (hidden, mlp),
+    }
+    for name, rows in (("q", query), ("k", key), ("v", key)):
+        layer[f"self_attn.{name}_proj.weight"] = (rows, hidden)
+        if model.qkv_bias:
+            layer[f"self_attn.{name}_proj.bias"] = (rows,)
+        if model.qk_norm and name != "v":
+            layer[f"self_attn.{name}_norm.weight"] = (model.head_size,)
+
+    shapes: dict[str, tuple[int, ...]] = {
+        "model.embed_tokens.weight": (model.vocab_size, hidden),
+        "model.norm.weight": (hidden,),
+    }
+    if not model.tied_embeddings:
+        shapes["lm_head.weight"] = (model.vocab_size, hidden)
+    for index in range(model.layers):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes

@@ -1,0 +1,143 @@
+"""From `model.path` and `model.overrides` to a checked model on the local disk."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.load import suggest
+from asyncrl.config.schema import ModelSettings
+from asyncrl.errors import ConfigError
+from asyncrl.models.architecture import FAMILIES, Architecture, architecture_of
+from asyncrl.models.folder import first_misfit, weight_files
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    hf_config: Any
+    tokenizer: Any
+    architecture: Architecture
+    stop_tokens: list[int]
+
+
+def open_source(settings: ModelSettings) -> Source:
+    """Everything but the weights, which `fetch_weights` gets once the cheap checks have passed."""
+    folder = _locate(settings.path, SMALL_FILES)
+    hf_config = _read_config(folder, settings)
+    architecture = architecture_of(hf_config)
+    tokenizer = _read_tokenizer(folder)
+    return Source(folder, hf_config, tokenizer, architecture, _stops(folder, hf_config, tokenizer))
+
+
+def fetch_weights(settings: ModelSettings, source: Source) -> None:
+    folder = _locate(settings.path, ["model*.safetensors"])
+    try:
+        if not weight_files(folder):
+            raise ConfigError(f"model.path: {settings.path} has no safetensors weights.")
+        misfit = first_misfit(folder, source.architecture)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"model.path: cannot read the weights in {folder}: {error}") from None
+    if misfit:
+        raise ConfigError(f"model.path: the weights do not fit the model's config: {misfit}.")
+
+
+def save_model_files(source: Source, folder: Path) -> None:
+    """The config, with its overrides, and the tokenizer: what engines and exports start from."""
+    source.hf_config.save_pretrained(folder)
+    source.tokenizer.save_pretrained(folder)
+    if (source.folder / "generation_config.json").exists():
+        shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
+
+
+def _locate(path: str, patterns: list[str]) -> Path:
+    local = Path(path).expanduser()
+    if local.is_dir():
+        return local.absolute()
+    if local.exists() or path.startswith((".", "/", "~")) or path.count("/") > 1:
+        raise ConfigError(f"model.path: there is no folder {path}.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(path, allow_patterns=patterns))
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ConfigError(
+            f"model.path: {path} is not a folder, and Hugging Face did not provide it: {reason}"
+        ) from None
+
+
+def _read_config(folder: Path, settings: ModelSettings) -> Any:
+    try:
+        values = json.loads((folder / "config.json").read_text())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"model.path: cannot read config.json in {folder}: {error}") from None
+    family = values.pop("model_type", None)
+    if family not in FAMILIES:
+        raise ConfigError(
+            f"model.path: {settings.path} has the architecture {family}, which is not supported. "
+            f"The supported ones are {', '.join(FAMILIES)}."
+        )
+
+    from transformers import AutoConfig
+
+    known = {*values, *AutoConfig.for_model(family).to_dict(), "rope_theta", "rope_scaling"}
+    known.discard("model_type")
+    for key in settings.overrides:
+        if key not in known:
+            raise ConfigError(f"model.overrides: the config has no {key}.{suggest(key, known)}")
+    try:
+        return AutoConfig.for_model(family, **_with_overrides(values, settings.overrides))
+    except Exception as error:
+        raise ConfigError(f"model.path, model.overrides: the config is invalid: {error}") from None
+
+
+def _with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    # Older configs and most users say rope_theta and rope_scaling; transformers 5 keeps both in
+    # rope_parameters, and would ignore the old names beside the new one.
+    merged = values | overrides
+    rope: dict[str, Any] = {}
+    for layer in (values, overrides):
+        rope |= layer.get("rope_scaling") or {}
+        rope |= layer.get("rope_parameters") or {}
+        if "rope_theta" in layer:
+            rope["rope_theta"] = layer["rope_theta"]
+        if layer is overrides and layer.get("rope_scaling", {}) is None:
+            rope = {key: value for key, value in rope.items() if key == "rope_theta"}
+    merged.pop("rope_theta", None)
+    merged.pop("rope_scaling", None)
+    rope["rope_type"] = rope.pop("type", rope.get("rope_type", "default"))
+    merged["rope_parameters"] = rope
+    if "num_hidden_layers" in overrides and "layer_types" not in overrides:
+        merged.pop("layer_types", None)  # it has an entry for each layer, and can be derived
+    return merged
+
+
+def _read_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        raise ConfigError(f"model.path: {folder} has no tokenizer.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"model.path: cannot load the tokenizer in {folder}: {error}") from None
+
+
+def _stops(folder: Path, hf_config: Any, tokenizer: Any) -> list[int]:
+    """Models name their end-of-sequence tokens in up to three places."""
+    named = [hf_config.eos_token_id, tokenizer.eos_token_id]
+    if (folder / "generation_config.json").exists():
+        generation = json.loads((folder / "generation_config.json").read_text())
+        named.append(generation.get("eos_token_id"))
+    stops: set[int] = set()
+    for ids in named:
+        if ids is not None:
+            stops.update(ids if isinstance(ids, list) else [ids])
+    return sorted(token for token in stops if token < hf_config.vocab_size)

@@ -1,0 +1,69 @@
+"""Whether these settings can continue the run that a folder holds."""
+
+import json
+from typing import Any
+
+import msgspec
+import xxhash
+
+from asyncrl.config import Config
+from asyncrl.data.prepare import Prepared
+from asyncrl.errors import ConfigError
+from asyncrl.models.folder import weight_files
+from asyncrl.models.source import Source
+from asyncrl.store import checkpoints
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.state import read_state
+
+SAMPLED_BYTES = 2**20
+
+# These are compared by content, so the files may move.
+CHANGED_CONTENT = {
+    "model.architecture": "model.path or model.overrides now give a model of another shape",
+    "model.weights": "model.path now has other weights",
+    "data.rows": "data.train or the data settings now give other prompts or answers",
+}
+
+
+def identity_of(config: Config, source: Source, train: Prepared) -> dict[str, Any]:
+    """What must stay the same for a checkpoint to make sense."""
+    with weight_files(source.folder)[0].open("rb") as file:
+        weights = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
+    distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
+    return {
+        "batch.prompts": config.batch.prompts,
+        "batch.samples_per_prompt": config.batch.samples_per_prompt,
+        "run.seed": config.run.seed,
+        "learner.dtype": config.learner.dtype,
+        "learner.megatron_args.use_distributed_optimizer": distributed,
+        "model.architecture": msgspec.to_builtins(source.architecture),
+        "model.weights": weights,
+        "data.rows": train.fingerprint,
+    }
+
+
+def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) -> int | None:
+    """The step to resume from, or None for a fresh start."""
+    step = checkpoints.latest_step(folder)
+    if step is None:
+        if folder.model.exists():
+            raise ConfigError(
+                f"run.dir: {folder.root} holds a finished run whose checkpoints are gone, and "
+                "starting over would erase its records. Choose another."
+            )
+        return None
+    for key, stored in json.loads(folder.marker.read_text())["identity"].items():
+        if identity[key] != stored:
+            change = CHANGED_CONTENT.get(key, f"{key} was {stored} and is now {identity[key]}")
+            raise ConfigError(
+                f"Cannot resume {folder.root}: {change}, and that cannot change on resume. "
+                "Set it back, or choose another run.dir."
+            )
+    books = read_state(folder, step).books
+    claimed_steps = -(-(books.admitted - books.set_aside) // config.batch.prompts)
+    if config.run.steps < claimed_steps:
+        raise ConfigError(
+            f"Cannot resume {folder.root} with run.steps={config.run.steps}: it has taken on "
+            f"prompts for {claimed_steps} steps already."
+        )
+    return step

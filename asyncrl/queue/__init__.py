@@ -1,0 +1,1 @@
+"""The queue role: it owns the scheduler, the data cursor and every unfinished trajectory."""

@@ -1,0 +1,104 @@
+"""The queue's writes to the run's folder, done in order by one background thread."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.schema import CheckpointSettings
+from asyncrl.queue.groups import Finished
+from asyncrl.store import checkpoints
+from asyncrl.store.files import append_rows, sync
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.samples import write_samples
+from asyncrl.store.state import QueueState, encode_state
+from asyncrl.trajectory import Group
+from asyncrl.wire.codec import pack, unpack
+
+MAX_BACKLOG = 16  # writes; beyond this the queue holds the next step back
+
+
+class Records:
+    def __init__(self, folder: RunFolder, settings: CheckpointSettings) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="records")
+        self._writes: deque[Future[None]] = deque()
+        self._has_failed = False
+
+    @property
+    def backlog(self) -> int:
+        """Writes still to be done. Raises the error of one that failed."""
+        while self._writes and self._writes[0].done():
+            self._writes.popleft().result()
+        return len(self._writes)
+
+    def add_step(self, row: dict[str, Any], groups: list[Group], skipped: bool) -> None:
+        step = row["step"]
+        name = f"step-{step:06d}.parquet"
+        reason = "non_finite_gradient" if skipped else None
+        self._later(write_samples, self._folder.samples / name, step, groups)
+        if skipped:
+            self._later(write_samples, self._folder.rejected / name, step, groups)
+        self._later(append_rows, self._folder.ledger, [_fate(g, step, reason) for g in groups])
+        self._later(append_rows, self._folder.metrics, [row])
+
+    def add_set_aside(self, finished: Finished, step: int) -> None:
+        group = finished.group
+        path = self._folder.rejected / f"group-{group.id:08d}.parquet"
+        row = _fate(group, step, finished.reason) | {"detail": finished.detail}
+        self._later(write_samples, path, step, [group])
+        self._later(append_rows, self._folder.ledger, [row])
+
+    def add_eval(self, row: dict[str, Any]) -> None:
+        self._later(append_rows, self._folder.evals, [row])
+
+    def start_checkpoint(self, step: int, state: QueueState) -> None:
+        # Packed now, because the trajectories grow while the write waits for its turn.
+        self._later(self._write_state, checkpoints.draft_of(self._folder, step), pack(state))
+
+    def commit_checkpoint(self, step: int) -> None:
+        self._later(checkpoints.commit, self._folder, step)
+
+    def prune_checkpoints(self, awaiting_scores: set[int]) -> None:
+        self._later(self._prune, awaiting_scores)
+
+    def _later(self, write: Callable[..., None], *arguments: Any) -> None:
+        self._writes.append(self._thread.submit(self._write, write, arguments))
+
+    def _write(self, write: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        # After a failure nothing more is written: a checkpoint must not cover a gap in history.
+        if not self._has_failed:
+            self._has_failed = True
+            write(*arguments)
+            self._has_failed = False
+
+    def _write_state(self, draft: Path, packed: bytes) -> None:
+        state = unpack(packed, QueueState)
+        # Every earlier write is done and no later one has begun, so these sizes are exact.
+        for path in (self._folder.metrics, self._folder.ledger, self._folder.samples):
+            sync(path)
+        state.metrics_bytes = self._folder.metrics.stat().st_size
+        state.ledger_bytes = self._folder.ledger.stat().st_size
+        draft.mkdir(exist_ok=True)
+        (draft / checkpoints.QUEUE).write_bytes(encode_state(state))
+        sync(draft / checkpoints.QUEUE)
+
+    def _prune(self, awaiting_scores: set[int]) -> None:
+        keep = []
+        if self._settings.keep_best:
+            keep = [*awaiting_scores, checkpoints.best_step(self._folder)]
+        checkpoints.prune(self._folder, self._settings.keep_last, keep)
+
+
+def _fate(group: Group, step: int, reason: str | None) -> dict[str, Any]:
+    return {
+        "group": group.id,
+        "epoch": group.epoch,
+        "source": group.prompt.source,
+        "row": group.prompt.row,
+        "fate": "set_aside" if reason else "trained",
+        "step": step,
+        "reason": reason,
+    }

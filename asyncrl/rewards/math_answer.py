@@ -1,0 +1,56 @@
+"""The `math` reward: 1 if the response's final answer equals the reference, and otherwise 0."""
+
+import re
+from fractions import Fraction
+from typing import Any
+
+# A minus is a sign only where it cannot be a subtraction.
+NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/\d+)?"
+)
+
+
+def compute_score(solution_str: str, ground_truth: Any) -> float:
+    references = ground_truth if isinstance(ground_truth, list) else [ground_truth]
+    return float(any(_is_correct(solution_str, str(reference)) for reference in references))
+
+
+def _is_correct(response: str, reference: str) -> bool:
+    expected = _marked_answer(reference) or reference.strip()
+    expected_number = _as_number(expected)
+    given = _marked_answer(response)
+    if given is None and expected_number is not None:
+        numbers = NUMBER.findall(response)
+        return bool(numbers) and _as_number(numbers[-1]) == expected_number
+    if given is not None and expected_number is not None and _as_number(given) == expected_number:
+        return True
+
+    from math_verify import parse, verify  # here: it takes a second, and numbers do not need it
+
+    target = response if given is None else f"\\boxed{{{given}}}"
+    return bool(verify(parse(f"\\boxed{{{expected}}}"), parse(target)))
+
+
+def _marked_answer(text: str) -> str | None:
+    """What the last `#### n` or `\\boxed{}` holds, whichever comes later."""
+    hashes = list(re.finditer(rf"####\s*\$?({NUMBER.pattern})", text))
+    box = text.rfind("\\boxed{")
+    if hashes and hashes[-1].start() > box:
+        return hashes[-1][1]
+    if box < 0:
+        return None
+    start, depth = box + len("\\boxed{"), 1
+    for end in range(start, len(text)):
+        depth += {"{": 1, "}": -1}.get(text[end], 0)
+        if depth == 0:
+            return text[start:end].strip()
+    return None
+
+
+def _as_number(text: str) -> Fraction | None:
+    if not NUMBER.fullmatch(text):
+        return None
+    try:
+        return Fraction(text.replace(",", ""))
+    except (ValueError, ZeroDivisionError):
+        return None

@@ -1,0 +1,42 @@
+"""What a rollouter needs from an engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+
+@dataclass
+class Request:
+    """The engine owns a request once it is submitted, and keeps it up to date."""
+
+    id: int
+    context: list[int]  # the prompt, and the response so far
+    max_tokens: int  # still to be sampled
+    temperature: float  # 0 is greedy
+
+    def extend(self, tokens: list[int]) -> None:
+        self.context.extend(tokens)
+        self.max_tokens -= len(tokens)
+
+
+@dataclass(frozen=True)
+class Output:
+    id: int
+    tokens: list[int]
+    logprobs: list[float]  # under the distribution that they were drawn from
+    version: int
+    finish: str | None  # "stop" or "length" with a request's last tokens
+
+
+class Engine(Protocol):
+    """An engine starts without weights, so it can only ever serve what the learner published."""
+
+    def load(self, folder: Path, version: int) -> None:
+        """Serve these safetensors from now on. Running requests go on, with a fresh cache."""
+
+    def submit(self, request: Request) -> None: ...
+
+    def poll(self) -> list[Output]:
+        """Make a little progress, and return the new tokens."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The engine that runs a real SGLang server."""

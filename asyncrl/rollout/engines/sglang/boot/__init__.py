@@ -1,0 +1,1 @@
+"""Scripts for the Python that has SGLang. They cannot import asyncrl, which it may lack."""

@@ -1,0 +1,46 @@
+"""Start SGLang's server with the arguments given, or with `--check` first, only parse them."""
+
+import argparse
+import json
+import os
+import sys
+
+# At the top, because SGLang's workers are spawned: they import this file, and do not run it.
+if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+    import sglang_on_cpu  # type: ignore[import-not-found]
+
+    sglang_on_cpu.install()
+
+
+def check(arguments: list[str]) -> None:
+    """Print, as JSON, each option with the field that it sets, and what is wrong with these."""
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser(exit_on_error=False, allow_abbrev=False)
+    ServerArgs.add_cli_args(parser)
+    options = {
+        option: action.dest for action in parser._actions for option in action.option_strings
+    }
+    try:
+        _, left_over = parser.parse_known_args(["--model-path", "unused", *arguments])
+        problem = f"SGLang does not understand {' '.join(left_over)}" if left_over else None
+    except argparse.ArgumentError as error:
+        problem = str(error)
+    print(json.dumps({"options": options, "problem": problem}))
+
+
+def serve(arguments: list[str]) -> None:
+    from sglang.launch_server import load_plugins, prepare_server_args, run_server
+
+    # The keys come by standard input, because any user can read a command line.
+    api_key, admin_key = sys.stdin.readline().split()
+    load_plugins()
+    keys = ["--api-key", api_key, "--admin-api-key", admin_key]
+    run_server(prepare_server_args([*arguments, *keys]))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--check":
+        check(sys.argv[2:])
+    else:
+        serve(sys.argv[1:])

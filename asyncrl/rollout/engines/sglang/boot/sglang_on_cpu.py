@@ -1,0 +1,35 @@
+"""What SGLang 1.0.1 needs to start on a plain CPU. Never installed on a GPU."""
+
+import importlib.machinery
+import sys
+import types
+from collections.abc import Callable
+from typing import NoReturn
+
+
+def install() -> None:
+    import torch
+
+    # SGLang imports torchvision even for text. PyPI builds that for CUDA, so beside a CPU torch
+    # its operators do not load, and its import then fails on these two unless they are declared.
+    if torch.version.cuda is None:
+        schema = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
+        torch.library.define("torchvision::nms", schema)
+        torch.library.define("torchvision::qnms", schema)
+
+    # SGLang imports CPU kernels from sgl_kernel, which has no CPU wheel. Its layers fall back to
+    # torch, so the names need only exist.
+    kernels = types.ModuleType("sgl_kernel")
+    kernels.__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", loader=None)
+    vars(kernels)["__getattr__"] = _absent_kernel
+    sys.modules["sgl_kernel"] = kernels
+
+
+def _absent_kernel(name: str) -> Callable[..., NoReturn]:
+    if not name.endswith("_cpu"):
+        raise AttributeError(name)
+
+    def kernel(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"SGLang called sgl_kernel.{name}, which has no CPU build")
+
+    return kernel

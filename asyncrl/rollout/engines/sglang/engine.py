@@ -1,0 +1,197 @@
+"""Sampling from an SGLang server over HTTP.
+
+One HTTP request samples one version, because stream chunks do not carry exact versions. To change
+weights we abort every request, load, and send each again with the tokens that it has. We are the
+server's only client, so nothing can run on half-loaded weights, and no pause is needed.
+"""
+
+import asyncio
+import json
+import math
+import uuid
+from collections.abc import AsyncIterator, Coroutine
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from asyncrl.errors import RunError
+from asyncrl.role import ModelFacts
+from asyncrl.rollout.engines.interface import Output, Request
+from asyncrl.rollout.engines.sglang.server import Server
+
+POLL_S = 0.02
+FLUSH_TIMEOUT_S = 60
+
+
+class SglangEngine:
+    """Its event loop runs only inside these methods, so there are no threads and no locks."""
+
+    def __init__(self, server: Server, model: ModelFacts) -> None:
+        self._server = server
+        self._model = model
+        self._loop = asyncio.new_event_loop()
+        self._version = -1
+        self._waiting: list[Request] = []
+        self._streams: set[asyncio.Task[None]] = set()
+        self._outputs: list[Output] = []
+        self._aborting = False
+        self._session = self._loop.run_until_complete(_open_session(server.url))
+        try:
+            self._run(self._wait_until_ready(), owes_answer=False)
+        except BaseException:
+            self.close()
+            raise
+
+    def load(self, folder: Path, version: int) -> None:
+        self._run(self._load(folder, version), owes_answer=True)
+
+    def submit(self, request: Request) -> None:
+        # An id outside the vocabulary would kill the server.
+        if min(request.context) < 0 or max(request.context) >= self._model.architecture.vocab_size:
+            raise RunError("A request has a token that is outside the model's vocabulary.")
+        self._waiting.append(request)
+
+    def poll(self) -> list[Output]:
+        waiting, self._waiting = self._waiting, []
+        self._streams.update(self._loop.create_task(self._stream(request)) for request in waiting)
+        if self._streams:
+            self._loop.run_until_complete(self._wait_for_streams(POLL_S))
+        outputs, self._outputs = self._outputs, []
+        self._server.check(owes_answer=bool(self._streams) and not outputs)
+        return outputs
+
+    def close(self) -> None:
+        self._server.stop()
+        self._loop.run_until_complete(self._close_session())
+        self._loop.close()
+
+    def _run(self, work: Coroutine[Any, Any, None], owes_answer: bool) -> None:
+        task = self._loop.create_task(work)
+        while not task.done():
+            self._loop.run_until_complete(asyncio.wait([task], timeout=0.1))
+            self._server.check(owes_answer and not task.done())
+        self._raise_failure(task)
+
+    def _raise_failure(self, task: asyncio.Task[None]) -> None:
+        try:
+            task.result()
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._server.error(f"broke off a request ({error!r})") from None
+
+    async def _wait_for_streams(self, timeout_s: float) -> None:
+        done, self._streams = await asyncio.wait(self._streams, timeout=timeout_s)
+        for task in done:
+            self._raise_failure(task)
+
+    async def _wait_until_ready(self) -> None:
+        # Not /health: that samples a token. The driver's faults.start_s bounds this wait.
+        while True:
+            try:
+                async with self._session.get("/ready") as response:
+                    if response.ok:
+                        return
+            except aiohttp.ClientError:
+                pass
+            await asyncio.sleep(0.2)
+
+    async def _load(self, folder: Path, version: int) -> None:
+        self._aborting = True
+        while self._streams:  # again and again, because an abort can overtake its request
+            await self._control("/abort_request", {"abort_all": True})
+            await self._wait_for_streams(0.25)
+        self._aborting = False
+        # This waits until the scheduler is idle. The update's own flush would not, and would fail.
+        await self._control(f"/flush_cache?timeout={FLUSH_TIMEOUT_S}", {})
+        update = {"model_path": str(folder), "load_format": "safetensors"}
+        await self._control("/update_weights_from_disk", update | {"weight_version": str(version)})
+        self._version = version
+
+    async def _control(self, route: str, body: dict[str, Any]) -> None:
+        headers = {"Authorization": f"Bearer {self._server.admin_key}"}
+        async with self._session.post(route, json=body, headers=headers) as response:
+            text = await response.text()
+            if not response.ok:
+                raise self._server.error(f"answered {route} with {response.status}: {text}")
+
+    async def _stream(self, request: Request) -> None:
+        headers = {"Authorization": f"Bearer {self._server.api_key}"}
+        body = self._generate_body(request)
+        async with self._session.post("/generate", json=body, headers=headers) as response:
+            if not response.ok:
+                raise RunError(f"SGLang refused a request: {await response.text()}")
+            ended = False
+            async for event in _events(response):
+                ended = ended or self._take_event(request, event)
+        if not ended:
+            raise self._server.error("ended a stream before its request had finished")
+
+    def _generate_body(self, request: Request) -> dict[str, Any]:
+        return {
+            "rid": uuid.uuid4().hex,  # of one length, because SGLang matches ids by prefix
+            "input_ids": list(request.context),
+            "cache_salt": f"version-{self._version}",  # no cache of other weights can match
+            "stream": True,
+            "return_logprob": True,
+            "sampling_params": {
+                "max_new_tokens": request.max_tokens,
+                "temperature": request.temperature,
+                "stop_token_ids": self._model.stop_tokens,
+                # Spelled out, so that no default in the model's files can bias the sampler.
+                "top_p": 1.0,
+                "top_k": -1,
+                "min_p": 0.0,
+                "repetition_penalty": 1.0,
+            },
+        }
+
+    def _take_event(self, request: Request, event: dict[str, Any]) -> bool:
+        """Turn one stream event into an output. True if it was the request's last."""
+        if "error" in event:
+            raise self._server.error(f"failed a request: {event['error']}")
+        meta = event["meta_info"]
+        finish = (meta.get("finish_reason") or {}).get("type")
+        if finish == "abort":
+            if not self._aborting:
+                raise self._server.error(f"aborted a request: {meta['finish_reason']}")
+            # Its tokens are ignored: an abort's event can repeat ones that came before.
+            self._waiting.append(request)
+            return True
+        tokens = event["output_ids"]
+        scored = meta.get("output_token_logprobs") or []
+        if [row[1] for row in scored] != tokens:
+            raise self._server.error("sent log-probabilities that do not match its tokens")
+        if meta["weight_version"] != str(self._version):
+            raise self._server.error(f"serves {meta['weight_version']}, not {self._version}")
+        request.extend(tokens)
+        if finish == "length" and request.max_tokens > 0:
+            raise RunError(
+                "SGLang cut a response short, because its cache cannot hold one whole. Give it "
+                "more memory (max_total_tokens, mem_fraction_static), or lower max_new_tokens."
+            )
+        logprobs = [math.nan if row[0] is None else row[0] for row in scored]  # JSON has no NaN
+        self._outputs.append(Output(request.id, tokens, logprobs, self._version, finish))
+        return finish is not None
+
+    async def _close_session(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._session.close()
+
+
+async def _open_session(url: str) -> aiohttp.ClientSession:
+    # No timeout here: a response may take hours, and `Server.check` notices a frozen server.
+    no_limit = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(url, connector=no_limit, timeout=aiohttp.ClientTimeout())
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """Server-sent events. aiohttp's own line reader refuses lines as long as these can be."""
+    unfinished = b""
+    async for data in response.content.iter_any():
+        *lines, unfinished = (unfinished + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data: "))

@@ -1,0 +1,168 @@
+"""The SGLang server's interpreter, options and environment, and the check of `sglang_args`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config import Config
+from asyncrl.config.load import suggest
+from asyncrl.errors import ConfigError
+from asyncrl.role import ModelFacts
+
+SCRIPT = Path(__file__).parent / "boot" / "serve_sglang.py"
+TESTED_VERSION = "1.0.1"
+SPARE_CONTEXT = 8  # SGLang refuses an input that comes within 6 tokens of the context's end
+CHECK_TIMEOUT_S = 600
+
+# By the start of the name of the field that an option sets.
+REFUSED = {
+    "asyncrl sets it": (
+        "model_path tokenizer host port nccl_port dist_init_addr device dtype tp_size config "
+        "api_key admin_api_key random_seed weight_version load_format skip_tokenizer_init "
+        "incremental_streaming_output json_model_override_args context_length"
+    ),
+    "a replica is one server on one host; use rollout.replicas": (
+        "dp_size pp_size nnodes node_rank use_ray grpc_mode disaggregation encoder_only"
+    ),
+    "the sampler would differ from the policy that the learner scores": (
+        "preferred_sampling_params allow_auto_truncate quantization speculative enable_lora lora "
+        "is_embedding"
+    ),
+}
+
+
+def interpreter(config: Config) -> str:
+    chosen = config.rollout.sglang_python or os.environ.get("ASYNCRL_SGLANG_PYTHON")
+    return os.path.expanduser(chosen or sys.executable)
+
+
+def server_options(
+    config: Config, model: ModelFacts, model_files: Path, seed: int
+) -> dict[str, Any]:
+    rollout = config.rollout
+    options: dict[str, Any] = {
+        "model_path": str(model_files),
+        "load_format": "dummy",  # the first real weights are the learner's
+        "device": config.run.device,
+        "dtype": rollout.dtype,
+        "tp_size": rollout.tensor_parallel,
+        "host": "127.0.0.1",
+        "random_seed": seed,
+        "skip_tokenizer_init": True,  # only ids travel
+        "incremental_streaming_output": True,  # or each chunk would repeat all earlier ones
+        "grammar_backend": "none",
+        "schedule_policy": "lpm",  # computes a group's prompt once, even on its first arrival
+        "max_running_requests": rollout.max_running,
+        "sleep_on_idle": True,  # or an idle server spins on a core
+        "skip_server_warmup": True,
+        "log_level_http": "warning",
+    }
+    if config.run.device == "cpu":
+        longest = model.longest_prompt + rollout.max_new_tokens + SPARE_CONTEXT
+        options |= {
+            "attention_backend": "torch_native",
+            "sampling_backend": "pytorch",
+            # Unset, the cache would take most of the machine's memory.
+            "max_total_tokens": max(2 * longest, min(rollout.max_running * longest, 32768)),
+        }
+    return options | {_field(key): value for key, value in rollout.sglang_args.items()}
+
+
+def as_arguments(options: dict[str, Any]) -> list[str]:
+    arguments = []
+    for key, value in options.items():
+        if value is True:
+            arguments.append(_option(key))
+        elif isinstance(value, list):
+            arguments += [_option(key), *map(str, value)]
+        elif isinstance(value, dict):
+            arguments.append(f"{_option(key)}={json.dumps(value)}")
+        elif value is not False and value is not None:
+            arguments.append(f"{_option(key)}={value}")
+    return arguments
+
+
+def server_environment(config: Config) -> dict[str, str]:
+    environment = os.environ | {
+        "SGLANG_HOST_IP": "127.0.0.1",  # or it finds its address through a public DNS server's
+        "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # the learner's are after temperature too
+        "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",  # or it closes a connection just as we reuse it
+        "HF_HUB_OFFLINE": "1",
+    }
+    # Without bytecode, each of its processes compiles all of SGLang at every start.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    environment.pop("SGLANG_USE_CPU_ENGINE", None)
+    if config.run.device == "cpu":
+        environment |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+        if config.rollout.tensor_parallel > 1:
+            # SGLang wants a NUMA node for each rank, unless it is given a core for each.
+            cores = [str(rank) for rank in range(config.rollout.tensor_parallel)]
+            environment.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(cores))
+    return environment
+
+
+def check_sglang(config: Config) -> list[str]:
+    """Raise if the server could not start with these settings. Returns warnings."""
+    python = interpreter(config)
+    probe = "import importlib.metadata as m; print(m.version('sglang'))"
+    try:
+        version = _last_line([python, "-c", probe], config)
+    except (OSError, subprocess.SubprocessError):
+        raise ConfigError(
+            f"rollout.engine=sglang, but {python} has no SGLang. Install asyncrl's sglang extra, "
+            "or set rollout.sglang_python to a Python that has it."
+        ) from None
+    if config.rollout.sglang_args:
+        _check_arguments(config)
+    if version != TESTED_VERSION:
+        return [f"SGLang {version} is untested; asyncrl is made for {TESTED_VERSION}."]
+    return []
+
+
+def _check_arguments(config: Config) -> None:
+    given = config.rollout.sglang_args
+    for key in given:
+        _refuse_if_unsafe(key, _field(key))
+    command = [interpreter(config), str(SCRIPT), "--check", *as_arguments(given)]
+    try:
+        answer = json.loads(_last_line(command, config))
+    except subprocess.SubprocessError as error:
+        reason = str(getattr(error, "stderr", None) or error).strip().rpartition("\n")[2]
+        raise ConfigError(f"SGLang could not check rollout.sglang_args: {reason}") from None
+    fields = answer["options"]
+    for key in given:
+        if _option(key) not in fields:
+            hint = suggest(_field(key), map(_field, fields))
+            raise ConfigError(f"rollout.sglang_args: SGLang has no option {key}.{hint}")
+        _refuse_if_unsafe(key, fields[_option(key)])  # under another of its names
+    if answer["problem"]:
+        raise ConfigError(f"rollout.sglang_args: {answer['problem']}.")
+
+
+def _refuse_if_unsafe(key: str, field: str) -> None:
+    for reason, names in REFUSED.items():
+        if any(field == name or field.startswith(f"{name}_") for name in names.split()):
+            raise ConfigError(f"rollout.sglang_args.{key} is refused: {reason}.")
+
+
+def _last_line(command: list[str], config: Config) -> str:
+    result = subprocess.run(
+        command,
+        env=server_environment(config),
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=CHECK_TIMEOUT_S,
+    )
+    return result.stdout.strip().rpartition("\n")[2]
+
+
+def _field(key: str) -> str:
+    return key.lstrip("-").replace("-", "_")
+
+
+def _option(key: str) -> str:
+    return "--" + _field(key).replace("_", "-")

@@ -1,0 +1,106 @@
+"""An SGLang server's processes: starting, watching and stopping them."""
+
+import contextlib
+import secrets
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from asyncrl.config import Config
+from asyncrl.role import ModelFacts
+from asyncrl.rollout.engines.sglang import options
+
+IDLE_CPU_SHARE = 0.05
+LOG_LINES_IN_ERROR = 12
+
+
+class Server:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelFacts,
+        model_files: Path,
+        scratch: Path,
+        log: Path,
+        seed: int,
+    ) -> None:
+        self.api_key = secrets.token_hex(16)
+        self.admin_key = secrets.token_hex(16)
+        self._log = log
+        self._frozen_s = config.faults.frozen_s
+        self._silence: tuple[float, float] | None = None  # since when, and the CPU time then
+
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        settings = options.server_options(config, model, model_files, seed) | {"port": port}
+        environment = options.server_environment(config) | {
+            "TMPDIR": str(scratch),  # for its sockets, which it leaves behind if it is killed
+            # Its ranks meet through a file, because a TCP store listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        }
+        command = [options.interpreter(config), str(options.SCRIPT)]
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                command + options.as_arguments(settings),
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        assert self._process.stdin is not None
+        with self._process.stdin as keys:
+            keys.write(f"{self.api_key} {self.admin_key}\n".encode())
+
+    def check(self, owes_answer: bool) -> None:
+        """Raise if the server has died, or if it owes an answer and has long been doing nothing."""
+        if self._process.poll() is not None:
+            raise self.error(f"exited with code {self._process.returncode}")
+        now = time.monotonic()
+        if not owes_answer:
+            self._silence = None
+        elif self._silence is None:
+            self._silence = now, -1.0
+        elif self._silence[1] < 0 and now - self._silence[0] > 0.5:
+            self._silence = now, self._cpu_seconds()  # costly, so only once it is slow to answer
+        elif self._silence[1] >= 0 and now - self._silence[0] > self._frozen_s:
+            # A long prefill is silent too, but it keeps a processor busy.
+            if self._cpu_seconds() - self._silence[1] < IDLE_CPU_SHARE * self._frozen_s:
+                raise self.error(f"is frozen: silent and idle for {self._frozen_s:g} s")
+            self._silence = None
+
+    def error(self, what_happened: str) -> RuntimeError:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 8192))
+            lines = log.read().decode(errors="replace").strip().splitlines()
+        tail = "\n".join(line[:300] for line in lines[-LOG_LINES_IN_ERROR:])
+        return RuntimeError(f"The SGLang server {what_happened}. The end of {self._log}:\n{tail}")
+
+    def stop(self) -> None:
+        # It holds nothing worth saving, and a frozen server would not answer a gentler signal.
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.wait(timeout=30)
+
+    def _processes(self) -> list[psutil.Process]:
+        if self._process.poll() is not None:
+            return []
+        parent = psutil.Process(self._process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def _cpu_seconds(self) -> float:
+        seconds = 0.0
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                times = process.cpu_times()
+                seconds += times.user + times.system
+        return seconds
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,92 @@
+"""A run's folder: where things are, its format version, and the lock that keeps it to one run."""
+
+import fcntl
+import json
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from asyncrl.errors import ConfigError
+
+FORMAT = 1
+LOCK_WAIT_S = 3.0  # `status` holds the lock for an instant, and a killed run's clean-up for longer
+
+
+class RunFolder:
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+        self.marker = self.root / "run.json"
+        self.config = self.root / "config.yaml"
+        self.metrics = self.root / "metrics.jsonl"
+        self.ledger = self.root / "ledger.jsonl"
+        self.evals = self.root / "evals.jsonl"
+        self.restarts = self.root / "restarts.jsonl"
+        self.samples = self.root / "samples"
+        self.rejected = self.root / "rejected"
+        self.checkpoints = self.root / "checkpoints"
+        self.logs = self.root / "logs"
+        self.model = self.root / "model"
+        self.model_files = self.root / "model_files"
+        self.status = self.root / "status.json"
+        # What matters only while the run is live. Only its owner can enter.
+        self.live = self.root / ".live"
+        self.key = self.live / "key"
+        self.stop_request = self.live / "stop"
+        self.train_prompts = self.live / "train.arrow"
+        self.eval_prompts = self.live / "eval.arrow"
+        self.drafts = self.live / "drafts"
+
+    def check_usable(self) -> None:
+        """Raise unless this is a run that we can read, or a place where we overwrite nothing."""
+        if self.marker.exists():
+            self.require_run()
+            return
+        if self.root.exists() and not self.root.is_dir():
+            raise ConfigError(f"run.dir: {self.root} is not a folder.")
+        for path in vars(self).values():
+            if path != self.root and path.exists():
+                raise ConfigError(
+                    f"run.dir: {self.root} is not a run's folder, and a run would overwrite "
+                    f"its {path.name}. Choose another."
+                )
+
+    def require_run(self) -> None:
+        try:
+            found = json.loads(self.marker.read_text())["format"]
+        except (OSError, ValueError, KeyError):
+            raise ConfigError(f"{self.root} is not a run's folder: no valid run.json.") from None
+        if found != FORMAT:
+            raise ConfigError(
+                f"{self.root} has format {found}, and this release reads format {FORMAT}. "
+                "Upgrade asyncrl."
+            )
+
+    def lock(self) -> BinaryIO:
+        """The folder is ours until the returned file is closed, in every process that has it."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            file = (self.root / ".lock").open("ab")
+        except OSError as error:
+            raise ConfigError(f"run.dir: cannot write to {self.root}: {error.strerror}.") from None
+        deadline = time.monotonic() + LOCK_WAIT_S
+        while not _try_lock(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                file.close()
+                raise ConfigError(f"run.dir: another run is using {self.root}.")
+            time.sleep(0.05)
+        return file
+
+    def is_live(self) -> bool:
+        try:
+            with (self.root / ".lock").open("rb") as file:
+                return not _try_lock(file, fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return False
+
+
+def _try_lock(file: BinaryIO, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

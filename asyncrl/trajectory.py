@@ -1,0 +1,60 @@
+"""The vocabulary that all roles share: prompts, trajectories and groups."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Self
+
+from msgspec import Struct, field
+
+
+class Ints(array):
+    """Token ids or versions at four bytes each; a list would take about 36."""
+
+    def __new__(cls, values: Iterable[int] = ()) -> Self:
+        return super().__new__(cls, "i", values)  # type: ignore[call-arg]
+
+
+class Floats(array):
+    """Log-probabilities, as float32."""
+
+    def __new__(cls, values: Iterable[float] = ()) -> Self:
+        return super().__new__(cls, "f", values)  # type: ignore[call-arg]
+
+
+class Prompt(Struct, frozen=True):
+    """One row of data, ready to sample from."""
+
+    source: str
+    row: int
+    tokens: Ints
+    reference: str  # JSON: what the reward needs to know about the row
+
+
+class Trajectory(Struct):
+    """One response, whole or partial. The three arrays always have the same length."""
+
+    tokens: Ints = field(default_factory=Ints)
+    logprobs: Floats = field(default_factory=Floats)
+    versions: Ints = field(default_factory=Ints)
+    finish: str | None = None  # why sampling ended: "stop" or "length"
+    reward: float | None = None
+    reward_error: str | None = None
+    advantage: float = 0.0
+
+    def extend(self, tokens: Iterable[int], logprobs: Iterable[float], version: int) -> None:
+        self.tokens.extend(tokens)
+        self.logprobs.extend(logprobs)
+        self.versions.extend([version] * (len(self.tokens) - len(self.versions)))
+
+    def since(self, offset: int) -> tuple[Ints, Floats]:
+        return Ints(self.tokens[offset:]), Floats(self.logprobs[offset:])
+
+
+class Group(Struct):
+    """The responses to one prompt."""
+
+    id: int
+    epoch: int
+    max_lag: int  # the bound at which it was admitted
+    prompt: Prompt
+    trajectories: list[Trajectory]

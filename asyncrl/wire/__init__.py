@@ -1,0 +1,1 @@
+"""ZeroMQ sockets, and the typed, signed messages that cross them."""

@@ -1,0 +1,206 @@
+"""Every message of a run, by who sends it to whom."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
+
+
+class Base(Struct, tag=True, array_like=True):
+    pass
+
+
+# Rollouter to queue
+
+
+class ReplicaHello(Base):
+    name: str
+    attempt: int  # counts restarts, so that a dead replica's late messages are told apart
+
+
+class Serving(Base):
+    version: int
+
+
+class Chunk(Base):
+    """The next tokens of one trajectory, all from one version."""
+
+    lease: int
+    offset: int
+    version: int
+    tokens: Ints
+    logprobs: Floats
+    finish: str | None
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) != len(self.logprobs):
+            raise ValueError("a chunk needs one log-probability for each token")
+
+
+class Scored(Base):
+    lease: int
+    length: int  # of the response that was scored
+    reward: float | None
+    error: str | None
+
+
+# Queue to rollouter
+
+
+class Task(Struct, array_like=True):
+    """Continue this trajectory to its end, and score it."""
+
+    lease: int
+    prompt: Prompt
+    so_far: Trajectory
+    greedy: bool = False
+
+
+class Sample(Base):
+    tasks: list[Task]
+
+
+class Serve(Base):
+    """Fetch this version from these learner stages, and serve it."""
+
+    version: int
+    sources: list[str]
+
+
+# Learner to queue
+
+
+class LearnerHello(Base):
+    pass
+
+
+class Published(Base):
+    version: int
+    sources: list[str]
+
+
+class Busy(Base):
+    busy: bool
+
+
+class StepDone(Base):
+    step: int
+    skipped: bool
+    metrics: dict[str, float | None]
+
+
+class Saving(Base):
+    """The learner is writing its part of this checkpoint, so the queue adds its own."""
+
+    step: int
+
+
+class Saved(Base):
+    step: int
+
+
+class LearnerDone(Base):
+    pass
+
+
+# Queue to learner
+
+
+class Train(Base):
+    """One more group for the open step."""
+
+    group: Group
+
+
+class Release(Base):
+    """This version has been evaluated, and need not be kept any longer."""
+
+    version: int
+
+
+# Rollouter to learner stage, and back
+
+
+class FetchBucket(Base):
+    version: int
+    index: int
+
+
+class Bucket(Base):
+    """Describes the safetensors file that is attached to it."""
+
+    version: int
+    index: int
+    count: int
+    checksum: str
+
+
+class Gone(Base):
+    version: int
+
+
+# Any role to driver
+
+
+class Heartbeat(Base):
+    name: str
+    attempt: int
+    ready: bool
+    progress: int  # grows whenever the role gets something done
+    doing: str
+    wants_stop: bool
+    details: dict[str, Any]
+
+
+class Failed(Base):
+    name: str
+    attempt: int
+    summary: str
+    fatal: bool  # a restart would not help
+
+
+class Report(Base):
+    """Something to show: a "step" or "eval" row, or a "note"."""
+
+    kind: str
+    row: dict[str, Any]
+
+
+# Driver to queue
+
+
+class Evict(Base):
+    name: str
+    attempt: int
+
+
+class Halt(Base):
+    """Checkpoint and end. The queue passes it on to the learner."""
+
+
+Message = (
+    ReplicaHello
+    | Serving
+    | Chunk
+    | Scored
+    | Sample
+    | Serve
+    | LearnerHello
+    | Published
+    | Busy
+    | StepDone
+    | Saving
+    | Saved
+    | LearnerDone
+    | Train
+    | Release
+    | FetchBucket
+    | Bucket
+    | Gone
+    | Heartbeat
+    | Failed
+    | Report
+    | Evict
+    | Halt
+)

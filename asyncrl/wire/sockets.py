@@ -1,0 +1,103 @@
+"""The two ends of a connection. Neither ever blocks on a send, and every receive has a timeout.
+
+Outgoing queues have no limit of their own: leases, seats and one-bucket requests bound them.
+"""
+
+from collections import Counter
+from typing import Any
+
+import zmq
+
+from asyncrl.wire.codec import Refused, decode, encode
+from asyncrl.wire.messages import Message
+
+MAX_MESSAGE_BYTES = 16 * 2**20  # to a listener; above this a message is refused and counted
+MAX_FRAME_BYTES = 4 * MAX_MESSAGE_BYTES  # above this ZeroMQ hangs up without reading it
+MAX_BATCH = 1000  # messages in one receive, so that a flood cannot starve the caller's loop
+LINGER_MS = 2000
+
+
+def _open(kind: int) -> zmq.Socket:
+    socket = zmq.Context().socket(kind)
+    socket.setsockopt(zmq.SNDHWM, 0)
+    socket.setsockopt(zmq.LINGER, LINGER_MS)
+    return socket
+
+
+def _close(socket: zmq.Socket, flush: bool) -> None:
+    socket.close(linger=LINGER_MS if flush else 0)
+    socket.context.term()
+
+
+class Listener:
+    """Binds to a free loopback port, and talks to any peer that holds the key."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+        self._socket = _open(zmq.ROUTER)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+        self._socket.bind("tcp://127.0.0.1:*")
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.refused: Counter[str] = Counter()
+
+    def receive(self, timeout_s: float) -> list[tuple[bytes, Message]]:
+        """The messages that have arrived, each with its sender. Waits only for the first."""
+        received = []
+        for count in range(MAX_BATCH):
+            if not self._socket.poll(int(timeout_s * 1000) if count == 0 else 0):
+                break
+            peer, *frames = self._socket.recv_multipart()
+            try:
+                received.append((peer, self._decode(frames)))
+            except Refused as refusal:
+                self.refused[str(refusal)] += 1
+        return received
+
+    def send(self, peer: bytes, message: Message, attachment: Any = None) -> None:
+        frames = [peer, encode(message, self._key)]
+        if attachment is not None:
+            frames.append(attachment)
+        self._socket.send_multipart(frames, copy=False)
+
+    def close(self, flush: bool = True) -> None:
+        _close(self._socket, flush)
+
+    def _decode(self, frames: list[bytes]) -> Message:
+        if len(frames) != 1:
+            raise Refused("malformed")
+        if len(frames[0]) > MAX_MESSAGE_BYTES:
+            raise Refused("oversized")
+        return decode(frames[0], self._key)
+
+
+class Connection:
+    """Talks to one listener."""
+
+    def __init__(self, address: str, key: bytes) -> None:
+        self._key = key
+        self._socket = _open(zmq.DEALER)
+        self._socket.connect(address)
+
+    def send(self, message: Message) -> None:
+        self._socket.send(encode(message, self._key))
+
+    def receive(self, timeout_s: float) -> list[Message]:
+        """The messages that have arrived. Waits only for the first."""
+        messages: list[Message] = []
+        while received := self.receive_one(0 if messages else timeout_s):
+            messages.append(received[0])
+        return messages
+
+    def receive_one(self, timeout_s: float) -> tuple[Message, memoryview] | None:
+        """The next message and its attachment, which is not copied."""
+        if not self._socket.poll(int(timeout_s * 1000)):
+            return None
+        frames = self._socket.recv_multipart(copy=False)
+        try:
+            message = decode(frames[0].bytes, self._key)
+        except Refused:
+            return None  # our listener is gone, and a stranger has its port
+        return message, frames[1].buffer if len(frames) > 1 else memoryview(b"")
+
+    def close(self, flush: bool = True) -> None:
+        _close(self._socket, flush)
