@@ -11,14 +11,14 @@ class Ints(array):
     """Token ids or versions at four bytes each; a list would take about 36."""
 
     def __new__(cls, values: Iterable[int] = ()) -> Self:
-        return super().__new__(cls, "i", values)  # type: ignore[call-arg]
+        return super().__new__(cls, "i", values)  # type: ignore[return-value]
 
 
 class Floats(array):
     """Log-probabilities, as float32."""
 
     def __new__(cls, values: Iterable[float] = ()) -> Self:
-        return super().__new__(cls, "f", values)  # type: ignore[call-arg]
+        return super().__new__(cls, "f", values)  # type: ignore[return-value]
 
 
 class Prompt(Struct, frozen=True):

@@ -15,6 +15,7 @@ from asyncrl.config.schema import Config, all_settings
 from asyncrl.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+EXPONENT = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.repetition_penalty")
 
 
@@ -30,10 +31,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever text `_Loader` would take for something else."""
+
+
 # PyYAML reads 1e-5 as text, because it wants a dot.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("-+0123456789"))
 
 
 def load_config(
@@ -56,7 +60,8 @@ def load_config(
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    settings = config.model_dump(mode="json")
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

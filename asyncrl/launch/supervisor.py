@@ -1,4 +1,4 @@
-"""The driver's loop: start the roles, restart what dies, and end the run, with a reason if it fails."""
+"""The driver's loop: start the roles, restart what dies, and end the run or say why it failed."""
 
 import contextlib
 import json
@@ -93,7 +93,7 @@ class Supervisor:
         return by_role or self.stop_signal.is_set() or self.folder.stop_request.exists()
 
     def _start_queue(self) -> None:
-        """The queue takes the folder back to the checkpoint, and the others follow when it is up."""
+        """The queue takes the folder back to the checkpoint, and the others follow once it's up."""
         self.resume_step = checkpoints.latest_step(self.folder)
         self.queue_details = {}
         self._start("queue", 0)

@@ -87,8 +87,8 @@ def _patch_tensor_methods() -> None:
     def stay_on_cpu(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self  # tied embeddings are moved to the GPU before two stages compare them
 
-    torch.Tensor.type = type_for_caller  # type: ignore[method-assign]
-    torch.Tensor.cuda = stay_on_cpu  # type: ignore[method-assign]
+    torch.Tensor.type = type_for_caller  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = stay_on_cpu  # type: ignore[method-assign, assignment]
 
 
 def _variant(module: types.ModuleType, **changes: Any) -> types.ModuleType:

@@ -116,7 +116,7 @@ class Trainer:
         weights = truncated_ratio(logprobs, batch.sampler_logprobs, cap)
         loss = policy_gradient(logprobs, batch.advantages, weights).sum()
         if parallel_state.get_tensor_model_parallel_rank() == 0:
-            sums = {
+            sums: dict[str, Tensor | int] = {
                 "tokens": len(logprobs),
                 "packed": len(batch.tokens) if batch.responses else 0,
                 "loss": loss.detach(),

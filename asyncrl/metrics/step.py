@@ -1,7 +1,7 @@
 """The parts of a step's metrics row that the queue measures."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Meter:
         self.tokens_sampled = 0
         self._last_update: float | None = None
         self._sampling = self._training = False
-        self._seconds: Counter[str] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
 
     def start(self) -> None:
         if self._last_update is None:
@@ -42,12 +42,10 @@ class Meter:
             now = time.monotonic()
             elapsed, self._last_update = now - self._last_update, now
             self.time_s += elapsed
-            self._seconds.update(
-                step=elapsed,
-                rollout=elapsed * self._sampling,
-                learner=elapsed * self._training,
-                both=elapsed * (self._sampling and self._training),
-            )
+            self._seconds["step"] += elapsed
+            self._seconds["rollout"] += elapsed * self._sampling
+            self._seconds["learner"] += elapsed * self._training
+            self._seconds["both"] += elapsed * (self._sampling and self._training)
         self._sampling, self._training = sampling, training
 
     def close_step(self) -> dict[str, float]:

@@ -8,6 +8,7 @@ from asyncrl.preflight import Plan
 def describe(plan: Plan) -> list[str]:
     config, model = plan.config, plan.model.architecture
     batch, rollout, learner = config.batch, config.rollout, config.learner
+    staleness = config.staleness
     responses = batch.prompts * batch.samples_per_prompt
     evaluation = "none"
     if plan.eval:
@@ -26,7 +27,7 @@ def describe(plan: Plan) -> list[str]:
         "rollout": f"{rollout.replicas} x {rollout.engine}, {rollout.dtype} on {config.run.device}",
         "learner": f"TP{learner.tensor_parallel} x PP{learner.pipeline_parallel} x "
         f"DP{learner.data_parallel}, {learner.dtype} on {config.run.device}",
-        "lag": f"at most {config.staleness.max_lag}; publish_every={config.staleness.publish_every}",
+        "lag": f"at most {staleness.max_lag}, with publish_every={staleness.publish_every}",
         "folder": f"{plan.folder.root}{resume}",
     }
     lines = [f"{topic:<8} {text}" for topic, text in topics.items()]

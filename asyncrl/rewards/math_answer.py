@@ -8,6 +8,8 @@ from typing import Any
 NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/\d+)?"
 )
+HASHES = re.compile(rf"####\s*\$?(?>({NUMBER.pattern}))(?![.)] +\w)")  # not a numbered heading
+LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> float:
@@ -20,7 +22,7 @@ def _is_correct(response: str, reference: str) -> bool:
     expected_number = _as_number(expected)
     given = _marked_answer(response)
     if given is None and expected_number is not None:
-        numbers = NUMBER.findall(response)
+        numbers = NUMBER.findall(LATEX_FRACTION.sub(r"\1/\2", response))
         return bool(numbers) and _as_number(numbers[-1]) == expected_number
     if given is not None and expected_number is not None and _as_number(given) == expected_number:
         return True
@@ -33,7 +35,7 @@ def _is_correct(response: str, reference: str) -> bool:
 
 def _marked_answer(text: str) -> str | None:
     """What the last `#### n` or `\\boxed{}` holds, whichever comes later."""
-    hashes = list(re.finditer(rf"####\s*\$?({NUMBER.pattern})", text))
+    hashes = list(HASHES.finditer(text))
     box = text.rfind("\\boxed{")
     if hashes and hashes[-1].start() > box:
         return hashes[-1][1]

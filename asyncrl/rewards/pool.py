@@ -57,7 +57,7 @@ class _Worker:
     def __init__(self, name: str, start_s: float) -> None:
         self._name = name
         self._start_s = start_s
-        self._closed = False
+        self._closed = self._loaded = False
         self._lock = threading.Lock()  # so that no process starts after close
         self._start()
 

@@ -1,0 +1,57 @@
+"""Check a run's promises from its files alone. Imports nothing from asyncrl."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+import yaml
+
+
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def read_samples(run: Path) -> list[dict[str, Any]]:
+    files = sorted((run / "samples").glob("*.parquet"))
+    return [row for file in files for row in pq.read_table(file).to_pylist()]
+
+
+def audit(run: Path, rows: int) -> dict[str, int]:
+    """Counts of violations in a finished run on `rows` prompts. All should be 0."""
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    steps, batch = config["run"]["steps"], config["batch"]
+    ledger, samples = read_jsonl(run / "ledger.jsonl"), read_samples(run)
+
+    # Every epoch but the last must be complete, and no group's number may be missing.
+    fates = Counter((entry["epoch"], entry["row"]) for entry in ledger)
+    last_epoch = max(epoch for epoch, _ in fates)
+    lost = sum((epoch, row) not in fates for epoch in range(last_epoch) for row in range(rows))
+    numbers = {entry["group"] for entry in ledger}
+    lost += len(set(range(max(numbers) + 1)) - numbers)
+
+    seated = [e for e in ledger if e["fate"] == "trained" or e["reason"] == "non_finite_gradient"]
+    expected = Counter()
+    for entry in seated:
+        expected[entry["step"], entry["epoch"], entry["row"]] += batch["samples_per_prompt"]
+    found = Counter((sample["step"], sample["epoch"], sample["row"]) for sample in samples)
+    seats = Counter(entry["step"] for entry in seated)
+    lags = [sample["step"] - 1 - version for sample in samples for version in sample["versions"]]
+    logged = [row["step"] for row in read_jsonl(run / "metrics.jsonl")]
+    return {
+        "rows lost": lost,
+        "rows with two fates in an epoch": sum(count > 1 for count in fates.values()),
+        "samples that differ from the ledger": ((found - expected) + (expected - found)).total(),
+        "steps without their groups": sum(seats[n + 1] != batch["prompts"] for n in range(steps)),
+        "tokens over the bound": sum(lag > config["staleness"]["max_lag"] for lag in lags),
+        "tokens from a rolled-back version": sum(lag < 0 for lag in lags),
+        "malformed responses": sum(not _is_well_formed(sample) for sample in samples),
+        "metrics out of order": int(logged != list(range(1, steps + 1))),
+    }
+
+
+def _is_well_formed(sample: dict[str, Any]) -> bool:
+    lengths = {len(sample[name]) for name in ("tokens", "logprobs", "versions", "loss_mask")}
+    in_order = sample["versions"] == sorted(sample["versions"])
+    return len(lengths) == 1 and in_order and sample["finish"] in ("stop", "length")

@@ -1,0 +1,38 @@
+"""Writes docs/settings.md from the schema."""
+
+import json
+import typing
+from pathlib import Path
+
+from asyncrl.config.schema import all_settings
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Written by scripts/settings_page.py from asyncrl/config/schema.py. -->
+
+Settings are one YAML file, with a section for each part before the dot, and `key=value` overrides
+on the command line. An override's value is YAML, and more dots reach into a mapping:
+`rollout.sglang_args.page_size=16`. Relative paths start at the working directory.
+
+Without a file, overrides apply to [the quickstart](../asyncrl/config/quickstart.yaml). Your own
+file starts from the defaults below.
+
+| Setting | Default | Unit or choices | Meaning |
+|---|---|---|---|
+"""
+
+
+def page() -> str:
+    rows = []
+    for name, field in all_settings().items():
+        default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+        unit = field.json_schema_extra["unit"]
+        if unit == "choice":
+            unit = ", ".join(f"`{choice}`" for choice in typing.get_args(field.annotation))
+        rows.append(f"| `{name}` | {default} | {unit} | {field.description} |\n")
+    return INTRODUCTION + "".join(rows)
+
+
+if __name__ == "__main__":
+    (Path(__file__).parents[1] / "docs" / "settings.md").write_text(page())

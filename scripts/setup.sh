@@ -1,0 +1,63 @@
+# Functions that create the checkout's environments. Sourced by run, test and the benchmarks,
+# with $root set to the checkout. Set PYTHON to choose the interpreter.
+
+# once STAMP COMMAND...: run COMMAND, unless it has succeeded since the requirements last changed.
+once() {
+    local stamp=$1 wanted
+    shift
+    wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$root"/scripts/*.txt; } | cksum)
+    [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
+    local log
+    log=$(mktemp)
+    echo "Installing into $(dirname "$stamp"). This takes a few minutes, once." >&2
+    if ! "$@" >"$log" 2>&1; then
+        tail -n 30 "$log" >&2
+        echo "The install failed. Its whole output is in $log" >&2
+        exit 1
+    fi
+    rm "$log"
+    echo "$wanted" >"$stamp"
+}
+
+# install ENVIRONMENT PIP_ARGUMENTS...
+install() {
+    local environment=$1 python=${PYTHON:-python3}
+    shift
+    if [ ! -x "$environment/bin/pip" ]; then
+        "$python" -c 'import sys; sys.exit("asyncrl needs Python 3.11 or newer; set PYTHON." if sys.version_info < (3, 11) else 0)' &&
+            "$python" -m venv "$environment" || return
+    fi
+    "$environment/bin/python" -m pip install "$@"
+}
+
+setup_asyncrl() {
+    once "$root/.venv/installed" install "$root/.venv" -c "$root/scripts/constraints.txt" -e "$root"
+}
+
+setup_dev_tools() {
+    once "$root/.venv/installed-dev" \
+        install "$root/.venv" -c "$root/scripts/constraints.txt" -e "$root[dev]"
+}
+
+# SGLang gets an environment of its own: it pins other versions, and on a CPU its torchvision
+# breaks transformers for every other program.
+setup_sglang() {
+    once "$root/.venv-sglang/installed" install_sglang "$root/.venv-sglang"
+    export ASYNCRL_SGLANG_PYTHON=$root/.venv-sglang/bin/python
+}
+
+install_sglang() {
+    if nvidia-smi -L; then
+        install "$1" sglang==1.0.1
+    else
+        install "$1" --no-compile -r "$root/scripts/sglang-cpu.txt" &&
+            install "$1" --no-compile --no-deps -r "$root/scripts/sglang-cpu-no-deps.txt"
+    fi
+}
+
+# The newer of the two supported Megatron versions, for tests to put first on their path.
+setup_second_megatron() {
+    once "$root/.venv/installed-megatron-0.19" install "$root/.venv" --upgrade --no-deps \
+        --ignore-requires-python --target "$root/.venv/megatron-0.19" megatron-core==0.19.2
+    export ASYNCRL_TEST_MEGATRON=$root/.venv/megatron-0.19
+}

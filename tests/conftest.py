@@ -1,0 +1,63 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from benchmarks.audit import audit
+from benchmarks.live_run import LiveRun
+from benchmarks.tiny import make_task
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROWS = 10
+
+
+@pytest.fixture(scope="session")
+def task_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("task")
+
+
+@pytest.fixture(scope="session")
+def task(task_folder):
+    """Overrides that train a tiny model on ten prompts."""
+    return make_task(task_folder, ROWS)
+
+
+@pytest.fixture
+def start(task, tmp_path):
+    """Starts `asyncrl train` on the tiny task, and makes sure that it ends with the test."""
+    runs = []
+
+    def start(*overrides, name="run", **options):
+        runs.append(LiveRun(tmp_path / name, [*task, *overrides], **options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.kill()
+    assert not runs or not runs[0].leftovers()
+
+
+def finish(run, code=0):
+    assert run.driver.wait(timeout=400) == code, run.output
+    return run
+
+
+def assert_sound(folder, rows=ROWS):
+    assert {name: count for name, count in audit(folder, rows).items() if count} == {}
+
+
+@pytest.fixture(scope="session")
+def sglang_python():
+    return from_test_script("ASYNCRL_SGLANG_PYTHON")
+
+
+def from_test_script(variable):
+    if variable not in os.environ:
+        refuse = pytest.fail if os.environ.get("CI") else pytest.skip
+        refuse(f"{variable} is not set; ./test installs what this needs")
+    return os.environ[variable]

@@ -1,0 +1,123 @@
+"""Learner ranks that stay up between tests, because each takes seconds to start."""
+
+import multiprocessing
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+from asyncrl.config import Config
+
+
+class Ranks:
+    def __init__(self, count, rendezvous, megatron_path=None):
+        context = multiprocessing.get_context("spawn")
+        self.pipes, self.processes = [], []
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, rank, count, f"file://{rendezvous}", megatron_path)
+            self.processes.append(context.Process(target=serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+
+    def train(self, config, model, steps, **options):
+        """Each step is a list of rounds, and each round a list of groups. Merges all results."""
+        from asyncrl.wire.codec import pack
+
+        for pipe in self.pipes:
+            pipe.send((config.model_dump(), model, pack(steps), options))
+        merged = [{"logprobs": {}, "gradients": {}, "weights": {}} for _ in steps]
+        for pipe in self.pipes:
+            assert pipe.poll(200), "a rank did not answer"
+            results = pipe.recv()
+            assert not isinstance(results, str), results
+            for total, result in zip(merged, results, strict=True):
+                for kind in ("logprobs", "gradients", "weights"):
+                    total[kind] |= {key: torch.tensor(x) for key, x in result[kind].items()}
+                assert total.setdefault("result", result["result"]) == result["result"]
+        return merged
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+
+
+def serve(pipe, rank, count, rendezvous, megatron_path):
+    if megatron_path:
+        sys.path.insert(0, megatron_path)
+    from asyncrl.learner.setup import form_layout, prepare_megatron
+
+    prepare_megatron("cpu")
+    import megatron.core
+
+    assert not megatron_path or megatron.core.__version__.startswith("0.19")
+    torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=count)
+    while True:
+        settings, model, steps, options = pipe.recv()
+        try:
+            config = Config.model_validate(settings)
+            form_layout(config)
+            pipe.send(train(config, model, steps, **options))
+            megatron.core.parallel_state.destroy_model_parallel()
+        except BaseException:
+            pipe.send(traceback.format_exc())
+
+
+def train(config, model, steps, load=None, save=None, chunk_rows=7, poisoned_step=None):
+    from asyncrl.learner import logprobs
+    from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint
+    from asyncrl.learner.trainer import Trainer
+    from asyncrl.trajectory import Group
+    from asyncrl.wire.codec import unpack
+
+    logprobs.CHUNK_ROWS = chunk_rows
+    trainer = Trainer(config, model, None if load else Path(config.model.path))
+    if load:
+        load_checkpoint(trainer, load)
+    results = []
+    for index, rounds in enumerate(unpack(steps, list[list[list[Group]]])):
+        is_last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
+        results.append(train_step(trainer, rounds, index == poisoned_step and is_last_rank))
+    if save:
+        saver = BackgroundSaver(torch.distributed.new_group(backend="gloo"))
+        saver.start(trainer, save)
+        for parameter in trainer.policy.parameters():
+            parameter.data.zero_()  # the writer must be working on a copy
+        saver.is_done(wait=True)
+    return results
+
+
+def train_step(trainer, rounds, poison):
+    from asyncrl.learner.mapping import export_weights
+
+    def export(take):
+        pairs = export_weights(trainer.policy, trainer.model, take)
+        return {name: tensor.float().numpy().copy() for name, tensor in pairs}
+
+    logprobs, gradients = {}, {}
+    for groups in rounds:
+        keys = {id(t): (g.id, i) for g in groups for i, t in enumerate(g.trajectories)}
+        for batch, values in trainer.accumulate(groups):
+            pieces = values.split([len(response.tokens) for response in batch.responses])
+            for response, piece in zip(batch.responses, pieces, strict=True):
+                logprobs[keys[id(response)]] = piece.numpy()
+    if poison:
+        weights = [p for name, p in trainer.policy.named_parameters() if "linear_fc2" in name]
+        weights[0].main_grad[0, 0] = torch.nan
+
+    update = type(trainer.optimizer).step_with_ready_grads
+
+    def look_then_update():
+        gradients.update(export(lambda parameter: parameter.main_grad))
+        return update(trainer.optimizer)
+
+    trainer.optimizer.step_with_ready_grads = look_then_update
+    result = trainer.close_step()
+    weights = export(torch.Tensor.detach)
+    return {
+        "logprobs": logprobs,
+        "gradients": gradients,
+        "weights": weights,
+        "result": (result.skipped, result.metrics),
+    }

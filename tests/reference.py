@@ -1,0 +1,54 @@
+"""Plain transformers + AdamW, one sequence at a time: what the learner has to equal."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def logprobs_of(model, prompt, tokens, temperature=1.0):
+    ids = torch.tensor([[*prompt, *tokens]])
+    logits = model(ids).logits[0, len(prompt) - 1 : -1] / temperature
+    return logits.log_softmax(-1)[range(len(tokens)), list(tokens)]
+
+
+def adamw(model, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.0, eps=1e-8):
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    vectors = [p for p in model.parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=lr, betas=betas, weight_decay=weight_decay, eps=eps)
+
+
+def train_step(model, optimizer, samples, temperature=1.0, cap=2.0, max_norm=1.0):
+    """Samples are rows as in samples/. Returns log-probabilities, the gradient and its norm."""
+    optimizer.zero_grad()
+    count = sum(len(sample["tokens"]) for sample in samples)
+    all_logprobs = []
+    for sample in samples:
+        logprobs = logprobs_of(model, sample["prompt_tokens"], sample["tokens"], temperature)
+        ratio = (logprobs.detach() - torch.tensor(sample["logprobs"])).exp().clamp(max=cap)
+        (-(ratio * sample["advantage"] * logprobs).sum() / count).backward()
+        all_logprobs.append(logprobs.detach())
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    gradients = {name: p.grad.clone() for name, p in model.named_parameters()}
+    optimizer.step()
+    return all_logprobs, gradients, float(norm)
+
+
+def replay(folder, samples, **options):
+    """Train on a run's samples. Returns the model, and each step's gradient norm."""
+    model = load(folder)
+    optimizer = adamw(model, **options)
+    norms = []
+    for step in sorted({sample["step"] for sample in samples}):
+        batch = [sample for sample in samples if sample["step"] == step]
+        norms.append(train_step(model, optimizer, batch)[2])
+    return model, norms
+
+
+def largest_difference(first, second):
+    first, second = dict(first), dict(second)
+    assert first.keys() == second.keys()
+    return max(float((first[name] - second[name]).abs().max().detach()) for name in first)

@@ -1,0 +1,144 @@
+"""Bad settings and input: one clear message and exit code 2, before anything is started."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from asyncrl.cli import main
+from benchmarks.tiny import make_model
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # the test runner keeps its handlers
+
+    def cli(*arguments):
+        monkeypatch.setattr(sys, "argv", ["asyncrl", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.fixture
+def refused(cli, task, tmp_path):
+    def refused(*overrides, base=task):
+        code, _, error = cli("train", *base, *overrides)
+        assert (code, error.count("error: "), "Traceback" in error) == (2, 1, False)
+        assert not (tmp_path / "runs").exists()
+        return error
+
+    return refused
+
+
+def test_says_what_would_run(cli, task):
+    code, text, _ = cli("check", *task, "run.steps=7")
+    assert code == 0
+    assert "7 of 2 prompts x 4 = 8 responses, up to 96 tokens" in text
+    report = json.loads(cli("check", *task, "data.max_prompt_tokens=8", "--json")[1])
+    assert (report["rows"], report["skipped"]) == (8, 2)
+    assert report["first"] == {"prompt": "w0", "answer": "none"}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("run.stepz=3", "Did you mean run.steps"),
+        ("data.train=absent.jsonl", "data.train: there is no file absent.jsonl"),
+        ("data.eval=absent.jsonl", "data.eval: there is no file"),
+        ("data.prompt_key=text", "Its columns are prompt, answer"),
+        ("data.max_prompt_tokens=1", "skips all 10 rows"),
+        ("eval.every_steps=5", "no data.eval"),
+        ("model.path=./absent", "there is no folder ./absent"),
+        ("model.overrides.rope_thta=5", "Did you mean rope_theta"),
+        ("model.overrides.hidden_size=64", "where the config needs (64, 64)"),
+        ("model.overrides.num_hidden_layers=3", "model.layers.2.input_layernorm.weight is missing"),
+        ("model.overrides.hidden_act=gelu", "the activation gelu"),
+        ("model.overrides.rope_scaling={rope_type: linear, factor: 2.0}", "linear rope scaling"),
+        ("reward.fn=absent.py:score", "there is no file"),
+        ("reward.fn=maths", "must be math or file.py:function"),
+        ("rollout.max_new_tokens=2040", "beyond the model's context of 2048"),
+        ("rollout.tensor_parallel=2", "needs rollout.engine=sglang"),
+        ("rollout.sglang_args.page_size=2", "rollout.engine is not sglang"),
+        ("learner.tensor_parallel=4", "does not divide the model's 2 key-value heads"),
+        ("learner.pipeline_parallel=3", "does not divide the model's 2 layers"),
+    ],
+)
+def test_a_bad_setting(refused, override, message):
+    assert message in refused(override)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("recompute_granularty=full", "Did you mean recompute_granularity"),
+        ("hidden_dropout=0.1", "could change the gradient"),
+        ("recompute_granularity=full", "Megatron refuses"),
+        ("adam_eps=small", "valid number"),
+    ],
+)
+def test_bad_megatron_args(refused, argument, message):
+    assert message in refused(f"learner.megatron_args.{argument}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("page_sise=2", "Did you mean page_size"),
+        ("page_size=large", "invalid int value"),
+        ("host=0.0.0.0", "asyncrl sets it"),
+        ("tensor_parallel_size=2", "asyncrl sets it"),
+        ("preferred_sampling_params={top_p: 0.5}", "would differ from the policy"),
+    ],
+)
+def test_bad_sglang_args(refused, sglang_python, argument, message):
+    assert message in refused("rollout.engine=sglang", f"rollout.sglang_args.{argument}")
+
+
+def test_an_interpreter_without_sglang(refused):
+    assert "has no SGLang" in refused("rollout.engine=sglang", "rollout.sglang_python=/no/python")
+
+
+def test_a_missing_config_file(refused):
+    assert "Cannot read the config file absent.yaml" in refused(base=["absent.yaml"])
+
+
+def test_an_unsupported_architecture(refused, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert "architecture gpt2" in refused(f"model.path={tmp_path}")
+
+
+def test_damaged_weights(refused, task_folder, tmp_path):
+    model = shutil.copytree(task_folder / "model", tmp_path / "copy")
+    (model / "model.safetensors").write_bytes(b"version https://git-lfs")
+    assert "cannot read the weights" in refused(f"model.path={model}")
+
+
+def test_a_tokenizer_larger_than_the_model(refused, tmp_path):
+    model = make_model(tmp_path / "small", vocab_size=8)
+    assert "the model has only 8 tokens" in refused(f"model.path={model}")
+
+
+def test_a_folder_with_other_things_is_not_overwritten(refused, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "would overwrite its config.yaml" in refused(f"run.dir={tmp_path}")
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_smollm2_cannot_be_split_in_two(refused):
+    error = refused("learner.tensor_parallel=2", "run.device=cpu", base=[])
+    assert "9 attention heads. This model can take: 1, 3." in error
+
+
+@pytest.mark.parametrize("command", ["status", "stop", "export"])
+def test_commands_refuse_what_is_not_a_run(cli, tmp_path, command):
+    code, _, error = cli(command, tmp_path)
+    assert (code, "is not a run's folder" in error) == (2, True)

@@ -1,0 +1,180 @@
+"""Both engines against transformers, through the interface that the rollouter uses."""
+
+import signal
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections import defaultdict
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+
+from asyncrl import RunError, load_config
+from asyncrl.models.source import save_model_files
+from asyncrl.preflight import preflight
+from asyncrl.rollout.engines.embedded import EmbeddedEngine, draw
+from asyncrl.rollout.engines.interface import Request
+from asyncrl.rollout.engines.sglang.engine import SglangEngine
+from asyncrl.rollout.engines.sglang.server import Server
+from asyncrl.trajectory import Trajectory
+from benchmarks.tiny import make_model
+from tests import reference
+
+PROMPT = [3, 9, 10, 11, 12, 0, 4]
+
+
+@pytest.fixture(scope="module")
+def versions(tmp_path_factory):
+    """Two unrelated sets of weights: the folder of each, and the model in transformers."""
+    folders = [make_model(tmp_path_factory.mktemp("version"), seed=seed) for seed in (1, 2)]
+    return [(folder, reference.load(folder)) for folder in folders]
+
+
+def prepare(task, folder, *overrides):
+    plan = preflight(load_config(None, [*task, "rollout.max_new_tokens=200", *overrides]))
+    save_model_files(plan.source, folder)
+    return plan.config, plan.model, folder
+
+
+@pytest.fixture(scope="module")
+def embedded(task, tmp_path_factory):
+    return EmbeddedEngine(*prepare(task, tmp_path_factory.mktemp("embedded")), seed=0)
+
+
+@pytest.fixture(scope="module")
+def sglang(task, tmp_path_factory, sglang_python):
+    settings = ["rollout.engine=sglang", "rollout.sglang_args.max_running_requests=12"]
+    config, model, folder = prepare(task, tmp_path_factory.mktemp("sglang"), *settings)
+    config.faults.frozen_s = 3
+    with tempfile.TemporaryDirectory() as scratch:  # a short path, since it holds sockets
+        server = Server(config, model, folder, scratch, folder / "log", seed=0)
+        with closing(SglangEngine(server, model)) as engine:
+            yield engine
+
+
+@pytest.fixture(params=["embedded", pytest.param("sglang", marks=pytest.mark.slow)])
+def engine(request):
+    return request.getfixturevalue(request.param)
+
+
+def sample(engine, jobs, between_polls=lambda responses: None):
+    """Each job is a prompt, a limit and a temperature."""
+    responses = defaultdict(Trajectory)
+    for number, (prompt, limit, temperature) in enumerate(jobs):
+        engine.submit(Request(number, list(prompt), limit, temperature))
+    while sum(response.finish is not None for response in responses.values()) < len(jobs):
+        for output in engine.poll():
+            assert responses[output.id].finish is None
+            responses[output.id].extend(output.tokens, output.logprobs, output.version)
+            responses[output.id].finish = output.finish
+        between_polls(responses)
+    return [responses[number] for number in range(len(jobs))]
+
+
+def assert_sampled_by_their_versions(jobs, responses, versions):
+    for (prompt, limit, temperature), response in zip(jobs, responses, strict=True):
+        with torch.no_grad():
+            under_each = [
+                reference.logprobs_of(model, prompt, response.tokens, temperature)
+                for _, model in versions
+            ]
+        expected = [float(under_each[v % 2][place]) for place, v in enumerate(response.versions)]
+        assert list(response.logprobs) == pytest.approx(expected, abs=1e-4)
+        assert 1 not in response.tokens[:-1]
+        assert response.finish == ("stop" if response.tokens[-1] == 1 else "length")
+        assert len(response.tokens) == limit or response.finish == "stop"
+        assert len(response.tokens) <= limit
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
+def test_logprobs_match_transformers(engine, versions, temperature):
+    engine.load(versions[0][0], 0)
+    jobs = [(PROMPT[: 3 + number % 5], 1 + 5 * number, temperature) for number in range(16)]
+    responses = sample(engine, jobs)
+    assert_sampled_by_their_versions(jobs, responses, versions)
+
+
+def test_temperature_zero_is_greedy(engine, versions):
+    folder, model = versions[0]
+    engine.load(folder, 0)
+    greedy, _ = sample(engine, [(PROMPT, 10, 0.0), (PROMPT, 10, 1.0)])
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=10, do_sample=False)
+    assert list(greedy.tokens) == expected[0, len(PROMPT) :].tolist()
+
+
+def test_requests_run_on_across_a_hundred_updates(engine, versions):
+    """More requests than the server runs at once, and a prefix that any stale cache would hit."""
+    server = sglang._server
+    sglang.load(versions[0][0], 0)
+    version, seen = 0, []
+
+    def update(responses):
+        nonlocal version
+        if any(response.versions[-1:].tolist() == [version] for response in responses.values()):
+            version += 1
+            engine.load(versions[version % 2][0], version)
+
+    jobs = [(PROMPT, 40, 1.0)] * 16
+    while version < 100:
+        responses = sample(engine, jobs, update)
+        assert_sampled_by_their_versions(jobs, responses, versions)
+        seen += responses
+    assert sum(len(set(response.versions)) > 2 for response in seen) > 8
+    assert {response.finish for response in seen} == {"stop", "length"}
+
+
+def test_a_prompt_is_computed_once_for_its_group(embedded, versions):
+    embedded.load(versions[0][0], 0)
+    seen = []
+    embedding = embedded._model.get_input_embeddings()
+    with embedding.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel())):
+        sample(embedded, [(PROMPT, 1, 1.0)] * 8)
+    assert seen == [len(PROMPT)]
+
+
+def test_draws_follow_the_distribution():
+    logits = torch.tensor([2.0, -torch.inf, 0.0, 1.0]).repeat(20000, 1)
+    generator = torch.Generator().manual_seed(0)
+    tokens, _ = draw(logits, torch.full((20000, 1), 2.0), generator)
+    shares = tokens.bincount() / len(tokens)
+    assert shares.tolist() == pytest.approx((logits[0] / 2).softmax(0).tolist(), abs=0.01)
+    assert shares[1] == 0
+
+
+@pytest.mark.slow
+def test_the_server_is_closed_to_strangers(sglang):
+    server = sglang._server
+    for route in ("/generate", "/update_weights_from_disk", "/abort_request"):
+        request = urllib.request.Request(server.url + route, data=b"{}")
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            urllib.request.urlopen(request, timeout=30)
+        assert refusal.value.code in (401, 403)
+    visible = server._log.read_text()
+    for process in server._processes():
+        visible += " ".join(process.cmdline())
+        assert {link.laddr.ip for link in process.net_connections("inet")} <= {"127.0.0.1"}
+    assert server.api_key not in visible
+    assert server.admin_key not in visible
+
+
+@pytest.mark.slow
+def test_a_token_outside_the_vocabulary_never_reaches_the_server(sglang):
+    with pytest.raises(RunError, match="vocabulary"):
+        sglang.submit(Request(0, [3, 64], 4, 1.0))
+
+
+@pytest.mark.slow
+def test_a_frozen_server_is_noticed(sglang, versions):
+    """The last test of the server, which does not survive it."""
+    server = sglang._server
+    sglang.load(versions[0][0], 0)
+    scheduler = next(p for p in server._processes() if "sched" in p.name())
+    scheduler.send_signal(signal.SIGSTOP)
+    with pytest.raises(RuntimeError, match="frozen"):
+        sample(sglang, [(PROMPT, 10, 1.0)])
+    server.stop()
+    time.sleep(1)
+    assert not scheduler.is_running() or scheduler.status() == psutil.STATUS_ZOMBIE

@@ -1,0 +1,167 @@
+"""The queue's groups: chunks under leases, and the state that goes into a checkpoint."""
+
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from asyncrl import load_config
+from asyncrl.queue.groups import Groups
+from asyncrl.queue.replicas import Replicas
+from asyncrl.store.state import QueueState, decode_state, encode_state
+from asyncrl.trajectory import Floats, Ints, Prompt
+from asyncrl.wire.messages import Chunk, ReplicaHello, Scored
+
+CONFIG = load_config(
+    None, ["batch.prompts=2", "batch.samples_per_prompt=2", "staleness.max_lag=1", "run.steps=999"]
+)
+
+
+def draw(number):
+    return number // 5, Prompt("source", number % 5, Ints([number]), "{}")
+
+
+def serving(state, version=0):
+    groups = Groups(CONFIG, state, draw)
+    groups.scheduler.replica_serves("replica", version)
+    return groups, [task for _, task in groups.dispatch()]
+
+
+def chunk(lease, offset, tokens, version=0, finish=None, logprob=-1.0):
+    return Chunk(lease, offset, version, Ints(tokens), Floats([logprob] * len(tokens)), finish)
+
+
+def snapshot(groups):
+    return QueueState(groups.scheduler.books, list(groups.by_id.values()), time_s=1.5)
+
+
+def test_a_resend_is_harmless_and_a_void_lease_cannot_write():
+    groups, (task, *_) = serving(QueueState())
+    groups.add_chunk(chunk(task.lease, 0, [5, 6]))
+    groups.add_chunk(chunk(task.lease, 0, [5, 6]))
+    groups.scheduler.replica_lost("replica")
+    groups.add_chunk(chunk(task.lease, 2, [7], finish="stop"))
+    assert groups.add_score(Scored(task.lease, 3, 1.0, None)) is None
+    assert list(groups.by_id[0].trajectories[0].tokens) == [5, 6]
+
+
+@pytest.mark.parametrize("flaw", ["gap", "older version", "score without the end"])
+def test_after_a_flaw_it_is_leased_again_from_what_is_whole(flaw):
+    groups, (task, *_) = serving(QueueState(), version=1)
+    groups.add_chunk(chunk(task.lease, 0, [5], version=1))
+    if flaw == "gap":
+        groups.add_chunk(chunk(task.lease, 3, [8], version=1))
+    elif flaw == "older version":
+        groups.add_chunk(chunk(task.lease, 1, [8], version=0))
+    else:
+        groups.add_score(Scored(task.lease, 2, 1.0, None))
+    ((_, again),) = groups.dispatch()
+    assert again.lease != task.lease
+    assert list(again.so_far.tokens) == [5]
+
+
+@pytest.mark.parametrize(
+    ("logprob", "reward", "reason"),
+    [
+        (-1.0, 1.0, None),
+        (math.nan, 1.0, "non_finite_logprob"),
+        (-math.inf, 1.0, "non_finite_logprob"),
+        (-1.0, math.inf, "non_finite_reward"),
+        (-1.0, None, "reward_error"),
+    ],
+)
+def test_a_group_with_a_bad_number_gives_its_seat_back(logprob, reward, reason):
+    groups, (first, second, *_) = serving(QueueState())
+    groups.add_chunk(chunk(first.lease, 0, [5], finish="stop", logprob=logprob))
+    groups.add_score(Scored(first.lease, 1, reward, None))
+    groups.add_chunk(chunk(second.lease, 0, [6], finish="stop"))
+    assert groups.add_score(Scored(second.lease, 1, 0.0, None)).reason == reason
+    assert (len(groups.take_seats()), len(groups.dispatch())) == ((0, 2) if reason else (1, 0))
+
+
+def test_an_evicted_replica_cannot_come_back_but_its_successor_can():
+    replicas = Replicas()
+    replicas.evict("rollout-0", attempt=0)
+    replicas.join(b"late", ReplicaHello("rollout-0", 0))
+    replicas.join(b"new", ReplicaHello("rollout-0", 1))
+    assert not replicas.evict("rollout-0", attempt=0)
+    assert list(replicas.by_identity) == [b"new"]
+
+
+class CheckpointAtAnyMoment(RuleBasedStateMachine):
+    """However often the queue is rebuilt from a checkpoint, each token is trained exactly once."""
+
+    def __init__(self):
+        super().__init__()
+        self.version = 0
+        self.groups, self.tasks = serving(QueueState())
+        self.sent = {}  # by group and index
+        self.trained = set()
+
+    def place(self, task):
+        lease = self.groups.scheduler.leases[task.lease]
+        return lease.group, lease.index
+
+    @precondition(lambda self: self.tasks)
+    @rule(data=st.data(), tokens=st.lists(st.integers(0, 99), min_size=1, max_size=3))
+    def sample(self, data, tokens):
+        task = data.draw(st.sampled_from(self.tasks))
+        sent = self.sent.setdefault(self.place(task), [])
+        finish = data.draw(st.sampled_from([None, "stop", "length"]))
+        if task.so_far.finish is None:
+            self.groups.add_chunk(chunk(task.lease, len(sent), tokens, self.version, finish))
+            sent += [(token, self.version) for token in tokens]
+
+    @rule(reward=st.floats(-9, 9))
+    def score_and_train(self, reward):
+        for task in [task for task in self.tasks if task.so_far.finish]:
+            self.groups.add_score(Scored(task.lease, len(task.so_far.tokens), reward, None))
+        self.tasks = [task for task in self.tasks if not task.so_far.finish]
+        self.groups.take_seats()
+        if self.groups.scheduler.free_seats == 0:
+            for group in self.groups.commit_step(skipped=False):
+                assert group.id not in self.trained
+                self.trained.add(group.id)
+                assert all(self.version - t.versions[0] <= 1 for t in group.trajectories)
+            self.version += 1
+            self.groups.scheduler.replica_serves("replica", self.version)
+            self.tasks += [task for _, task in self.groups.dispatch()]
+
+    @rule()
+    def restart(self):
+        state = decode_state(encode_state(snapshot(self.groups)))
+        assert state == snapshot(self.groups)
+        counts = self.groups.scheduler.counts()
+        self.groups, self.tasks = serving(state, self.version)
+        assert self.groups.scheduler.counts() == counts
+
+    @invariant()
+    def nothing_is_lost(self):
+        groups = self.groups
+        assert {*groups.by_id, *self.trained} == set(range(groups.scheduler.books.admitted))
+        unscored = set()
+        for group in groups.by_id.values():
+            for index, response in enumerate(group.trajectories):
+                held = list(zip(response.tokens, response.versions, strict=True))
+                assert held == self.sent.get((group.id, index), [])
+                if response.reward is None:
+                    unscored.add((group.id, index))
+        assert sorted(map(self.place, self.tasks)) == sorted(unscored)
+
+
+TestCheckpointAtAnyMoment = CheckpointAtAnyMoment.TestCase
+TestCheckpointAtAnyMoment.settings = settings(max_examples=40, stateful_step_count=100)
+
+
+@given(st.data())
+def test_a_damaged_state_is_never_read(data):
+    stored = bytearray(encode_state(snapshot(serving(QueueState())[0])))
+    place = data.draw(st.integers(0, len(stored) - 1))
+    if data.draw(st.booleans()):
+        del stored[place:]
+    else:
+        stored[place] ^= data.draw(st.integers(1, 255))
+    with pytest.raises(ValueError, match="checksum"):
+        decode_state(bytes(stored))

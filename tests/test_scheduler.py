@@ -1,0 +1,175 @@
+"""The scheduler under random finishes, failures, restarts and publish delays."""
+
+import random
+from collections import Counter
+
+import msgspec
+import pytest
+
+from asyncrl.scheduler import Books, Limits, Scheduler
+
+
+class World:
+    """Replicas and a learner that act in any order, and keep their own record of what happened."""
+
+    def __init__(self, seed):
+        self.chance = chance = random.Random(seed)
+        self.limits = Limits(
+            steps=chance.choice([1, 2, 7]),
+            prompts=chance.randint(1, 4),
+            samples=chance.randint(1, 4),
+            max_lag=chance.randint(0, 4),
+            max_running=chance.choice([1, 3, 8, 64]),
+        )
+        self.publish_every = chance.randint(1, self.limits.max_lag + 1)
+        self.names = [f"replica-{index}" for index in range(chance.randint(1, 3))]
+        self.scheduler = Scheduler(self.limits)
+        self.published = 0
+        self.versions = {}  # what each live replica serves
+        self.leases = {}
+        self.tokens = {}  # versions, by group and index
+        self.slow = set()
+        self.fates = {}
+        self.largest_lag = 0
+        self.faults_left = 12
+
+    def run(self):
+        while self.scheduler.books.step <= self.limits.steps:
+            self.take_decisions()
+            self.check()
+            actions = self.possible_actions()
+            assert actions, "stalled"
+            if self.faults_left and self.chance.random() < 0.03:
+                self.faults_left -= 1
+                actions = [(1, self.kill_replica), (0.3, self.restart)]
+            weights, choices = zip(*actions, strict=True)
+            self.chance.choices(choices, weights)[0]()
+
+    def take_decisions(self):
+        for lease in self.scheduler.dispatch():
+            key = (lease.group, lease.index)
+            assert key not in self.leases.values(), "leased twice"
+            assert self.versions[lease.replica] >= max(self.tokens.setdefault(key, []), default=0)
+            self.leases[lease] = key
+            if self.chance.random() < 0.1:
+                self.slow.add(key)
+        self.scheduler.take_seats()
+
+    def possible_actions(self):
+        actions = [
+            (0.01 if key in self.slow else 1, lambda lease=lease: self.sample(lease))
+            for lease, key in self.leases.items()
+        ]
+        for name in self.names:
+            if self.versions.get(name, -1) < self.published:
+                actions.append((0.3, lambda name=name: self.deliver(name)))
+        if self.scheduler.free_seats == 0:
+            actions.append((1, self.close_step))
+        return actions
+
+    def sample(self, lease):
+        version = self.versions[lease.replica]
+        self.tokens[self.leases[lease]].append(version)
+        self.scheduler.tokens_sampled(lease.id, version)
+        if self.chance.random() < 0.5:
+            del self.leases[lease]
+            if not self.scheduler.trajectory_done(lease.id):
+                return
+            if self.chance.random() < 0.15:
+                self.scheduler.set_aside(lease.group)
+                self.settle(lease.group, "set_aside")
+            else:
+                self.scheduler.make_ready(lease.group)
+
+    def deliver(self, name):
+        version = self.chance.randint(self.versions.get(name, -1) + 1, self.published)
+        self.versions[name] = version
+        self.scheduler.replica_serves(name, version)
+
+    def close_step(self):
+        step, skipped = self.scheduler.books.step, self.chance.random() < 0.1
+        groups = self.scheduler.commit_step(skipped)
+        assert len(groups) == self.limits.prompts
+        for group in groups:
+            self.settle(group, "set_aside" if skipped else "trained")
+            for index in range(self.limits.samples):
+                lags = [step - 1 - version for version in self.tokens[group, index]]
+                assert 0 <= min(lags) <= max(lags) <= self.limits.max_lag
+                self.largest_lag = max(self.largest_lag, *lags)
+        if step % self.publish_every == 0:
+            self.published = step
+
+    def kill_replica(self):
+        name = self.chance.choice(self.names)
+        self.scheduler.replica_lost(name)
+        self.versions.pop(name, None)
+        self.leases = {lease: key for lease, key in self.leases.items() if lease.replica != name}
+
+    def restart(self):
+        books = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.books), type=Books)
+        self.scheduler = Scheduler(self.limits, books)
+        self.versions, self.leases, self.published = {}, {}, books.step - 1
+
+    def settle(self, group, fate):
+        assert group not in self.fates, "two fates"
+        self.fates[group] = fate
+
+    def check(self):
+        counts, fates = self.scheduler.counts(), Counter(self.fates.values())
+        assert counts["admitted"] == len({group for group, _ in self.tokens})
+        assert (counts["trained"], counts["set_aside"]) == (fates["trained"], fates["set_aside"])
+        assert counts["admitted"] == counts["running"] + counts["ready"] + len(self.fates)
+        assert (
+            counts["running"] + counts["ready"] <= (self.limits.max_lag + 1) * self.limits.prompts
+        )
+        loads = Counter(lease.replica for lease in self.leases)
+        assert max(loads.values(), default=0) <= self.limits.max_running
+
+
+@pytest.mark.parametrize("first_seed", range(0, 2000, 500))
+def test_the_bound_holds_the_books_balance_and_nothing_stalls(first_seed):
+    bounds_reached = set()
+    for seed in range(first_seed, first_seed + 500):
+        world = World(seed)
+        world.run()
+        assert len(world.fates) == world.scheduler.books.admitted, "admitted more than it needed"
+        if world.largest_lag == world.limits.max_lag:
+            bounds_reached.add(world.largest_lag)
+    assert bounds_reached == {0, 1, 2, 3, 4}
+
+
+def finish(scheduler, lease):
+    assert scheduler.trajectory_done(lease.id)
+    scheduler.make_ready(lease.group)
+
+
+def test_a_step_waits_for_a_straggler_that_is_due():
+    scheduler = Scheduler(Limits(steps=9, prompts=1, samples=1, max_lag=1, max_running=9))
+    scheduler.replica_serves("a", 0)
+    straggler, quick = scheduler.dispatch()
+    finish(scheduler, quick)
+    assert scheduler.take_seats() == [quick.group]  # it may overtake: both are due in step 2
+    scheduler.commit_step()
+    scheduler.replica_serves("a", 1)
+    (newer,) = scheduler.dispatch()
+    finish(scheduler, newer)
+    assert scheduler.take_seats() == []
+    finish(scheduler, straggler)
+    assert scheduler.take_seats() == [straggler.group]
+
+
+def test_ready_groups_beyond_a_step_stay_ready():
+    scheduler = Scheduler(Limits(steps=9, prompts=4, samples=1, max_lag=2, max_running=10))
+    scheduler.replica_serves("a", 0)
+    for lease in scheduler.dispatch():
+        finish(scheduler, lease)
+    assert len(scheduler.take_seats()) == 4
+    scheduler.commit_step()
+    assert scheduler.counts()["ready"] == 6
+
+
+def test_the_least_loaded_replica_goes_first():
+    scheduler = Scheduler(Limits(steps=9, prompts=4, samples=2, max_lag=0, max_running=64))
+    scheduler.replica_serves("a", 0)
+    scheduler.replica_serves("b", 0)
+    assert "".join(lease.replica for lease in scheduler.dispatch()) == "aabbaabb"
