@@ -1,5 +1,6 @@
 """Learner ranks that stay up between tests, because each takes seconds to start."""
 
+import gc
 import multiprocessing
 import sys
 import traceback
@@ -60,6 +61,10 @@ def serve(pipe, rank, count, rendezvous, megatron_path):
             form_layout(config)
             pipe.send(train(config, model, steps, **options))
             megatron.core.parallel_state.destroy_model_parallel()
+            # Megatron only forgets its groups, and each has a thread that keeps polling.
+            for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:
+                torch.distributed.destroy_process_group(group)
+            gc.collect()
         except BaseException:
             pipe.send(traceback.format_exc())
 

@@ -1,6 +1,6 @@
 # Teach a 135M-parameter model two-digit addition. Two CPU cores are enough.
 run:
-  steps: 20
+  steps: 28
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -10,7 +10,8 @@ batch:
   samples_per_prompt: 8
 rollout:
   max_new_tokens: 24
+  temperature: 0.8
 learner:
-  lr: 1.0e-5
+  lr: 5.0e-6
 staleness:
   max_lag: 1

@@ -70,10 +70,9 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
         )
         optimizer = OptimizerConfig(
             optimizer="adam",
-            lr=settings.lr,
-            adam_beta1=settings.betas[0],
-            adam_beta2=settings.betas[1],
-            weight_decay=settings.weight_decay,
+            # The trainer sets the real rate. Megatron 0.19 finds a checkpoint's parameter groups
+            # by this one, so it must be the same in every run.
+            lr=0.0,
             **precision,
             **passed_to(OptimizerConfig),
         )

@@ -4,12 +4,28 @@ import argparse
 import json
 import os
 import sys
+import tempfile
+import threading
+
+
+def keep_files_in_scratch() -> None:
+    """A killed server cannot clean up, so it must write nowhere but in $TMPDIR, which we remove."""
+    import tqdm
+    from sglang.srt.managers import load_snapshot
+
+    tqdm.tqdm.set_lock(threading.RLock())  # its own lock is a semaphore in /dev/shm
+    usual_path = load_snapshot.shm_path_for
+    load_snapshot.shm_path_for = lambda *names: os.path.join(
+        tempfile.gettempdir(), os.path.basename(usual_path(*names))
+    )
+
 
 # At the top, because SGLang's workers are spawned: they import this file, and do not run it.
 if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
     import sglang_on_cpu  # type: ignore[import-not-found]
 
     sglang_on_cpu.install()
+keep_files_in_scratch()
 
 
 def check(arguments: list[str]) -> None:
