@@ -107,8 +107,7 @@ def test_temperature_zero_is_greedy(engine, versions):
 
 def test_requests_run_on_across_a_hundred_updates(engine, versions):
     """More requests than the server runs at once, and a prefix that any stale cache would hit."""
-    server = sglang._server
-    sglang.load(versions[0][0], 0)
+    engine.load(versions[0][0], 0)
     version, seen = 0, []
 
     def update(responses):
