@@ -72,6 +72,7 @@ def make_task(folder: Path, rows: int = 10) -> list[str]:
         "batch.prompts=2",
         "batch.samples_per_prompt=4",
         "rollout.max_new_tokens=12",
+        "rollout.temperature=1.0",
         "learner.lr=1e-3",
         "run.device=cpu",
     ]
