@@ -16,25 +16,37 @@ class ModelFacts(Struct, frozen=True):
     weights: str  # the folder that training starts from
     architecture: Architecture
     stop_tokens: list[int]
-    longest_prompt: int
+    longest_prompt: int  # that was measured, or that an episode may begin with
+    prompt_limit: int
+    tools: list[dict[str, Any]]  # their JSON schemas
 
 
 class RoleSpec(Struct, frozen=True):
-    kind: str  # "queue", "rollout" or "learner"
+    kind: str  # "queue", "rollout", "learner", or "weights", which stands in for that
     index: int  # the replica, or the rank
-    attempt: int  # the run's restarts before this start
+    attempt: int  # greater than at any earlier start of this role
     settings: dict[str, Any]
     run_dir: str
-    staging_dir: str  # in shared memory
+    staging_dir: str  # in shared memory; the same path on each node of a replica
     model: ModelFacts
     resume_step: int | None
+    unscored: list[int]  # versions before that step whose evaluation was cut off
+    trains: bool
     driver: str  # addresses
     queue: str
-    rendezvous: str
+    rendezvous: str  # a file, at which the ranks of the learner or of one replica meet
+    ip: str  # to listen on
+    node: int = 0  # which of a replica's nodes this is. The first leads
+    nodes: int = 1
 
     @property
     def name(self) -> str:
-        return role_name(self.kind, self.index)
+        name = role_name(self.kind, self.index)
+        return f"{name}-node-{self.node}" if self.node else name
+
+    @property
+    def stacks_file(self) -> Path:
+        return Path(self.staging_dir) / "stacks"
 
 
 @dataclass(frozen=True)
@@ -49,8 +61,8 @@ class Role:
 
     @property
     def staging(self) -> Path:
-        return Path(self.spec.staging_dir) / self.spec.name
+        return Path(self.spec.staging_dir)
 
 
 def role_name(kind: str, index: int) -> str:
-    return kind if kind == "queue" else f"{kind}-{index}"
+    return kind if kind in ("queue", "weights") else f"{kind}-{index}"

@@ -1,17 +1,20 @@
 """A whole run: check, lay out the folder, start the roles, supervise, finish."""
 
-import json
 import os
 import secrets
 import shlex
 import shutil
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from asyncrl.config import Config, dump_config
-from asyncrl.data.table import SCHEMA, write_table
+from asyncrl.data.table import save_table
 from asyncrl.errors import RunError
+from asyncrl.launch.janitor import Janitor
+from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.local import LocalLauncher
+from asyncrl.launch.ray.connect import connected
 from asyncrl.launch.signals import stop_on_signals
 from asyncrl.launch.supervisor import Supervisor
 from asyncrl.metrics.display import Display
@@ -20,39 +23,84 @@ from asyncrl.preflight import Plan, preflight
 from asyncrl.preflight.describe import describe
 from asyncrl.store import checkpoints
 from asyncrl.store.files import read_rows, replace_folder, write_atomically
-from asyncrl.store.folder import FORMAT, RunFolder
+from asyncrl.store.folder import RunFolder
 
 
 def run(config: Config) -> Path:
     plan = preflight(config)
+    folder = plan.folder
+    if (version := target_version(plan)) is not None and folder.model.exists():
+        print(f"Step {version} reached eval.target already. Raise or unset that to train on.")
+        return folder.root
+    with open_display(plan) as display:
+        finished = carry_out(plan, display)
+    if not finished:
+        display.say(how_to_resume(folder))
+        return folder.root
+    display.summarize(read_rows(folder.evals))
+    if (version := target_version(plan)) is not None:
+        display.say(f"Step {version} reached eval.target={plan.config.eval.target:g}.")
+    display.say(f"The trained model is in {folder.model}")
+    return folder.root
+
+
+def evaluate(config: Config) -> Path:
+    """Evaluate `model.path` once, with no learner, and return the folder of the results."""
+    plan = preflight(config, purpose="eval")
+    with open_display(plan) as display:
+        if not carry_out(plan, display):
+            raise RunError("Stopped before the evaluation was complete.")
+    return plan.folder.root
+
+
+def carry_out(plan: Plan, display: Display) -> bool:
+    """True if the run finished, and False if it was stopped."""
     config, folder = plan.config, plan.folder
-    score_name = "accuracy" if config.reward.fn == "math" else "reward"
     with (
         folder.lock() as lock,
         stop_on_signals() as stop_signal,
-        closing(LocalLauncher(config, folder, lock)) as launcher,
-        Display(config.run.steps, score_name) as display,
+        closing(Janitor(lock)) as janitor,  # the folder stays locked until nothing can write to it
     ):
         display.say("\n".join(describe(plan)))
+        janitor.watch(str(folder.live))
         try:
             lay_out(plan)
         except OSError as error:
             raise RunError(f"Cannot write to {folder.root}: {error}") from None
-        finished = Supervisor(config, plan.model, folder, launcher, display, stop_signal).run()
+        with open_launcher(config, folder, janitor) as launcher:
+            return Supervisor(config, plan.model, folder, launcher, display, stop_signal).run()
 
-    if finished:
-        display.summarize(read_rows(folder.evals))
-        display.say(f"The trained model is in {folder.model}")
-    else:
-        display.say(how_to_resume(folder))
-    return folder.root
+
+def open_display(plan: Plan) -> Display:
+    is_right_or_wrong = plan.config.reward.fn in ("math", "exact")
+    return Display(plan.config.run.steps, "accuracy" if is_right_or_wrong else "reward")
+
+
+def target_version(plan: Plan) -> int | None:
+    target = plan.config.eval.target
+    for version, score in checkpoints.scores_by_version(plan.folder).items():
+        if target is not None and score is not None and score >= target:
+            return version
+    return None
+
+
+@contextmanager
+def open_launcher(config: Config, folder: RunFolder, janitor: Janitor) -> Iterator[Launcher]:
+    if config.run.launcher == "local":
+        with closing(LocalLauncher(config, janitor)) as local:
+            yield local
+        return
+    with connected(config, folder):
+        from asyncrl.launch.ray.launcher import RayLauncher
+
+        with closing(RayLauncher(config, janitor)) as on_ray:
+            yield on_ray
 
 
 def lay_out(plan: Plan) -> None:
     """Write all that the roles read."""
     folder = plan.folder
-    marker = {"format": FORMAT, "identity": plan.identity}
-    write_atomically(folder.marker, json.dumps(marker, indent=2).encode())
+    folder.mark(plan.identity)
     write_atomically(folder.config, dump_config(plan.config).encode())
     for path in (folder.samples, folder.checkpoints, folder.logs):
         path.mkdir(exist_ok=True)
@@ -60,10 +108,14 @@ def lay_out(plan: Plan) -> None:
     folder.status.unlink(missing_ok=True)
     shutil.rmtree(folder.live, ignore_errors=True)
     folder.live.mkdir(mode=0o700)
+    folder.requests.mkdir()
     with os.fdopen(os.open(folder.key, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
         file.write(secrets.token_hex(32))
-    write_table(plan.train.table, folder.train_prompts)
-    write_table(plan.eval.table if plan.eval else SCHEMA.empty_table(), folder.eval_prompts)
+    for kind, sources in (("train", plan.train), ("eval", plan.eval)):
+        for number, source in enumerate(sources):
+            with source.spool:
+                stem = folder.prompts / f"{kind}-{number}"
+                save_table(stem, source.about, source.spool, source.index)
     save_model_files(plan.source, folder.live / "model_files")
     replace_folder(folder.live / "model_files", folder.model_files)
 

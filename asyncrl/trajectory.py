@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Self
 
+import numpy as np
 from msgspec import Struct, field
 
 
@@ -31,23 +32,44 @@ class Prompt(Struct, frozen=True):
 
 
 class Trajectory(Struct):
-    """One response, whole or partial. The three arrays always have the same length."""
+    """One response or episode, whole or partial. The three arrays always have the same length."""
 
     tokens: Ints = field(default_factory=Ints)
     logprobs: Floats = field(default_factory=Floats)
     versions: Ints = field(default_factory=Ints)
-    finish: str | None = None  # why sampling ended: "stop" or "length"
+    finish: str | None = None  # why it ended: "stop", "length", "turns" or "error"
     reward: float | None = None
     reward_error: str | None = None
     advantage: float = 0.0
+    scores: dict[str, float] = {}  # the reward's parts
+    observations: list[tuple[int, int]] = []  # start and end of tokens that were not sampled
+    prompt: Ints | None = None  # if an episode began from another than its row's
+    turns: int = 1
+    env_reward: float | None = None
 
-    def extend(self, tokens: Iterable[int], logprobs: Iterable[float], version: int) -> None:
+    def extend(
+        self, tokens: Iterable[int], logprobs: Iterable[float], version: int, observed: bool = False
+    ) -> None:
+        start = len(self.tokens)
         self.tokens.extend(tokens)
         self.logprobs.extend(logprobs)
-        self.versions.extend([version] * (len(self.tokens) - len(self.versions)))
+        self.versions.extend([version] * (len(self.tokens) - start))
+        if observed:
+            self.observations.append((start, len(self.tokens)))
 
     def since(self, offset: int) -> tuple[Ints, Floats]:
         return Ints(self.tokens[offset:]), Floats(self.logprobs[offset:])
+
+    @property
+    def loss_mask(self) -> np.ndarray:
+        """True for the tokens that were sampled."""
+        mask = np.ones(len(self.tokens), bool)
+        for start, end in self.observations:
+            mask[start:end] = False
+        return mask
+
+    def prompt_in(self, prompt: Prompt) -> Ints:
+        return prompt.tokens if self.prompt is None else self.prompt
 
 
 class Group(Struct):

@@ -54,4 +54,4 @@ def audit(run: Path, rows: int) -> dict[str, int]:
 def _is_well_formed(sample: dict[str, Any]) -> bool:
     lengths = {len(sample[name]) for name in ("tokens", "logprobs", "versions", "loss_mask")}
     in_order = sample["versions"] == sorted(sample["versions"])
-    return len(lengths) == 1 and in_order and sample["finish"] in ("stop", "length")
+    return len(lengths) == 1 and in_order and sample["finish"] in ("stop", "length", "turns")

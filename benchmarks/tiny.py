@@ -10,17 +10,19 @@ CHAT_TEMPLATE = "{% for m in messages %}<user> {{ m.content }} <pad> {% endfor %
 REWARD = '''
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     """The share of even words. Even a random model's responses differ in that."""
-    numbers = [int(word[1:]) for word in solution_str.split()]
+    numbers = [int(word[1:]) for word in solution_str.split() if word[1:].isdigit()]
     return sum(number % 2 == 0 for number in numbers) / max(len(numbers), 1)
 '''
 
 
-def make_model(folder: Path, family: str = "qwen3", seed: int = 0, **changes: object) -> Path:
+def make_model(
+    folder: Path, family: str = "qwen3", seed: int = 0, known: list[str] = WORDS, **changes: object
+) -> Path:
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    vocabulary = {word: index for index, word in enumerate(SPECIAL + WORDS)}
+    vocabulary = {word: index for index, word in enumerate(SPECIAL + known)}
     words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(

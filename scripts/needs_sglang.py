@@ -9,7 +9,7 @@ from asyncrl.cli.arguments import config_from
 
 
 def needs_sglang(command: str, *arguments: str) -> bool:
-    if command not in ("train", "check") or "--help" in arguments:
+    if command not in ("train", "check", "eval", "slurm") or "--help" in arguments:
         return False
     try:
         rollout = config_from([word for word in arguments if not word.startswith("--")]).rollout

@@ -1,11 +1,16 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from asyncrl.cli import main
 from benchmarks.audit import audit
 from benchmarks.live_run import LiveRun
 from benchmarks.tiny import make_task
+from benchmarks.triggers import Triggers
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -42,6 +47,32 @@ def start(task, tmp_path):
     assert not runs or not runs[0].leftovers()
 
 
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process. Gives its exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # the test runner keeps its handlers
+
+    def cli(*arguments):
+        monkeypatch.setattr(sys, "argv", ["asyncrl", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.fixture
+def triggers(tmp_path):
+    return Triggers(tmp_path / "triggers")
+
+
+def command(*arguments):
+    words = [sys.executable, "-m", "asyncrl", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=300)
+
+
 def finish(run, code=0):
     assert run.driver.wait(timeout=400) == code, run.output
     return run
@@ -58,6 +89,19 @@ def sglang_python():
 
 def from_test_script(variable):
     if variable not in os.environ:
-        refuse = pytest.fail if os.environ.get("CI") else pytest.skip
-        refuse(f"{variable} is not set; ./test installs what this needs")
+        cannot_run(f"{variable} is not set; ./test installs what this needs")
     return os.environ[variable]
+
+
+def shared_data(name):
+    """Public data sets are not ours to ship, so even CI may lack them."""
+    path = Path(__file__).parents[2] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"there is no ../shared/data/{name}")
+    return path
+
+
+def cannot_run(reason):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must not skip this: {reason}")
+    pytest.skip(reason)

@@ -24,12 +24,13 @@ def adamw(model, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.0, eps=1e-8):
 def train_step(model, optimizer, samples, temperature=1.0, cap=2.0, max_norm=1.0):
     """Samples are rows as in samples/. Returns log-probabilities, the gradient and its norm."""
     optimizer.zero_grad()
-    count = sum(len(sample["tokens"]) for sample in samples)
+    masks = [torch.tensor(s.get("loss_mask", [True] * len(s["tokens"]))) for s in samples]
+    count = sum(int(mask.sum()) for mask in masks)
     all_logprobs = []
-    for sample in samples:
+    for sample, mask in zip(samples, masks, strict=True):
         logprobs = logprobs_of(model, sample["prompt_tokens"], sample["tokens"], temperature)
         ratio = (logprobs.detach() - torch.tensor(sample["logprobs"])).exp().clamp(max=cap)
-        (-(ratio * sample["advantage"] * logprobs).sum() / count).backward()
+        (-(ratio * sample["advantage"] * logprobs)[mask].sum() / count).backward()
         all_logprobs.append(logprobs.detach())
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     gradients = {name: p.grad.clone() for name, p in model.named_parameters()}
@@ -37,14 +38,14 @@ def train_step(model, optimizer, samples, temperature=1.0, cap=2.0, max_norm=1.0
     return all_logprobs, gradients, float(norm)
 
 
-def replay(folder, samples, **options):
+def replay(folder, samples, temperature=1.0, **options):
     """Train on a run's samples. Returns the model, and each step's gradient norm."""
     model = load(folder)
     optimizer = adamw(model, **options)
     norms = []
     for step in sorted({sample["step"] for sample in samples}):
         batch = [sample for sample in samples if sample["step"] == step]
-        norms.append(train_step(model, optimizer, batch)[2])
+        norms.append(train_step(model, optimizer, batch, temperature)[2])
     return model, norms
 
 

@@ -2,27 +2,10 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 
-from asyncrl.cli import main
 from benchmarks.tiny import make_model
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)  # the test runner keeps its handlers
-
-    def cli(*arguments):
-        monkeypatch.setattr(sys, "argv", ["asyncrl", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return cli
 
 
 @pytest.fixture
@@ -61,7 +44,20 @@ def test_says_what_would_run(cli, task):
         ("model.overrides.hidden_act=gelu", "the activation gelu"),
         ("model.overrides.rope_scaling={rope_type: linear, factor: 2.0}", "linear rope scaling"),
         ("reward.fn=absent.py:score", "there is no file"),
-        ("reward.fn=maths", "must be math or file.py:function"),
+        ("reward.fn=maths", "Did you mean math"),
+        ("reward.fn=env", "env.fn is not set"),
+        ("reward.fn=[math, math]", "distinct names"),
+        ("reward.fn=[{fn: math, wieght: 2}]", "Unknown setting reward.fn.0.wieght"),
+        ("reward.fn=overlong", "reward.args of overlong"),
+        ("reward.args.depth=1", "does not take depth"),
+        ("data.train=[]", "data.train: the list is empty"),
+        ("data.prompt_template=absent.jinja", "neither Jinja nor a readable file"),
+        ("data.prompt_template={{ level }}", "row 0: prompt cannot be turned into a prompt"),
+        ("data.chat_template={{ 1 }}", "leaves the user's message out"),
+        ("env.fn=absent.py:Game", "env.fn: there is no file"),
+        ("env.tools=[calculator]", "env.tools must be file.py:name"),
+        ("eval.target=0.5", "eval.target needs data.eval"),
+        ("cluster.address=auto", "run.launcher is not ray"),
         ("rollout.max_new_tokens=2040", "beyond the model's context of 2048"),
         ("rollout.tensor_parallel=2", "needs rollout.engine=sglang"),
         ("rollout.sglang_args.page_size=2", "rollout.engine is not sglang"),

@@ -60,13 +60,14 @@ def engine(request):
     return request.getfixturevalue(request.param)
 
 
-def sample(engine, jobs, between_polls=lambda responses: None):
+def sample(engine, jobs, between_polls=lambda responses: None, top_p=1.0):
     """Each job is a prompt, a limit and a temperature."""
     responses = defaultdict(Trajectory)
     for number, (prompt, limit, temperature) in enumerate(jobs):
-        engine.submit(Request(number, list(prompt), limit, temperature))
+        engine.submit(Request(number, list(prompt), limit, temperature, top_p))
     while sum(response.finish is not None for response in responses.values()) < len(jobs):
         for output in engine.poll():
+            assert output.id < len(jobs)
             assert responses[output.id].finish is None
             responses[output.id].extend(output.tokens, output.logprobs, output.version)
             responses[output.id].finish = output.finish
@@ -103,6 +104,28 @@ def test_temperature_zero_is_greedy(engine, versions):
     greedy, _ = sample(engine, [(PROMPT, 10, 0.0), (PROMPT, 10, 1.0)])
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=10, do_sample=False)
     assert list(greedy.tokens) == expected[0, len(PROMPT) :].tolist()
+
+
+def test_a_small_top_p_is_greedy(engine, versions):
+    folder, model = versions[0]
+    engine.load(folder, 0)
+    (nucleus,) = sample(engine, [(PROMPT, 10, 1.0)], top_p=0.001)
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=10, do_sample=False)
+    assert list(nucleus.tokens) == expected[0, len(PROMPT) :].tolist()
+
+
+def test_a_cancelled_request_ends_and_the_others_go_on(engine, versions):
+    engine.load(versions[0][0], 0)
+    for number in range(100, 108):
+        engine.submit(Request(number, list(PROMPT), 200, 1.0))
+    while not engine.poll():
+        pass
+    for number in range(100, 108):
+        engine.cancel(number)
+    jobs = [(PROMPT, 30, 1.0)] * 4
+    assert_sampled_by_their_versions(jobs, sample(engine, jobs), versions)
+    engine.load(versions[0][0], 0)
+    assert [engine.poll() for _ in range(5)] == [[]] * 5
 
 
 def test_requests_run_on_across_a_hundred_updates(engine, versions):

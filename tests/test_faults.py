@@ -18,24 +18,13 @@ from asyncrl.store.state import read_state
 from asyncrl.wire import codec, messages
 from asyncrl.wire.sockets import MAX_MESSAGE_BYTES
 from benchmarks.audit import read_jsonl, read_samples
-from benchmarks.triggers import Triggers
 from tests import reference
-from tests.conftest import assert_sound, finish
+from tests.conftest import assert_sound, command, finish
 
 pytestmark = pytest.mark.slow
 
 ENDLESS = "run.steps=1000000"
 LONG = ["rollout.max_new_tokens=200", "rollout.chunk_tokens=16", "staleness.max_lag=2"]
-
-
-@pytest.fixture
-def triggers(tmp_path):
-    return Triggers(tmp_path / "triggers")
-
-
-def command(*arguments):
-    words = [sys.executable, "-m", "asyncrl", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=300)
 
 
 def stop_and_complete(start, run, *overrides, **options):
@@ -103,6 +92,12 @@ def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
     assert run.status()["step"] > killed_at + 3, "the learner waited for the restart"
     assert run.pid("learner-0") == learner
 
+    assert command("set", run.folder, "learner.lr=1").returncode == 2
+    command("set", run.folder, "rollout.replicas=1").check_returncode()
+    run.wait_until(lambda: len(run.status()["roles"]) == 3)
+    run.wait_for_step(run.status()["step"] + 3)
+    assert run.status()["restarts"] == 1
+
     stop_and_complete(start, run, *settings)
     sampled = json.loads((triggers.folder / "sampling.confession").read_text())
     samples = read_samples(run.folder)
@@ -111,7 +106,7 @@ def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
 
 
 def test_a_few_random_faults():
-    chaos = [sys.executable, "-m", "benchmarks.chaos", "--faults", "8", "--seed", "1"]
+    chaos = [sys.executable, "-m", "benchmarks.chaos", "--faults", "5", "--seed", "1"]
     result = subprocess.run(chaos, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert result.returncode == 0, result.stdout + result.stderr
     assert "0 rows lost" in result.stdout

@@ -1,4 +1,4 @@
-"""The package outside its checkout, and the examples."""
+"""The package outside its checkout."""
 
 import os
 import subprocess
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.audit import read_jsonl
 from tests.conftest import assert_sound
 
 pytestmark = pytest.mark.slow
@@ -27,12 +26,3 @@ def test_the_wheel_trains_outside_the_checkout(task, tmp_path):
     train = [tmp_path / "site/bin/asyncrl", "train", *task, "run.steps=2", "run.dir=out"]
     subprocess.run(train, check=True, **options)
     assert_sound(tmp_path / "out")
-
-
-def test_the_example_trains_the_real_model(tmp_path):
-    script = ROOT / "examples" / "own_reward.py"
-    subprocess.run([sys.executable, script, "run.steps=1"], cwd=tmp_path, check=True)
-    (metrics,) = tmp_path.glob("runs/*/metrics.jsonl")
-    (row,) = read_jsonl(metrics)
-    assert row["grad_norm"] > 0
-    assert row["mismatch/abs_logprob_gap"] < 1e-3

@@ -9,7 +9,7 @@ import torch
 from asyncrl import load_config
 from asyncrl.algo.advantages import grpo
 from asyncrl.models.source import fetch_weights, open_source
-from asyncrl.preflight.resolve import resolve
+from asyncrl.preflight.resolve import resolve_device
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 from benchmarks.tiny import make_model
 from tests import reference
@@ -46,7 +46,8 @@ def train(request, tmp_path_factory):
     pools = {}
 
     def train(folder, overrides, steps, **options):
-        config = resolve(load_config(None, [*SETTINGS, f"model.path={folder}", *overrides]))
+        config = load_config(None, [*SETTINGS, f"model.path={folder}", *overrides])
+        resolve_device(config, has_gpus=False)
         count = config.learner.ranks
         if count not in pools:
             pools[count] = Ranks(count, tmp_path_factory.mktemp("ranks") / "store", path)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from asyncrl import load_config
+from asyncrl.data.table import BadPrompt
 from asyncrl.queue.groups import Groups
 from asyncrl.queue.replicas import Replicas
 from asyncrl.store.state import QueueState, decode_state, encode_state
@@ -23,8 +24,8 @@ def draw(number):
     return number // 5, Prompt("source", number % 5, Ints([number]), "{}")
 
 
-def serving(state, version=0):
-    groups = Groups(CONFIG, state, draw)
+def serving(state, version=0, config=CONFIG):
+    groups = Groups(config, state, draw)
     groups.scheduler.replica_serves("replica", version)
     return groups, [task for _, task in groups.dispatch()]
 
@@ -79,6 +80,47 @@ def test_a_group_with_a_bad_number_gives_its_seat_back(logprob, reward, reason):
     groups.add_chunk(chunk(second.lease, 0, [6], finish="stop"))
     assert groups.add_score(Scored(second.lease, 1, 0.0, None)).reason == reason
     assert (len(groups.take_seats()), len(groups.dispatch())) == ((0, 2) if reason else (1, 0))
+
+
+@pytest.mark.parametrize(
+    ("settings", "rewards", "reason"),
+    [
+        (["filter.keep=varied"], (1.0, 1.0), "filtered"),
+        (["filter.keep=varied"], (0.0, 1.0), None),
+        (["filter.keep=range"], (0.1, 0.1), None),
+        (["filter.keep=range"], (0.99, 0.99), "filtered"),
+        (["filter.keep=varied", "filter.score=acc"], (0.0, 1.0), "filtered"),
+        (["filter.keep=varied", "filter.score=absent"], (0.0, 1.0), "reward_error"),
+    ],
+)
+def test_a_filtered_group_gives_its_seat_back(settings, rewards, reason):
+    groups, tasks = serving(QueueState(), config=load_config(CONFIG.model_dump(), settings))
+    for task, reward in zip(tasks, rewards, strict=False):
+        groups.add_chunk(chunk(task.lease, 0, [5], finish="stop"))
+        finished = groups.add_score(Scored(task.lease, 1, reward, None, {"acc": 1.0}))
+    assert finished.reason == reason
+    assert len(groups.dispatch()) == (2 if reason else 0)
+
+
+def test_a_prompt_that_is_too_long_when_drawn_gives_its_seat_back():
+    def draw_one_bad(number):
+        epoch, prompt = draw(number)
+        return epoch, BadPrompt(prompt, "prompt_too_long", "") if number == 1 else prompt
+
+    groups = Groups(CONFIG, QueueState(), draw_one_bad)
+    groups.scheduler.replica_serves("replica", 0)
+    tasks = groups.dispatch() + groups.dispatch()
+    assert [task.group for _, task in tasks] == [0, 0, 2, 2, 3, 3, 4, 4]
+    assert [(each.group.id, each.reason) for each in groups.withdrawn] == [(1, "prompt_too_long")]
+    assert len(groups.scheduler.leases) == 8
+
+
+def test_a_draining_replica_gets_no_new_work():
+    groups = Groups(CONFIG, QueueState(), draw)
+    for name in ("staying", "leaving"):
+        groups.scheduler.replica_serves(name, 0)
+    groups.scheduler.replicas["leaving"].draining = True
+    assert {name for name, _ in groups.dispatch()} == {"staying"}
 
 
 def test_an_evicted_replica_cannot_come_back_but_its_successor_can():

@@ -1,16 +1,26 @@
+"""The built-in rewards, and functions written for other trainers."""
+
 import json
-from contextlib import closing
+import re
 
 import pytest
 
-from asyncrl import ConfigError
+from asyncrl import ConfigError, load_config
 from asyncrl.algo.advantages import grpo
-from asyncrl.config.schema import RewardSettings
-from asyncrl.rewards.load import load_reward
+from asyncrl.rewards.load import check_reward, load_reward
 from asyncrl.rewards.math_answer import compute_score
-from asyncrl.rewards.pool import RewardPool, Score
+from asyncrl.rewards.response import Response, Score
+from tests.conftest import shared_data
 
-REFERENCE = {"data_source": "sums", "ground_truth": "3", "extra_info": {"weight": 2}}
+ROW = {"question": "1 + 2?", "answer": "3", "level": 2, "extra_info": {"weight": 2}}
+REFERENCE = {
+    "data_source": "sums",
+    "prompt_key": "question",
+    "prompt": "1 + 2?",
+    "answer": "3",
+    "row": ROW,
+}
+RESPONSE = Response("3", REFERENCE, "<user> 1 + 2?", [7, 1], max_new_tokens=4)
 
 
 @pytest.mark.parametrize(
@@ -41,57 +51,133 @@ def test_math(response, reference, score):
     assert compute_score(response, reference) == score
 
 
+@pytest.mark.slow
+def test_math_agrees_with_the_labels_of_gsm8k():
+    agreements = []
+    for line in shared_data("gsm8k/model_solutions_300.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        for solution in [value for value in row.values() if isinstance(value, dict)]:
+            score = compute_score(solution["solution"], row["ground_truth"])
+            agreements.append(score == solution["is_correct"])
+    assert len(agreements) == 1200
+    assert sum(agreements) >= 1188
+
+
+@pytest.mark.slow
+def test_math_accepts_the_solutions_of_math_500():
+    rows = map(json.loads, shared_data("layouts/easyr1_math500.jsonl").read_text().splitlines())
+    assert sum(compute_score(row["solution"], row["answer"]) for row in rows) >= 495
+
+
+def settings_of(*overrides):
+    return load_config(None, overrides).reward
+
+
 def reward_in(tmp_path, source):
     (tmp_path / "reward.py").write_text(source)
     return f"{tmp_path / 'reward.py'}:score"
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def score(data_source, solution_str, ground_truth, extra_info=None):\n"
-        "    return (data_source == 'sums') * (solution_str == ground_truth) * extra_info['weight']",
-        "def score(solution_str, ground_truth, method='strict'): return {'score': 2, 'acc': 1}",
-        "async def score(**row): return row['extra_info']['weight']",
-    ],
-)
-def test_a_function_written_for_verl(tmp_path, source):
-    assert load_reward(reward_in(tmp_path, source))("3", REFERENCE) == 2
+FORMS = {
+    "verl": "def score(data_source, solution_str, ground_truth, extra_info=None):\n"
+    "    assert (data_source, solution_str, extra_info['level']) == ('sums', ground_truth, 2)\n"
+    "    return {'score': extra_info['weight'], 'acc': True, 'pred': 'text'}",
+    "verl, async": "async def score(**kw): return {'score': kw['extra_info']['weight'], 'acc': 1}",
+    "verl, with a column": "def score(solution_str, level): return {'score': level, 'acc': 1}",
+    "EasyR1": "def score(reward_input, format_weight=0.1):\n"
+    "    assert reward_input['response'] == reward_input['ground_truth']\n"
+    "    return {'overall': reward_input['response_length'], 'acc': 1}",
+    "EasyR1, batch": "def score(reward_inputs, **kwargs):\n"
+    "    return [{'overall': each['response_length'], 'acc': 1} for each in reward_inputs]",
+    "EasyR1, old": "def score(predict, ground_truth):\n"
+    "    return {'overall': 2 * (predict == ground_truth), 'acc': 1}",
+    "EasyR1, old batch": "def score(predicts, ground_truths):\n"
+    "    return [{'overall': 2 * (predicts == ground_truths == ['3']), 'acc': 1}]",
+    "TRL": "def score(prompts, completions, answer, log_metric, **kwargs):\n"
+    "    assert (prompts, completions) == (['1 + 2?'], answer)\n"
+    "    assert kwargs['completion_ids'] == [[7, 1]]\n"
+    "    log_metric('acc', 1)\n"
+    "    return kwargs['level']",
+    "slime": "async def score(args, sample, **kwargs):\n"
+    "    assert (sample.response, sample.prompt) == (sample.label, '<user> 1 + 2?')\n"
+    "    return {'score': sample.metadata['level'], 'acc': 1}",
+    "OAT, grader": "def score(model_response, gt_answer, fast=False):\n"
+    "    return {'acc': model_response == gt_answer}, 2.0",
+    "OAT, oracle": "import numpy\nclass score:\n"
+    "    def get_reward(self, inputs, responses, references, batch_size=4):\n"
+    "        return numpy.array([2.0]), [{'acc': responses == references}]",
+    "OpenRLHF": "def score(queries, prompts, labels, **kwargs):\n"
+    "    return {'rewards': [2], 'extra_logs': {'acc': [queries[0] == prompts[0] + labels[0]]}}",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_function_written_for_another_trainer(tmp_path, form):
+    settings = settings_of(f"reward.fn={reward_in(tmp_path, FORMS[form])}")
+    check_reward(settings, list(ROW))
+    assert load_reward(settings)(RESPONSE) == Score(2.0, {"acc": 1.0})
+
+
+def test_trl_gets_messages_for_a_chat_and_may_abstain(tmp_path):
+    source = "def score(completions, **_): return [None if completions[0][0]['content'] else 5]"
+    reward = load_reward(settings_of(f"reward.fn=[math, '{reward_in(tmp_path, source)}']"))
+    chat = REFERENCE | {"prompt": [{"role": "user", "content": "1 + 2?"}]}
+    assert reward(Response("3", chat)) == Score(1.0, {"math": 1.0})
+    assert reward(Response("", chat)) == Score(5.0, {"math": 0.0, "score": 5.0})
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def score(response, answer): ...", "must take"),
+        ("def score(text, answer): ...", "must take one of solution_str"),
+        ("def score(completions, solution, **_): ...", "needs solution, which is neither"),
         ("def other(solution_str): ...", "has no function score"),
         ("import absent_package", "No module named 'absent_package'"),
     ],
 )
 def test_a_bad_function(tmp_path, source, message):
     with pytest.raises(ConfigError, match=message):
-        load_reward(reward_in(tmp_path, source))
+        check_reward(settings_of(f"reward.fn={reward_in(tmp_path, source)}"), list(ROW))
 
 
-def test_the_pool_outlives_calls_that_hang_crash_or_raise(tmp_path):
-    source = (
-        "import os, time\n"
-        "calls = []\n"
-        "def score(solution_str):\n"
-        "    calls.append(solution_str)\n"
-        "    if solution_str == 'hang': time.sleep(600)\n"
-        "    if solution_str == 'crash': os._exit(1)\n"
-        "    if solution_str == 'once' and calls.count('once') == 1: raise OSError\n"
-        "    return None if solution_str == 'none' else 1\n"
-    )
-    settings = RewardSettings(fn=reward_in(tmp_path, source), timeout_s=1)
-    with closing(RewardPool(settings, start_s=120)) as pool:
-        responses = ["hang", "crash", "none", "once", "fine"]
-        futures = [pool.submit(response, json.dumps(REFERENCE)) for response in responses]
-        hang, crash, none, once, fine = (future.result(120) for future in futures)
-    assert "reward.timeout_s=1" in hang.error
-    assert "died" in crash.error
-    assert "returned None" in none.error
-    assert once == fine == Score(reward=1.0)
+@pytest.mark.parametrize("result", ["None", "'1'", "{'acc': 1}", "[1, 0]"])
+def test_a_result_that_is_no_number_is_an_error(tmp_path, result):
+    name = reward_in(tmp_path, f"def score(solution_str): return {result}")
+    with pytest.raises(TypeError, match=re.escape(f"returned {result}")):
+        load_reward(settings_of(f"reward.fn={name}"))(RESPONSE)
+
+
+@pytest.mark.parametrize(
+    ("term", "text", "answer", "expected"),
+    [
+        ("exact", " 007\n", "007", 1),
+        ("exact", "7", "007", 0),
+        ("exact", "7", 7.0, 1),
+        ("{fn: exact, args: {ignore_case: true}}", "paris", ["Paris", "Lutetia"], 1),
+        ("{fn: regex, args: {pattern: '<a>(.*?)</a>'}}", "<a>2</a> <a>3</a>", "3", 1),
+        ("{fn: regex, args: {pattern: '<a>(.*?)</a>'}}", "<a>3</a> <a>2</a>", "3", 0),
+        ("{fn: regex, args: {pattern: 'so'}}", "and so on", None, 1),
+        ("format", "<think>a\nb</think> \\boxed{3}", None, 1),
+        ("format", "\\boxed{3}", None, 0),
+        ("{fn: overlong, args: {buffer: 2}}", "", None, 0),
+        ("{fn: overlong, args: {buffer: 4, factor: 3}}", "", None, -1.5),
+        ("math, {fn: format, weight: 0.1}, {fn: exact, weight: -0.25}", "3", "3", 0.75),
+    ],
+)
+def test_a_built_in(term, text, answer, expected):
+    response = Response(text, REFERENCE | {"answer": answer}, tokens=[7, 1], max_new_tokens=4)
+    assert load_reward(settings_of(f"reward.fn=[{term}]"))(response).reward == expected
+
+
+def test_the_score_command(cli, tmp_path):
+    (tmp_path / "rows.csv").write_text("Response;Answer\nIt is 4;4\nIt is 5;4\n;4\n")
+    code, output, _ = cli("score", "rows.csv")
+    assert (code, [json.loads(line)["reward"] for line in output.splitlines()]) == (0, [1, 0, 0])
+
+    name = reward_in(tmp_path, "def score(solution_str): return 7 / len(solution_str)")
+    code, output, error = cli("score", "rows.csv", f"reward.fn={name}")
+    assert (code, [json.loads(line)["reward"] for line in output.splitlines()]) == (1, [1, 1, None])
+    assert "ZeroDivisionError" in error
 
 
 def test_grpo_advantages():

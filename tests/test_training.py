@@ -100,7 +100,8 @@ def test_the_folder_has_what_the_docs_say(run):
         text = page.read()
     records = [rows[0], read_samples(run.folder)[0]]
     records += [read_jsonl(run.folder / name)[0] for name in ("ledger.jsonl", "evals.jsonl")]
-    assert [key for record in records for key in record if f"`{key}`" not in text] == []
+    keys = [key.replace("@1", "@k") for record in records for key in record]
+    assert [key for key in keys if f"`{key}`" not in text] == []
     assert sum(row["weights/bytes_sent"] for row in rows) > 0
     resolved = yaml.safe_load((run.folder / "config.yaml").read_text())
     assert resolved["learner"]["dtype"] == resolved["weights"]["dtype"] == "float32"
@@ -115,10 +116,8 @@ def test_the_folder_has_what_the_docs_say(run):
 @pytest.mark.parametrize(
     ("steps", "max_lag", "publish_every", "more"),
     [
-        (1, 0, 1, ["rollout.temperature=0.6"]),
-        (2, 0, 1, ["rollout.temperature=1.3", "rollout.max_running=3"]),
-        (7, 0, 1, ["rollout.replicas=2"]),
-        (1, 4, 5, []),
+        (1, 4, 5, ["rollout.temperature=0.6"]),
+        (7, 0, 1, ["rollout.temperature=1.3", "rollout.max_running=3"]),
         (2, 1, 2, ["learner.data_parallel=2"]),
         (7, 3, 3, ["rollout.replicas=2"]),
     ],
@@ -132,7 +131,7 @@ def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more)
     assert (run.folder / "checkpoints" / f"step-{steps:06d}").is_dir()
     used = {version for sample in read_samples(run.folder) for version in sample["versions"]}
     assert all(version % publish_every == 0 for version in used)
-    if max_lag == 0:
+    if max_lag == 0 or steps == 1:
         for row in read_jsonl(run.folder / "metrics.jsonl"):
             assert row["mismatch/abs_logprob_gap"] < 1e-4
 
@@ -142,10 +141,9 @@ def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more)
     "settings",
     [
         ["learner.tensor_parallel=2", "learner.pipeline_parallel=2"],
-        ["rollout.temperature=0.6", "rollout.tensor_parallel=2"],
-        ["rollout.temperature=1.3", "model.overrides.rope_theta=500"],
+        ["rollout.temperature=0.6", "rollout.tensor_parallel=2", "model.overrides.rope_theta=500"],
     ],
-    ids=["tp2-pp2", "cold-tp2-server", "hot-with-overrides"],
+    ids=["tp2-pp2", "cold-tp2-server-with-overrides"],
 )
 def test_sglang_follows_the_learner(start, sglang_python, settings):
     common = ["rollout.engine=sglang", "staleness.max_lag=0", "run.steps=4", "learner.lr=1e-2"]

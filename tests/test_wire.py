@@ -99,7 +99,7 @@ def link(task, task_folder, tmp_path):
     model = open_source(ModelSettings(path=str(task_folder / "model"))).architecture
     receiver = WeightReceiver(tmp_path / "staged", KEY, model, lambda: None)
     tensors = load_file(task_folder / "model" / "model.safetensors")
-    with closing(WeightSender(KEY)) as sender:
+    with closing(WeightSender(KEY, "127.0.0.1")) as sender:
 
         def fetch(version):
             receiver.want(m.Serve(version, [sender.address]))

@@ -2,10 +2,23 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
-from asyncrl.cli import check, export, status, stop, train
+from asyncrl.cli import (
+    check,
+    eval,
+    export,
+    import_verl,
+    score,
+    set,
+    slurm,
+    slurm_task,
+    status,
+    stop,
+    train,
+)
 from asyncrl.errors import ConfigError, RunError
 
 app = typer.Typer(
@@ -16,12 +29,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for command in (train.train, check.check, status.status, stop.stop, export.export):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train.train,
+    "check": check.check,
+    "status": status.status,
+    "set": set.set_live,
+    "stop": stop.stop,
+    "slurm": slurm.slurm,
+    "score": score.score,
+    "eval": eval.evaluate,
+    "export": export.export,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+app.command("slurm-task", hidden=True)(slurm_task.slurm_task)
+importers = typer.Typer(help="Turn another trainer's settings into a config.", no_args_is_help=True)
+importers.command("verl")(import_verl.verl)
+app.add_typer(importers, name="import")
 
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="asyncrl")
     except (ConfigError, RunError) as error:

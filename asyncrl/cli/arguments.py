@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,11 +22,12 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.", sh
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def config_from(arguments: list[str] | None) -> Config:
+def config_from(arguments: list[str] | None, without_file: dict[str, Any] | None = None) -> Config:
+    """With no file, overrides apply to `without_file`, or to the quickstart."""
     arguments = arguments or []
     if arguments and not re.match(r"[\w.-]*=", arguments[0]):
         return load_config(arguments[0], arguments[1:])
-    return load_config(None, arguments)
+    return load_config(without_file, arguments)
 
 
 def folder_from(run: Path) -> RunFolder:

@@ -2,6 +2,7 @@ import json
 from typing import Any
 
 from asyncrl.cli.arguments import Json, Run, folder_from
+from asyncrl.launch.slurm.job import active_job
 from asyncrl.store import checkpoints
 from asyncrl.store.folder import RunFolder
 
@@ -17,7 +18,8 @@ def status(run: Run, as_json: Json = False) -> None:
     if state["groups"]:
         print("groups: " + ", ".join(f"{n} {name}" for name, n in state["groups"].items()))
     for role in state["roles"]:
-        print(f"{role['name']:<11} {role['host']} pid {role['pid']}: {role['doing']}")
+        where = f"{role['host']} pid {role['pid']}" if role["pid"] else "no process yet"
+        print(f"{role['name']:<11} {where}: {role['doing']}")
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
@@ -28,5 +30,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     if folder.status.exists():
         state |= json.loads(folder.status.read_text())
     if not is_live and state["state"] in ("starting", "running", "stopping"):
-        state |= {"state": "killed", "roles": []}
+        has_started = folder.status.exists() or not folder.job.exists()
+        state |= {"state": "killed" if has_started else "stopped", "roles": []}
+    if not is_live and state["state"] != "finished" and (job := active_job(folder)):
+        state |= {"state": "queued", "job": job.id}
     return state

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import time
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 from asyncrl.cli.arguments import Run, folder_from
 from asyncrl.cli.status import read_status
 from asyncrl.errors import RunError
+from asyncrl.launch.slurm import job
 
 
 def stop(
@@ -16,7 +18,11 @@ def stop(
     """Ask a live run to checkpoint and end, and wait until it has."""
     folder = folder_from(run)
     if not folder.is_live():
-        print(f"{folder.root} is not running.")
+        if waiting := job.active_job(folder):
+            job.cancel(waiting)
+            print(f"Cancelled job {waiting.id}, which was not training.")
+        else:
+            print(f"{folder.root} is not running.")
         return
     deadline = time.monotonic() + timeout
     while folder.is_live():
@@ -30,6 +36,10 @@ def stop(
             raise RunError(f"The run was asked to stop, and is still live after {timeout:g} s.")
         time.sleep(0.1)
     state = read_status(folder)
+    if state["state"] == "queued":  # its job is about to end, or to requeue itself
+        state |= json.loads(folder.status.read_text())
+        if not state["asked_to_stop"] and (requeued := job.active_job(folder)):
+            job.cancel(requeued)
     if state["state"] not in ("stopped", "finished"):
         raise RunError(f"The run ended, but not cleanly: it is {state['state']}.")
     print(f"The run {state['state']} at step {state['step']}.")

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -12,15 +13,21 @@ import yaml
 from pydantic import ValidationError
 
 from asyncrl.config.schema import Config, all_settings
+from asyncrl.config.task import UNION_TAGS
 from asyncrl.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+TEXT_OR_LIST = ("data.train", "data.eval", "reward.fn")
 EXPONENT = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.repetition_penalty")
 
 
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, where PyYAML would keep the last without a word."""
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        # In YAML 1.1, the time 4:00:00 is a number in base 60.
+        return node.value if ":" in node.value else super().construct_yaml_int(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -35,6 +42,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes whatever text `_Loader` would take for something else."""
 
 
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 # PyYAML reads 1e-5 as text, because it wants a dot.
 for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("-+0123456789"))
@@ -60,8 +68,23 @@ def load_config(
 
 
 def dump_config(config: Config) -> str:
-    settings = config.model_dump(mode="json")
+    return dump_settings(config.model_dump(mode="json"))
+
+
+def dump_settings(settings: dict[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def as_overrides(config: Config) -> list[str]:
+    """The overrides that turn the defaults into this config."""
+    overrides = []
+    for section, settings in config.model_dump(mode="json", exclude_defaults=True).items():
+        for name, value in settings.items():
+            key = f"{section}.{name}"
+            if not (isinstance(value, str) and _parse_value(key, value) == value):
+                value = json.dumps(value, ensure_ascii=False)
+            overrides.append(f"{key}={value}")
+    return overrides
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -98,7 +121,8 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
 
 def _parse_value(key: str, text: str) -> Any:
     field = all_settings().get(key)
-    if field is not None and field.annotation in (str, str | None) and text != "null":
+    is_text = field is not None and field.annotation in (str, str | None)
+    if (is_text or (key in TEXT_OR_LIST and not text.startswith(("[", "{")))) and text != "null":
         return text  # a folder named 007 or a column named no stays as typed
     try:
         return yaml.load(text, _Loader)
@@ -107,7 +131,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def _explain(problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
+    key = ".".join(str(part) for part in problem["loc"] if part not in UNION_TAGS)
     if problem["type"] == "missing":
         return f"{key} must be set."
     if problem["type"] == "extra_forbidden":
@@ -130,6 +154,8 @@ def _explain_unknown(key: str, value: Any) -> str:
     known = all_settings()
     if key in known:
         return f"Write {key} nested under its section; dots are for the command line."
+    if re.search(r"\.\d+\.", key):
+        return f"Unknown setting {key}. The pages on data and on rewards list an entry's keys."
     last_part = key.rpartition(".")[2]
     same_name = [name for name in known if name.endswith(f".{last_part}")]
     hint = suggest(key, same_name) or suggest(key, known)

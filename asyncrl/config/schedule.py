@@ -18,5 +18,5 @@ def is_saved(config: Config, version: int, seconds_since_save: float) -> bool:
     settings = config.checkpoint
     by_steps = settings.every_steps > 0 and version % settings.every_steps == 0
     by_time = 0 < settings.every_minutes * 60 <= seconds_since_save
-    may_be_best = settings.keep_best and is_evaluated(config, version)
-    return by_steps or by_time or may_be_best or version == config.run.steps
+    # An evaluation needs its checkpoint: it may be the best, or be cut off and run again.
+    return by_steps or by_time or is_evaluated(config, version) or version == config.run.steps

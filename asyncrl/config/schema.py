@@ -1,36 +1,21 @@
-"""Every setting, with its unit and meaning. The reference page is generated from this file."""
+"""Every setting, with its unit and meaning. The reference page is generated from these."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationInfo,
-    field_validator,
-    model_validator,
+from pydantic import Field, JsonValue, PrivateAttr, model_validator
+
+from asyncrl.config.cluster import ClusterSettings, SlurmSettings
+from asyncrl.config.section import Section, setting
+from asyncrl.config.task import (
+    DataSettings,
+    EnvSettings,
+    EvalSettings,
+    FilterSettings,
+    RewardSettings,
 )
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-def setting(default: Any, unit: str, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"unit": unit}, **limits)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        # YAML reads yes, no, on and off as switches, and pydantic would take those for 1 and 0.
-        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
-        if isinstance(value, bool) and not is_switch:
-            raise ValueError("this setting cannot be true or false")
-        return value
 
 
 class RunSettings(Section):
@@ -39,7 +24,7 @@ class RunSettings(Section):
     )
     steps: int = setting(100, "steps", "Optimizer updates in the whole run.", ge=1)
     seed: int = setting(0, "number", "Seeds the data order and the samplers.", ge=0, lt=2**31)
-    launcher: Literal["local"] = setting("local", "choice", "What starts the roles.")
+    launcher: Literal["local", "ray"] = setting("local", "choice", "What starts the roles.")
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "choice", "Where models run. `auto`: CUDA if there is a GPU."
     )
@@ -52,26 +37,6 @@ class ModelSettings(Section):
     )
 
 
-class DataSettings(Section):
-    train: str = setting(..., "path", "A JSONL or Parquet file, or `arithmetic`.", min_length=1)
-    eval: str | None = setting(
-        None, "path", "Prompts to evaluate on. Unset: those that `arithmetic` holds out, or none."
-    )
-    prompt_key: str | None = setting(None, "column", "The prompt's column. Unset: found by name.")
-    answer_key: str | None = setting(
-        None, "column", "The answer's column; a dot enters a struct. Unset: found by name."
-    )
-    max_prompt_tokens: int | None = setting(
-        None, "tokens", "Longer prompts are skipped and counted. Unset: none is skipped.", ge=1
-    )
-
-
-class RewardSettings(Section):
-    fn: str = setting("math", "name", "`math`, or `file.py:function`.", min_length=1)
-    timeout_s: float = setting(30.0, "seconds", "A call that takes longer is killed.", gt=0)
-    workers: int = setting(1, "processes", "Scoring processes for each replica.", ge=1)
-
-
 class BatchSettings(Section):
     prompts: int = setting(32, "groups", "Prompts in one step, over all ranks.", ge=1)
     samples_per_prompt: int = setting(8, "responses", "Responses in one group.", ge=1)
@@ -79,10 +44,10 @@ class BatchSettings(Section):
 
 class RolloutSettings(Section):
     engine: Literal["embedded", "sglang"] = setting("embedded", "choice", "What samples.")
-    replicas: int = setting(1, "replicas", "Rollouters, each with its own engine.", ge=1)
+    replicas: int = setting(1, "replicas", "Rollouters, each with an engine. Live.", ge=1)
     tensor_parallel: int = setting(1, "ranks", "Devices for each SGLang replica.", ge=1)
     dtype: Dtype = setting("auto", "choice", "`auto`: bfloat16 on a GPU, float32 on a CPU.")
-    max_new_tokens: int = setting(512, "tokens", "The longest response.", ge=1)
+    max_new_tokens: int = setting(512, "tokens", "The longest response or episode.", ge=1)
     temperature: float = setting(1.0, "number", "Used by sampler and learner alike.", ge=0.01)
     max_running: int = setting(64, "responses", "The most that one replica runs at once.", ge=1)
     chunk_tokens: int = setting(
@@ -111,8 +76,16 @@ class LearnerSettings(Section):
     )
     megatron_args: dict[str, JsonValue] = setting({}, "mapping", "More Megatron-Core options.")
 
+    _is_left_out: bool = PrivateAttr(False)
+
+    def _leave_out(self) -> None:
+        """For `asyncrl eval`, in which the learner has no ranks and takes no devices."""
+        self._is_left_out = True
+
     @property
     def ranks(self) -> int:
+        if self._is_left_out:
+            return 0
         return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
 
 
@@ -145,15 +118,7 @@ class CheckpointSettings(Section):
         15.0, "minutes", "Save after the first step this long after a save. 0: not by time.", ge=0
     )
     keep_last: int = setting(2, "checkpoints", "How many of the newest are kept.", ge=1)
-    keep_best: bool = setting(
-        True, "switch", "Also save at each evaluation, and keep the one that scored best."
-    )
-
-
-class EvalSettings(Section):
-    every_steps: int = setting(
-        50, "steps", "0: never. Otherwise also before the first step and after the last.", ge=0
-    )
+    keep_best: bool = setting(True, "switch", "Also keep the one that was evaluated best.")
 
 
 class FaultSettings(Section):
@@ -173,6 +138,8 @@ class Config(Section):
     model: ModelSettings
     data: DataSettings
     reward: RewardSettings = Field(default_factory=RewardSettings)
+    env: EnvSettings = Field(default_factory=EnvSettings)
+    filter: FilterSettings = Field(default_factory=FilterSettings)
     batch: BatchSettings = Field(default_factory=BatchSettings)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
@@ -182,6 +149,14 @@ class Config(Section):
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     faults: FaultSettings = Field(default_factory=FaultSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    slurm: SlurmSettings = Field(default_factory=SlurmSettings)
+
+
+def longest_response(config: Config) -> int:
+    """In training or in any evaluation."""
+    in_evaluations = [entry.max_new_tokens or 0 for entry in config.data.eval_sets(config.eval)]
+    return max([config.rollout.max_new_tokens, *in_evaluations])
 
 
 def all_settings() -> dict[str, Any]:

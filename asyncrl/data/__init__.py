@@ -1,1 +1,1 @@
-"""Prompts: read from files or generated, tokenised once, and served in a seeded order."""
+"""Prompts: read from any source, turned into tokens, and served in a seeded order."""

@@ -1,114 +1,174 @@
-"""Rows to a table of token ids. This is the only place where a prompt is tokenised."""
+"""Checking a source's rows, and spooling them to disk with the tokens of their prompts.
 
-import itertools
+Tokenising a million prompts takes minutes. So a large source has only its longest prompts
+tokenised here, which tells whether they fit, and the queue does the others as it draws them.
+"""
+
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import tempfile
+from array import array
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import pyarrow as pa
+import msgspec
+import numpy as np
 import xxhash
 
-from asyncrl.config import Config
-from asyncrl.data import arithmetic
-from asyncrl.data.columns import Columns, find_columns, value_at
-from asyncrl.data.files import Row, read_rows
-from asyncrl.data.table import SCHEMA
+from asyncrl.config.task import Source
+from asyncrl.data.columns import Columns, as_prompt, find_columns, names_a_prompt, value_at
+from asyncrl.data.files import read_rows
+from asyncrl.data.render import Renderer
+from asyncrl.data.rows import Row, encode_row
+from asyncrl.data.table import INDEX, About
 from asyncrl.errors import ConfigError
 
-BATCH_ROWS = 1024
+# These decide which rows are skipped at the start, so a stored run depends on them.
+SMALL_SOURCE_ROWS = 100_000
+TOKENISED_CHARACTERS = {"small": 48 * 2**20, "large": 4 * 2**20}
+ROW_OVERHEAD = 200  # characters, for the template
+MOST_CHARACTERS_IN_A_TOKEN = 128
+
+BATCH_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Needs:
+    columns: set[str]  # "prompt" and "answer", where a row cannot do without
+    max_prompt_tokens: int | None
+    context_length: int
 
 
 @dataclass
 class Prepared:
-    table: pa.Table
-    skipped: int  # for being too long
-    longest: int  # tokens
-    first: dict[str, Any]  # the first row's prompt and answer, as the file has them
-    fingerprint: str  # changes with any prompt, answer or their order
+    about: About
+    spool: IO[bytes]
+    index: np.ndarray
+    digest: xxhash.xxh3_64
+    skipped: int = 0  # for being too long
+    longest: int = 0  # tokens
+    highest_token: int = 0
+    first_row: Row = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return len(self.index)
+
+    @property
+    def untokenised(self) -> int:
+        return int((self.index["tokens"] < 0).sum())
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any prompt, answer, their order, or the rows that are skipped."""
+        return self.digest.hexdigest()
+
+    def row_at(self, place: int) -> Row:
+        entry = self.index[place]
+        return json.loads(os.pread(self.spool.fileno(), entry["size"], entry["start"]))
 
 
-def prepare(source: str, config: Config, tokenizer: Any, held_out: bool = False) -> Prepared:
-    limit = config.data.max_prompt_tokens
-    examples = _examples(source, config, tokenizer, held_out)
-    batches, first, skipped, longest = [], None, 0, 0
-    digest = xxhash.xxh3_64()
-    while batch := list(itertools.islice(examples, BATCH_ROWS)):
-        texts = [example.text for example in batch]
-        encoded = tokenizer(texts, add_special_tokens=not tokenizer.chat_template, verbose=False)
-        records = []
-        for example, tokens in zip(batch, encoded["input_ids"], strict=True):
-            if limit is not None and len(tokens) > limit:
-                skipped += 1
-                continue
-            if not tokens:
-                raise ConfigError(f"{example.where}: the prompt has no tokens.")
-            first = first or {"prompt": example.prompt, "answer": example.answer}
-            longest = max(longest, len(tokens))
-            digest.update(json.dumps([example.row, tokens, example.answer], default=str).encode())
-            records.append({"row": example.row, "tokens": tokens, "reference": example.reference})
-        batches.append(pa.RecordBatch.from_pylist(records, SCHEMA))
-    if first is None and skipped:
-        raise ConfigError(f"data.max_prompt_tokens={limit} skips all {skipped} rows of {source}.")
-    if first is None:
-        raise ConfigError(f"{source} has no rows.")
-    table = pa.Table.from_batches(batches, SCHEMA)
-    return Prepared(table, skipped, longest, first, digest.hexdigest())
-
-
-@dataclass(frozen=True)
-class _Example:
-    where: str
-    row: int
-    prompt: Any
-    answer: Any
-    text: str
-    reference: str
-
-
-def _examples(source: str, config: Config, tokenizer: Any, held_out: bool) -> Iterator[_Example]:
-    columns = None
-    if source == arithmetic.NAME:
-        rows: Iterator[tuple[str, Row]] = ((source, row) for row in arithmetic.rows(held_out))
-        columns = Columns("prompt", "answer")
-    else:
-        rows = read_rows(Path(source))
-    needs_answer = config.reward.fn == "math"
-    for number, (where, row) in enumerate(rows):
-        columns = columns or find_columns(row, where, config.data, needs_answer)
-        prompt = value_at(row, columns.prompt)
-        answer = value_at(row, columns.answer) if columns.answer else None
-        if answer in (None, "") and needs_answer:
-            raise ConfigError(f"{where}: {columns.answer} is missing or empty.")
-        reference = {
-            "data_source": row.get("data_source") or Path(source).stem,
-            "ground_truth": answer,
-            "extra_info": row.get("extra_info") or {},
-        }
-        text = _render(prompt, tokenizer, f"{where}: {columns.prompt}")
-        yield _Example(where, number, prompt, answer, text, json.dumps(reference, default=str))
-
-
-def _render(prompt: Any, tokenizer: Any, where: str) -> str:
-    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
-        raise ConfigError(f"{where} is missing or empty.")
-    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not (isinstance(chat, list) and chat and all(map(_is_message, chat))):
-        raise ConfigError(f"{where} must be text, or a list of messages with role and content.")
-    if not tokenizer.chat_template and not isinstance(prompt, str):
-        raise ConfigError(f"{where} is a chat, but the model has no chat template.")
+def prepare(source: Source, needs: Needs, renderer: Renderer, held_out: bool = False) -> Prepared:
     try:
-        text = prompt
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        text.encode()  # JSON can hold half of a surrogate pair, which tokenizers reject
-    except Exception as error:
-        raise ConfigError(f"{where} cannot be turned into a prompt: {error}") from None
-    return text
+        prepared, lengths = _spool(source, needs, held_out)
+        if prepared.about.columns.prompt is None:
+            prepared.index["tokens"] = 0  # the environment makes the prompts
+        else:
+            chosen = np.arange(prepared.rows) if held_out else _longest_within_budget(lengths)
+            _tokenise(prepared, chosen, lengths, needs, renderer)
+    except OSError as error:
+        raise ConfigError(f"Cannot spool {source.path} to $TMPDIR: {error}") from None
+    if needs.max_prompt_tokens is not None:
+        fits = prepared.index["tokens"] <= needs.max_prompt_tokens
+        prepared.skipped, prepared.index = int((~fits).sum()), prepared.index[fits]
+    if not prepared.rows:
+        raise ConfigError(
+            f"data.max_prompt_tokens={needs.max_prompt_tokens} skips all {prepared.skipped} rows "
+            f"of {source.path}."
+        )
+    prepared.longest = max(0, int(prepared.index["tokens"].max()))
+    prepared.digest.update(prepared.index["row"].tobytes())
+    prepared.first_row = prepared.row_at(0)
+    return prepared
 
 
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
+def _spool(source: Source, needs: Needs, held_out: bool) -> tuple[Prepared, np.ndarray]:
+    """Also returns each prompt's length in characters."""
+    spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the plan)
+    digest, encoder = xxhash.xxh3_64(), msgspec.json.Encoder(enc_hook=str)
+    sizes, lengths, columns = array("q"), array("q"), None
+    for where, row in read_rows(source.path, held_out, lambda cells: names_a_prompt(cells, source)):
+        sizes.append(spool.write(encode_row(row, where)))
+        columns = columns or find_columns(row, where, source, needs.columns)
+        prompt, answer = _checked(row, where, columns, needs)
+        digest.update(encoder.encode((prompt, answer)))
+        texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
+        lengths.append(sum(map(len, texts)))
+    if columns is None:
+        raise ConfigError(f"{source.path} has no rows.")
+    spool.flush()
+    index = np.zeros(len(sizes), INDEX)
+    index["row"], index["size"], index["tokens"] = np.arange(len(sizes)), sizes, -1
+    index["start"] = np.cumsum(sizes) - index["size"]
+    about = About(source.label, source.name or Path(source.path).stem, columns)
+    return Prepared(about, spool, index, digest), np.array(lengths)
+
+
+def _checked(row: Row, where: str, columns: Columns, needs: Needs) -> tuple[Any, Any]:
+    answer = value_at(row, columns.answer)
+    is_blank = (
+        answer is None or answer != answer or (isinstance(answer, str) and not answer.strip())
     )
+    if is_blank and "answer" in needs.columns:
+        raise ConfigError(f"{where}: {columns.answer} is missing or empty.")
+    if columns.prompt is None:
+        return json.dumps(row, default=str), answer
+    try:
+        prompt = as_prompt(value_at(row, columns.prompt))
+    except ValueError as error:
+        raise ConfigError(f"{where}: {columns.prompt} {error}.") from None
+    is_chat = isinstance(prompt, list)
+    if is_chat and columns.prompt == "messages" and prompt[-1]["role"] == "assistant":  # type: ignore[index]
+        raise ConfigError(
+            f"{where}: messages ends with the assistant's reply. Remove that, or if the model is "
+            "to continue it, name the column prompt."
+        )
+    return prompt, answer
+
+
+def _longest_within_budget(lengths: np.ndarray) -> np.ndarray:
+    budget = TOKENISED_CHARACTERS["small" if len(lengths) <= SMALL_SOURCE_ROWS else "large"]
+    order = np.argsort(-lengths, kind="stable")
+    count = np.searchsorted(np.cumsum(lengths[order] + ROW_OVERHEAD), budget) + 1
+    return np.union1d(order[:count], [0])  # the first row too, for `check` to show
+
+
+def _tokenise(
+    prepared: Prepared, chosen: np.ndarray, lengths: np.ndarray, needs: Needs, renderer: Renderer
+) -> None:
+    # A prompt of megabytes is too long without counting, which would take long.
+    at_least = lengths // MOST_CHARACTERS_IN_A_TOKEN
+    hopeless = at_least > needs.context_length
+    prepared.index["tokens"][hopeless] = at_least[hopeless]
+    chosen = chosen[~hopeless[chosen]]
+    for first in range(0, len(chosen), BATCH_ROWS):
+        places = chosen[first : first + BATCH_ROWS]
+        texts = [_text_of(prepared, place, renderer) for place in places]
+        for place, tokens in zip(places, renderer.encode_prompts(texts), strict=True):
+            if not tokens:
+                raise ConfigError(f"{prepared.about.label}, row {place}: the prompt has no tokens.")
+            prepared.highest_token = max(prepared.highest_token, max(tokens))
+            prepared.index["tokens_start"][place] = prepared.spool.tell()
+            prepared.index["tokens"][place] = len(tokens)
+            prepared.spool.write(array("i", tokens).tobytes())
+    prepared.spool.flush()
+
+
+def _text_of(prepared: Prepared, place: int, renderer: Renderer) -> str:
+    row, column = prepared.row_at(place), prepared.about.columns.prompt
+    try:
+        return renderer.text(as_prompt(value_at(row, column)), row)
+    except Exception as error:
+        where = f"{prepared.about.label}, row {place}"
+        raise ConfigError(f"{where}: {column} cannot be turned into a prompt: {error}") from None

@@ -1,42 +1,91 @@
-"""Tokenised prompts in an Arrow file, which the driver writes and the queue maps into memory."""
+"""A source's rows in a file, which the driver writes and the queue reads from, one at a time."""
 
-import functools
+import json
+import os
+import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO, Any
 
+import msgspec
 import numpy as np
-import pyarrow as pa
+from msgspec import Struct
 
+from asyncrl.data.columns import Columns, as_prompt, value_at
+from asyncrl.data.render import Renderer
+from asyncrl.data.rows import Row
 from asyncrl.trajectory import Ints, Prompt
 
-SCHEMA = pa.schema(
-    {"row": pa.int64(), "tokens": pa.list_(pa.int32()), "reference": pa.large_string()}
-)
+# Where a row's JSON and its token ids are in the file. `tokens` is -1 if it has not been tokenised.
+INDEX = np.dtype([(name, np.int64) for name in ("row", "start", "size", "tokens_start", "tokens")])
 
 
-def write_table(table: pa.Table, path: Path) -> None:
-    with pa.ipc.new_file(str(path), SCHEMA) as writer:
-        writer.write_table(table)
+class About(Struct, frozen=True):
+    label: str
+    data_source: str  # for rows that do not name one
+    columns: Columns
+
+
+class BadPrompt(Exception):
+    """A row that turned out to be unusable only when it was drawn."""
+
+    def __init__(self, prompt: Prompt, reason: str, detail: str) -> None:
+        self.prompt, self.reason, self.detail = prompt, reason, detail
+
+
+def reference_of(row: Row, about: About) -> dict[str, Any]:
+    """What a reward needs to know about a row."""
+    return {
+        "data_source": row.get("data_source") or about.data_source,
+        "prompt_key": about.columns.prompt,
+        "answer": value_at(row, about.columns.answer),
+        "prompt": value_at(row, about.columns.prompt),
+        "row": row,
+    }
+
+
+def save_table(stem: Path, about: About, spool: IO[bytes], index: np.ndarray) -> None:
+    stem.parent.mkdir(exist_ok=True)
+    stem.with_suffix(".json").write_bytes(msgspec.json.encode(about))
+    np.save(stem.with_suffix(".npy"), index)
+    spool.seek(0)
+    with stem.with_suffix(".rows").open("wb") as file:
+        shutil.copyfileobj(spool, file, 2**22)
 
 
 class PromptTable:
-    def __init__(self, source: str, path: Path) -> None:
-        self.source = source
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    def __init__(self, stem: Path, get_renderer: Callable[[], Renderer], limit: int) -> None:
+        self.about = msgspec.json.decode(stem.with_suffix(".json").read_bytes(), type=About)
+        self._index = np.load(stem.with_suffix(".npy"))
+        self._file = stem.with_suffix(".rows").open("rb")
+        self._limit = limit
+        self._renderer = get_renderer() if (self._index["tokens"] < 0).any() else None
 
     def __len__(self) -> int:
-        return self._table.num_rows
+        return len(self._index)
 
-    def __getitem__(self, index: int) -> Prompt:
-        record = self._table.slice(index, 1).to_pylist()[0]
-        return Prompt(self.source, record["row"], Ints(record["tokens"]), record["reference"])
+    def __getitem__(self, place: int) -> Prompt:
+        number, start, size, tokens_start, count = self._index[place].tolist()
+        row = json.loads(os.pread(self._file.fileno(), size, start))
+        reference = reference_of(row, self.about)
+        if reference["prompt"] is not None:
+            reference["prompt"] = as_prompt(reference["prompt"])
+        prompt = Prompt(self.about.label, number, Ints(), json.dumps(reference))
+        if count >= 0:
+            prompt.tokens.frombytes(os.pread(self._file.fileno(), 4 * count, tokens_start))
+        else:
+            prompt.tokens.extend(self._tokenise(prompt, reference))
+        return prompt
 
-    def draw(self, count: int, seed: int) -> tuple[int, Prompt]:
-        """The epoch and prompt that come after `count` others. So a count is the whole cursor."""
-        epoch, place = divmod(count, len(self))
-        return epoch, self[int(_shuffle(len(self), seed, epoch)[place])]
-
-
-@functools.lru_cache(maxsize=1)
-def _shuffle(size: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises that RandomState's stream never changes, and a resume depends on that.
-    return np.random.RandomState([seed, epoch]).permutation(size)
+    def _tokenise(self, prompt: Prompt, reference: dict[str, Any]) -> list[int]:
+        assert self._renderer is not None
+        try:
+            text = self._renderer.text(reference["prompt"], reference["row"])
+        except Exception as error:
+            raise BadPrompt(prompt, "bad_prompt", f"It cannot be rendered: {error}") from None
+        tokens = self._renderer.encode_prompts([text])[0]
+        if not tokens:
+            raise BadPrompt(prompt, "bad_prompt", "It has no tokens.")
+        if len(tokens) > self._limit:
+            raise BadPrompt(prompt, "prompt_too_long", f"It has {len(tokens)} tokens.")
+        return tokens

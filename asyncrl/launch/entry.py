@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import traceback
-from pathlib import Path
 
 import msgspec
 
@@ -20,22 +19,24 @@ from asyncrl.wire.pulse import Pulse
 
 MODULES = {
     "queue": "asyncrl.queue.server",
-    "rollout": "asyncrl.rollout.rollouter",
+    "rollout": "asyncrl.rollout.main",
     "learner": "asyncrl.learner.main",
+    "weights": "asyncrl.learner.stand_in",
 }
 
 
 def run_role(spec: RoleSpec) -> int:
     folder = RunFolder(spec.run_dir)
     key = folder.key.read_bytes()
-    stacks = (Path(spec.staging_dir) / f"{spec.name}.stacks").open("w")
+    stacks = spec.stacks_file.open("w")
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS, stacks, all_threads=True)
     pulse = Pulse(spec.name, spec.attempt, spec.driver, key)
     for number in STOP_SIGNALS:
         # Schedulers signal every process of a job. The driver must still be able to checkpoint.
         signal.signal(number, lambda *_: setattr(pulse, "wants_stop", True))
-    print(f"{spec.name} starts as process {os.getpid()}, after {spec.attempt} restarts", flush=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # Ray's processes block them
+    print(f"{spec.name} starts as process {os.getpid()} on {os.uname().nodename}", flush=True)
     try:
         config = load_config(spec.settings)
         importlib.import_module(MODULES[spec.kind]).main(Role(spec, config, folder, key, pulse))

@@ -1,16 +1,14 @@
 """The roles that are running, and what the driver has heard from each."""
 
-import shutil
 import signal
-import socket
-import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.config.schema import FaultSettings
-from asyncrl.launch.local import LocalLauncher
+from asyncrl.launch.host import ProcessState
+from asyncrl.launch.launcher import Launcher
 from asyncrl.role import RoleSpec
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
@@ -22,7 +20,7 @@ LONGEST_TICK_S = 0.5
 @dataclass
 class Member:
     spec: RoleSpec
-    process: subprocess.Popen[bytes]
+    process: ProcessState
     started_at: float
     heard_at: float
     beat: m.Heartbeat | None = None
@@ -34,8 +32,14 @@ class Member:
         return self.beat is not None and self.beat.ready
 
     @property
+    def is_broken(self) -> bool:
+        return bool(self.process.exit_code or self.failure)
+
+    @property
     def doing(self) -> str:
-        return self.beat.doing if self.beat else "starting"
+        if self.beat is not None:
+            return self.beat.doing
+        return "starting" if self.process.pid else "waiting for its node to answer"
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,14 @@ class Fault:
 class Fleet:
     def __init__(
         self,
-        launcher: LocalLauncher,
+        launcher: Launcher,
         key: bytes,
         settings: FaultSettings,
         on_report: Callable[[str, dict[str, Any]], None],
     ) -> None:
         self.members: dict[str, Member] = {}
-        self.listener = Listener(key)
-        self._launcher = launcher
+        self.listener = Listener(key, launcher.ip)
+        self.launcher = launcher
         self._settings = settings
         self._on_report = on_report
         self._now = 0.0  # seconds that the driver was awake to hear the roles
@@ -63,11 +67,21 @@ class Fleet:
         self._progress_at = 0.0
 
     def start(self, spec: RoleSpec) -> None:
-        shutil.rmtree(self._launcher.staging / spec.name, ignore_errors=True)
-        self.members[spec.name] = Member(spec, self._launcher.start(spec), self._now, self._now)
+        self.launcher.start(spec)
+        self.members[spec.name] = Member(spec, ProcessState(), self._now, self._now)
 
     def kill(self, names: list[str]) -> None:
-        self._launcher.kill([self.members.pop(name).process for name in names])
+        for name in names:
+            del self.members[name]
+        self.launcher.kill(names)
+
+    def replicas(self) -> dict[int, list[str]]:
+        """The names of each replica's roles, one for each of its nodes."""
+        replicas: dict[int, list[str]] = {}
+        for name, member in self.members.items():
+            if member.spec.kind == "rollout":
+                replicas.setdefault(member.spec.index, []).append(name)
+        return replicas
 
     def listen(self) -> None:
         messages = self.listener.receive(TICK_S)
@@ -75,6 +89,8 @@ class Fleet:
         now = time.monotonic()
         self._now += min(now - self._listened_at, LONGEST_TICK_S)
         self._listened_at = now
+        for name, state in self.launcher.states().items():
+            self.members[name].process = state
         for _, message in messages:
             if isinstance(message, m.Report):
                 self._on_report(message.kind, message.row)
@@ -85,10 +101,11 @@ class Fleet:
 
     def first_fault(self) -> Fault | None:
         """The cause, not its echoes: when one rank dies, the others fail soon after."""
-        if any(member.process.poll() or member.failure for member in self.members.values()):
-            for _ in range(3):  # last words may still be on their way
+        if any(member.is_broken for member in self.members.values()):
+            heard_all_at = time.monotonic() + self.launcher.news_delay_s
+            while time.monotonic() < heard_all_at:  # last words may still be on their way
                 self.listen()
-            broken = [x for x in self.members.values() if x.process.poll() or x.failure]
+            broken = [member for member in self.members.values() if member.is_broken]
             return self._explain(min(broken, key=lambda member: member.failed_at))
         for member in self.members.values():
             if fault := self._overdue(member):
@@ -100,14 +117,16 @@ class Fleet:
             self._progress_at = self._now  # a start has its own deadline
         return self._now - self._progress_at > self._settings.stall_s
 
-    def stacks(self) -> dict[str, str]:
-        return self._launcher.stacks({name: x.process for name, x in self.members.items()})
-
     def describe(self) -> list[dict[str, Any]]:
-        host = socket.gethostname()
         return [
-            {"name": name, "host": host, "pid": x.process.pid, "ready": x.ready, "doing": x.doing}
-            for name, x in self.members.items()
+            {
+                "name": name,
+                "host": member.process.host,
+                "pid": member.process.pid,
+                "ready": member.ready,
+                "doing": member.doing,
+            }
+            for name, member in self.members.items()
         ]
 
     def _hear(self, message: m.Heartbeat | m.Failed) -> None:
@@ -128,7 +147,7 @@ class Fleet:
             is_first_start = not member.ready and member.spec.attempt == 0
             fatal = member.failure.fatal or is_first_start
             return Fault(member, f"failed: {member.failure.summary}", fatal)
-        code = member.process.returncode
+        code = member.process.exit_code or 0
         if code < 0:
             return Fault(member, f"was killed by {signal.Signals(-code).name}.", fatal=False)
         return Fault(member, f"exited with code {code}.", fatal=False)
@@ -141,9 +160,9 @@ class Fleet:
                     f"was not ready within faults.start_s={settings.start_s:g}: {member.doing}."
                 )
                 return Fault(member, reason, fatal=True)
-            if self._launcher.is_working(member.process):
+            if member.process.working:
                 member.heard_at = self._now
-        if self._now - member.heard_at > settings.frozen_s and member.process.poll() is None:
+        if self._now - member.heard_at > settings.frozen_s and member.process.exit_code is None:
             reason = f"is frozen: no heartbeat for {settings.frozen_s:g} s, while {member.doing}."
             return Fault(member, reason, fatal=False)
         return None

@@ -1,34 +1,86 @@
-"""Cleans up after the driver, however that ends, SIGKILL included.
+"""Cleans up after a process, however that ends, SIGKILL included.
 
-The driver writes `+N` and `-N` lines as process groups come and go. When its end of the pipe
-closes, the groups that are left are killed and the folders named in the arguments are removed.
+The owner writes `+X` and `-X` lines to it, where X is a process group's number or a folder, as
+JSON. When the owner's end of the pipe closes, the groups that are left are killed and the folders
+are removed. This file also runs as the janitor's own program, so it imports nothing of asyncrl.
 """
 
 import contextlib
+import glob
+import json
 import os
+import select
 import shutil
 import signal
+import subprocess
 import sys
 import time
+from typing import BinaryIO
+
+EXIT_WAIT_S = 30
 
 
-def main(folders: list[str]) -> None:
+class Janitor:
+    def __init__(self, lock: BinaryIO | None = None) -> None:
+        """`lock` stays open, and so held, until all is cleaned up."""
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            pass_fds=[lock.fileno()] if lock else [],
+            start_new_session=True,
+        )
+        self._process.wait()  # it has forked, and its child does the work
+
+    def watch(self, group_or_folder: int | str) -> None:
+        self._tell(f"+{json.dumps(group_or_folder)}\n")
+
+    def forget(self, group_or_folder: int | str) -> None:
+        self._tell(f"-{json.dumps(group_or_folder)}\n")
+
+    def close(self) -> None:
+        """Clean up now, and wait for that."""
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._process.stdin.close()
+        with self._process.stdout as closes_at_exit:
+            select.select([closes_at_exit], [], [], EXIT_WAIT_S)
+
+    def _tell(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(line.encode())
+
+
+def remove(folder: str) -> None:
+    """And the shared-memory segments that an SGLang server has named after it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for segment in glob.glob(glob.escape(folder) + ".segment_*"):
+        with contextlib.suppress(OSError):
+            os.unlink(segment)
+
+
+def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    groups = set()
+    if os.fork():
+        return  # Ray and Slurm kill a process's descendants with it, so we must not be one
+    watched = set()
     for line in sys.stdin:
         if line.startswith("+"):
-            groups.add(int(line[1:]))
+            watched.add(json.loads(line[1:]))
         else:
-            groups.discard(int(line[1:]))
+            watched.discard(json.loads(line[1:]))
+    groups = {entry for entry in watched if isinstance(entry, int)}
     for group in groups:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)
     if groups:
         time.sleep(0.3)  # a killed process may still finish creating a file
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
+    for folder in watched - groups:
+        remove(folder)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -3,17 +3,21 @@
 import contextlib
 import json
 import os
+import secrets
+import socket
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
-from asyncrl.config import Config
+from asyncrl.config import Config, dump_config
 from asyncrl.errors import RunError
+from asyncrl.launch import requests
 from asyncrl.launch.fleet import Fault, Fleet
-from asyncrl.launch.local import LocalLauncher
-from asyncrl.launch.placement import workers_of
+from asyncrl.launch.launcher import Launcher
+from asyncrl.launch.stall import explain_stall
 from asyncrl.metrics.display import Display
-from asyncrl.role import ModelFacts, RoleSpec
+from asyncrl.role import ModelFacts, RoleSpec, role_name
 from asyncrl.store import checkpoints
 from asyncrl.store.files import append_rows, write_atomically
 from asyncrl.store.folder import RunFolder
@@ -21,7 +25,7 @@ from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
 STATUS_EVERY_S = 0.25
-STACK_LINES_SHOWN = 8
+SHARED_MEMORY = Path("/dev/shm")
 
 
 class Supervisor:
@@ -30,12 +34,12 @@ class Supervisor:
         config: Config,
         model: ModelFacts,
         folder: RunFolder,
-        launcher: LocalLauncher,
+        launcher: Launcher,
         display: Display,
         stop_signal: threading.Event,
     ) -> None:
         self.config, self.model, self.folder = config, model, folder
-        self.staging = launcher.staging
+        self.launcher = launcher
         self.display = display
         self.stop_signal = stop_signal
         self.key = folder.key.read_bytes()
@@ -43,7 +47,11 @@ class Supervisor:
         self.queue: Connection | None = None
         self.queue_details: dict[str, Any] = {}
         self.resume_step: int | None = None
+        self.unscored: list[int] = []
         self.restarts = 0
+        self.attempt = 0
+        self.reserved = config.rollout.replicas
+        self.resized = False  # and the queue has yet to be told
         self.first_error: str | None = None
         self.stopping = False
         self.status_written_at = 0.0
@@ -52,6 +60,7 @@ class Supervisor:
         """True if the run finished, and False if it was stopped. Raises if it failed."""
         outcome = "failed"
         try:
+            self.launcher.reserve(self.reserved)
             self._start_queue()
             while not self._is_over():
                 self._tick()
@@ -63,7 +72,7 @@ class Supervisor:
         return outcome == "finished"
 
     def _is_over(self) -> bool:
-        if self.fleet.members["queue"].process.poll() == 0:
+        if self.fleet.members["queue"].process.exit_code == 0:
             self.fleet.listen()  # for its last reports
             return True
         return self.stopping and self.queue is None  # nothing has run yet
@@ -74,8 +83,12 @@ class Supervisor:
             self.queue_details = beat.details
         if self.queue is None and self.fleet.members["queue"].ready:
             self.queue = Connection(self.queue_details["address"], self.key)
-            for kind, index in workers_of(self.config):
-                self._start(kind, index)
+            for rank in range(self.config.learner.ranks):
+                self._start("learner", rank)
+            if not self.config.learner.ranks:
+                self._start("weights", 0)
+        if self.queue is not None and not self.stopping:
+            self._match_replicas(self.queue)
         if not self.stopping and self._is_asked_to_stop():
             self.stopping = True
             self.display.say("Stopping: saving a checkpoint. Ctrl-C again exits at once.")
@@ -84,8 +97,11 @@ class Supervisor:
         if fault := self.fleet.first_fault():
             self._recover(fault)
         elif self.fleet.is_stalled():
-            raise RunError(self._explain_stall())
+            stall_s, groups = self.config.faults.stall_s, self.queue_details["groups"]
+            stacks_file = self.folder.logs / "stall.txt"
+            raise RunError(explain_stall(self.fleet, stall_s, groups, stacks_file))
         if time.monotonic() - self.status_written_at > STATUS_EVERY_S:
+            requests.answer_all(self.folder, self._change)
             self._write_status("stopping" if self.stopping else "running")
 
     def _is_asked_to_stop(self) -> bool:
@@ -95,24 +111,64 @@ class Supervisor:
     def _start_queue(self) -> None:
         """The queue takes the folder back to the checkpoint, and the others follow once it's up."""
         self.resume_step = checkpoints.latest_step(self.folder)
+        self.unscored = checkpoints.unscored_versions(self.folder, self.config, self.resume_step)
         self.queue_details = {}
         self._start("queue", 0)
 
     def _start(self, kind: str, index: int) -> None:
-        spec = RoleSpec(
-            kind=kind,
-            index=index,
-            attempt=self.restarts,
-            settings=self.config.model_dump(mode="json"),
-            run_dir=str(self.folder.root),
-            staging_dir=str(self.staging),
-            model=self.model,
-            resume_step=self.resume_step,
-            driver=self.fleet.listener.address,
-            queue=self.queue_details.get("address", ""),
-            rendezvous=f"file://{self.staging}/rendezvous-{self.restarts}",
-        )
-        self.fleet.start(spec)
+        nodes = self.launcher.nodes_per_replica if kind == "rollout" else 1
+        team = role_name(kind, index) if kind == "rollout" else kind
+        staging = SHARED_MEMORY / f"asyncrl-{secrets.token_hex(8)}"
+        for node in range(nodes):
+            spec = RoleSpec(
+                kind=kind,
+                index=index,
+                attempt=self.attempt,
+                settings=self.config.model_dump(mode="json"),
+                run_dir=str(self.folder.root),
+                staging_dir=str(staging),
+                model=self.model,
+                resume_step=self.resume_step,
+                unscored=self.unscored,
+                trains=self.config.learner.ranks > 0,
+                driver=self.fleet.listener.address,
+                queue=self.queue_details.get("address", ""),
+                rendezvous=str(self.folder.live / f"{team}-{self.attempt}"),
+                ip=self.launcher.ip,
+                node=node,
+                nodes=nodes,
+            )
+            self.fleet.start(spec)
+
+    def _change(self, changes: dict[str, Any]) -> None:
+        replicas = changes["rollout.replicas"]
+        if replicas > self.reserved:
+            self.launcher.reserve(replicas)
+            self.reserved = replicas
+        self.config.rollout.replicas = replicas
+        self.resized = True
+        self.display.say(f"rollout.replicas is now {replicas}.")
+        write_atomically(self.folder.config, dump_config(self.config).encode())
+
+    def _match_replicas(self, queue: Connection) -> None:
+        """End the replicas that the queue has drained, and start those that are missing."""
+        wanted = self.config.rollout.replicas
+        if self.resized:
+            queue.send(m.Resize(wanted))
+            self.resized = False
+        evicted = self.queue_details["evicted"]
+        for names in self.fleet.replicas().values():
+            if evicted.get(names[0], -1) >= self.fleet.members[names[0]].spec.attempt:
+                self.fleet.kill(names)
+                self.attempt += 1
+        running = self.fleet.replicas()
+        for index in range(wanted):
+            if index not in running:
+                self._start("rollout", index)
+        in_use = max(self.fleet.replicas()) + 1
+        if in_use < self.reserved:
+            self.launcher.reserve(in_use)
+            self.reserved = in_use
 
     def _end_roles(self) -> None:
         self.fleet.kill(list(self.fleet.members))
@@ -123,20 +179,20 @@ class Supervisor:
     def _recover(self, fault: Fault) -> None:
         spec = fault.member.spec
         if self.stopping and spec.kind == "rollout":
-            self.fleet.kill([spec.name])  # the checkpoint does not need it
+            self.fleet.kill(self.fleet.replicas()[spec.index])  # the checkpoint does not need it
             return
         error = f"{spec.name} {fault.reason}"
         self._give_up_if_hopeless(fault, f"{error}\nIts log is {self.folder.logs / spec.name}.log")
         self.restarts += 1
+        self.attempt += 1
         row = {"time": time.time(), "step": self._step(), "role": spec.name, "error": error}
         with contextlib.suppress(OSError):
             append_rows(self.folder.restarts, [row])
         count = f"Restart {self.restarts} of {self.config.faults.max_restarts}"
         if spec.kind == "rollout" and self.queue is not None:
             self.display.say(f"{error}\n{count}: its responses go on from their last chunks.")
-            self.fleet.kill([spec.name])
-            self.queue.send(m.Evict(spec.name, spec.attempt))
-            self._start(spec.kind, spec.index)
+            self.fleet.kill(self.fleet.replicas()[spec.index])  # the next tick starts it again
+            self.queue.send(m.Evict(role_name(spec.kind, spec.index), spec.attempt))
         else:
             self._end_roles()
             self._start_queue()
@@ -152,21 +208,6 @@ class Supervisor:
             first = f"The first error: {self.first_error}\nThe last: " if self.restarts else ""
             raise RunError(f"{first}{error}\nfaults.max_restarts={self.restarts} is used up.")
 
-    def _explain_stall(self) -> str:
-        counts = ", ".join(f"{n} {state}" for state, n in self.queue_details["groups"].items())
-        lines = [f"The run stalled: no progress for faults.stall_s={self.config.faults.stall_s:g}."]
-        lines += [f"  {name} is {member.doing}" for name, member in self.fleet.members.items()]
-        lines.append(f"Groups: {counts}.")
-        stacks = self.fleet.stacks()
-        for name, stack in stacks.items():
-            main_thread = stack.strip().split("\n\n")[-1].splitlines()[1:]
-            lines += [f"The stack of {name}, innermost first:", *main_thread[:STACK_LINES_SHOWN]]
-        path = self.folder.logs / "stall.txt"
-        with contextlib.suppress(OSError):
-            path.write_text("\n".join(f"=== {name}\n{stack}" for name, stack in stacks.items()))
-            lines.append(f"Every thread's stack is in {path}")
-        return "\n".join(lines)
-
     def _step(self) -> int:
         return self.queue_details.get("step", self.resume_step or 0)
 
@@ -176,8 +217,11 @@ class Supervisor:
             "step": self._step(),
             "steps": self.config.run.steps,
             "restarts": self.restarts,
+            "replicas": self.config.rollout.replicas,
             "groups": self.queue_details.get("groups", {}),
             "refused": self.queue_details.get("refused", {}),
+            "asked_to_stop": self.folder.stop_request.exists(),
+            "host": socket.gethostname(),
             "pid": os.getpid(),
             "roles": self.fleet.describe(),
         }

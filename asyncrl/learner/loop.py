@@ -1,6 +1,7 @@
 """A rank's loop: train on rounds of groups, and publish and save as steps close."""
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,13 @@ import torch.distributed as dist
 
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
-from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint
+from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint, load_model_only
 from asyncrl.learner.rounds import Round, RoundPlanner, share_round
 from asyncrl.learner.setup import collective_timeout
 from asyncrl.learner.trainer import Trainer
 from asyncrl.role import Role
 from asyncrl.store import checkpoints
-from asyncrl.weights.sender import WeightSender
+from asyncrl.weights.sender import BUCKET_BYTES, WeightSender
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
@@ -31,15 +32,20 @@ class Learner:
         self.saving: int | None = None
 
         self.pulse.doing = "loading the model"
-        weights = Path(spec.model.weights) if spec.resume_step is None else None
+        self.sender = WeightSender(role.key, spec.ip) if publish.speaks_for_stage() else None
+        needs_first_weights = spec.resume_step is None or 0 in spec.unscored
+        weights = Path(spec.model.weights) if needs_first_weights else None
         self.trainer = Trainer(config, spec.model.architecture, weights, self.pulse.advance)
+        self.unscored = spec.unscored
+        for version in self.unscored:
+            if version > 0:
+                load_model_only(self.trainer.policy, self._checkpoint_of(version))
+            self._offer(version)
         self.version = spec.resume_step or 0
         if spec.resume_step is not None:
-            path = checkpoints.path_of(self.folder, self.version) / checkpoints.LEARNER
-            load_checkpoint(self.trainer, path)
+            load_checkpoint(self.trainer, self._checkpoint_of(self.version))
         self.saved = spec.resume_step
 
-        self.sender = WeightSender(role.key) if publish.speaks_for_stage() else None
         addresses = self._gather(self.sender.address if self.sender else None)
         self.sources = [address for address in addresses if address]
         self.bytes_reported = 0
@@ -52,15 +58,17 @@ class Learner:
         """Runs until the driver ends the process: after the last step, replicas still fetch."""
         self.pulse.ready = True
         self._tell_queue(m.LearnerHello())
+        for version in self.unscored:
+            self._tell_queue(m.Published(version, self.sources))
         self._publish()
         while True:
             if self.version == self.config.run.steps and not self.done:
-                self._finish(write_model=True)
+                self._finish(self.version)
             self.pulse.doing = self._waiting_for()
             planned = share_round(self.planner.next_round() if self.planner else None, self.control)
             self._report_busy(bool(planned.groups))
-            if planned.halt and not self.done:
-                self._finish(write_model=False)
+            if planned.halt and (not self.done or planned.halt.model_version is not None):
+                self._finish(planned.halt.model_version)
             if not self.done:
                 self._train(planned)
                 self._report_save(wait=False)
@@ -89,15 +97,19 @@ class Learner:
 
     def _publish(self) -> None:
         self.pulse.doing = f"publishing version {self.version}"
-        trainer, dtype = self.trainer, self.config.weights.dtype
-        buckets = list(
-            publish.buckets(trainer.policy, trainer.model, dtype, publish.SEND_BUCKET_BYTES)
-        )
-        if self.sender:
-            self.sender.offer(self.version, buckets, keep=is_evaluated(self.config, self.version))
+        self._offer(self.version)
         dist.barrier(self.control)  # a version is announced only once every stage has it
         self._tell_queue(m.Published(self.version, self.sources))
         self.pulse.advance()
+
+    def _offer(self, version: int) -> None:
+        trainer, dtype = self.trainer, self.config.weights.dtype
+        buckets = list(publish.buckets(trainer.policy, trainer.model, dtype, BUCKET_BYTES))
+        if self.sender:
+            self.sender.offer(version, buckets, keep=is_evaluated(self.config, version))
+
+    def _checkpoint_of(self, step: int) -> Path:
+        return checkpoints.path_of(self.folder, step) / checkpoints.LEARNER
 
     def _start_save(self) -> None:
         self._report_save(wait=True)
@@ -120,17 +132,23 @@ class Learner:
             self.saving = None
             self.pulse.advance()
 
-    def _finish(self, write_model: bool) -> None:
+    def _finish(self, model_version: int | None) -> None:
         """The open step's gradient is dropped; the queue's state has its groups as ready."""
         self._start_save()  # if the weights are saved already, this adds the queue's newest state
-        if write_model:
-            self.pulse.doing = "writing the final model"
-            trainer, folder = self.trainer, self.folder
-            places = (folder.model_files, folder.drafts / "model", folder.model)
-            publish.write_model(trainer.policy, trainer.model, self.config.learner.dtype, *places)
+        if model_version is not None:
+            self._write_model(model_version)
         self._report_save(wait=True)
-        self._tell_queue(m.LearnerDone())
+        self._tell_queue(m.LearnerDone(model_version))
         self.done = True
+
+    def _write_model(self, version: int) -> None:
+        self.pulse.doing = "writing the final model"
+        folder, dtype = self.folder, self.config.learner.dtype
+        files: Iterable[bytes] = publish.buckets(self.trainer.policy, self.trainer.model, dtype)
+        if version != self.version:  # training went on while it was evaluated
+            files = self.sender.held(version) if self.sender else []
+            dtype = self.config.weights.dtype
+        publish.write_model(files, dtype, folder.model_files, folder.drafts / "model", folder.model)
 
     def _report_busy(self, busy: bool) -> None:
         if busy != self.busy:

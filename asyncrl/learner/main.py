@@ -17,7 +17,7 @@ def main(role: Role) -> None:
     from asyncrl.learner.loop import Learner
 
     role.pulse.doing = "waiting for the other learner ranks to join"
-    join_ranks(role.config, role.spec.index, role.spec.rendezvous)
+    join_ranks(role.config, role.spec.index, f"file://{role.spec.rendezvous}")
     form_layout(role.config)
     Learner(role).serve()
 
@@ -33,14 +33,13 @@ def export_checkpoint(
     from asyncrl.learner.checkpoint import load_model_only
     from asyncrl.learner.model import Policy
     from asyncrl.learner.options import megatron_options
-    from asyncrl.learner.publish import write_model
+    from asyncrl.learner.publish import buckets, write_model
 
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
         join_ranks(config, 0, f"file://{scratch}/rendezvous")
         form_layout(config)
         policy = Policy(megatron_options(config, model).transformer, model, temperature=1.0)
         load_model_only(policy, checkpoint)
-        write_model(
-            policy, model, config.learner.dtype, model_files, Path(scratch) / "model", target
-        )
+        files = buckets(policy, model, config.learner.dtype)
+        write_model(files, config.learner.dtype, model_files, Path(scratch) / "model", target)
         dist.destroy_process_group()

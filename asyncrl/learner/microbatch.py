@@ -25,7 +25,7 @@ class MicroBatch:
     tokens: Tensor
     positions: Tensor
     layout: Layout
-    # The rest have an entry for each response token, in the order of `responses`.
+    # The rest have an entry for each sampled token, in the order of `responses`.
     targets: Tensor
     target_places: Tensor  # where in the pack the token stands that predicts it
     advantages: Tensor
@@ -35,7 +35,7 @@ class MicroBatch:
 def examples_of(groups: list[Group]) -> list[Example]:
     """The responses that need a pass. One without an advantage adds nothing to the gradient."""
     return [
-        Example(response, np.concatenate([group.prompt.tokens, response.tokens])[:-1])
+        Example(response, np.concatenate([response.prompt_in(group.prompt), response.tokens])[:-1])
         for group in groups
         for response in group.trajectories
         if response.advantage != 0 and response.tokens
@@ -78,10 +78,11 @@ def _build(examples: list[Example], settings: LearnerSettings, device: torch.dev
     logprobs: list[float] = []
     for example, path in zip(examples, packed.paths, strict=False):
         response, end = example.response, len(example.inputs)
-        targets.extend(response.tokens)
-        places.extend(path[end - len(response.tokens) : end].tolist())
-        advantages.extend([response.advantage] * len(response.tokens))
-        logprobs.extend(response.logprobs)
+        sampled = response.loss_mask
+        targets.extend(np.asarray(response.tokens)[sampled].tolist())
+        places.extend(path[end - len(response.tokens) : end][sampled].tolist())
+        advantages.extend([response.advantage] * int(sampled.sum()))
+        logprobs.extend(np.asarray(response.logprobs)[sampled].tolist())
     return MicroBatch(
         responses=[example.response for example in examples],
         tokens=torch.from_numpy(packed.tokens).to(device),

@@ -1,6 +1,6 @@
 """The model under Hugging Face names: as buckets for the replicas, and as a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -14,7 +14,6 @@ from asyncrl.models.architecture import Architecture
 from asyncrl.models.folder import complete_folder
 from asyncrl.store.files import replace_folder, sync
 
-SEND_BUCKET_BYTES = 16 * 2**20
 FILE_BUCKET_BYTES = 2 * 2**30
 
 
@@ -24,7 +23,9 @@ def speaks_for_stage() -> bool:
     return is_first_copy and parallel_state.get_tensor_model_parallel_rank() == 0
 
 
-def buckets(policy: Policy, model: Architecture, dtype: str, size: int) -> Iterator[bytes]:
+def buckets(
+    policy: Policy, model: Architecture, dtype: str, size: int = FILE_BUCKET_BYTES
+) -> Iterator[bytes]:
     """This stage's weights as safetensors files. All ranks iterate, and one a stage gets them."""
     if parallel_state.get_data_parallel_rank() != 0:
         return
@@ -43,11 +44,12 @@ def buckets(policy: Policy, model: Architecture, dtype: str, size: int) -> Itera
 
 
 def write_model(
-    policy: Policy, model: Architecture, dtype: str, model_files: Path, draft: Path, target: Path
+    files: Iterable[bytes], dtype: str, model_files: Path, draft: Path, target: Path
 ) -> None:
+    """Every rank calls this, with the buckets that it has."""
     draft.mkdir(exist_ok=True)
     stage = parallel_state.get_pipeline_model_parallel_rank()
-    for index, content in enumerate(buckets(policy, model, dtype, FILE_BUCKET_BYTES)):
+    for index, content in enumerate(files):
         file = draft / f"model-{stage:02d}-{index:03d}.safetensors"
         file.write_bytes(content)
         sync(file)

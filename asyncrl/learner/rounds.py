@@ -21,7 +21,7 @@ class Round(Struct):
     closes_step: bool = False
     seconds_since_save: float = 0.0  # on rank 0's clock, so that all ranks decide alike
     released: list[int] = []  # versions
-    halt: bool = False
+    halt: m.Halt | None = None
 
 
 class RoundPlanner:
@@ -48,7 +48,7 @@ class RoundPlanner:
             elif isinstance(message, m.Release):
                 planned.released.append(message.version)
             elif isinstance(message, m.Halt):
-                return Round(halt=True)
+                return Round(halt=message)
         count = self._ready_count()
         planned.groups, self._backlog = self._backlog[:count], self._backlog[count:]
         self._free_seats -= count

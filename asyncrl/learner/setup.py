@@ -1,5 +1,6 @@
 """Getting a process ready to be a Megatron rank. This module must not import Megatron early."""
 
+import os
 import warnings
 from datetime import timedelta
 
@@ -25,7 +26,7 @@ def collective_timeout(config: Config) -> timedelta:
 def join_ranks(config: Config, rank: int, rendezvous: str) -> None:
     on_gpu = config.run.device == "cuda"
     if on_gpu:
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)))
     dist.init_process_group(
         backend="nccl" if on_gpu else "gloo",
         init_method=rendezvous,

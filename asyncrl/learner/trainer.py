@@ -70,7 +70,7 @@ class Trainer:
 
     def accumulate(self, groups: list[Group]) -> list[tuple[MicroBatch, Tensor]]:
         """One round of passes. On the last stage, returns each micro-batch's log-probabilities."""
-        self._response_tokens += sum(len(t.tokens) for g in groups for t in g.trajectories)
+        self._response_tokens += sum(int(t.loss_mask.sum()) for g in groups for t in g.trajectories)
         rank = parallel_state.get_data_parallel_rank()
         batches = micro_batches(groups, self.config.learner, rank, self.device)
         if not batches:

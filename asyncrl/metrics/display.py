@@ -45,17 +45,27 @@ class Display:
             self.say(row["text"])
         elif kind == "eval":
             score = _figure(row["reward/mean"], ".3f")
-            self.say(f"eval at step {row['version']}: {self._score_name} {score}")
+            line = f"eval at step {row['version']}: {self._score_name} {score}"
+            if (samples := row["samples"]) > 1:
+                line += (
+                    f" (mean@{samples}), pass@{samples} {_figure(row[f'pass@{samples}'], '.3f')}"
+                )
+            if row["reward/errors"]:
+                line += f", without {row['reward/errors']} that could not be scored"
+            self.say(f"{line} on {row['set']}")
         else:
             self._show_step(row)
 
     def summarize(self, evals: list[dict[str, Any]]) -> None:
-        if len(evals) > 1:
-            before, after = (_figure(row["reward/mean"], ".3f") for row in (evals[0], evals[-1]))
-            self.say(
-                f"Held-out {self._score_name}: {before} before, "
-                f"{after} after {evals[-1]['version']} steps."
-            )
+        names = list(dict.fromkeys(row["set"] for row in evals))
+        for name in names:
+            rows = [row for row in evals if row["set"] == name]
+            if len(rows) > 1:
+                before, after = (_figure(row["reward/mean"], ".3f") for row in (rows[0], rows[-1]))
+                self.say(
+                    f"Held-out {self._score_name}{f' on {name}' if len(names) > 1 else ''}: "
+                    f"{before} before, {after} after {rows[-1]['version']} steps."
+                )
 
     def _show_step(self, row: dict[str, Any]) -> None:
         if row["skipped"]:

@@ -5,12 +5,14 @@ from collections import defaultdict
 
 import numpy as np
 
+from asyncrl.metrics.scores import score_means
 from asyncrl.trajectory import Group
 
 
 def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
     responses = [trajectory for group in groups for trajectory in group.trajectories]
-    lags = step - 1 - np.concatenate([np.asarray(response.versions) for response in responses])
+    lags = step - 1 - np.concatenate([np.asarray(r.versions)[r.loss_mask] for r in responses])
+    observed = sum(len(response.tokens) for response in responses) - len(lags)
     spanning = [r for r in responses if r.versions and r.versions[0] != r.versions[-1]]
     return {
         "reward/mean": sum(r.reward or 0.0 for r in responses) / len(responses),
@@ -19,6 +21,9 @@ def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
         "tokens/response": len(lags) / len(responses),
         "responses/truncated": sum(r.finish == "length" for r in responses) / len(responses),
         "responses/multi_version": len(spanning) / len(responses),
+        "tokens/observed": observed / len(responses),
+        "turns/mean": sum(response.turns for response in responses) / len(responses),
+        **score_means(responses),
     }
 
 

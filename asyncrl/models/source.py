@@ -33,6 +33,10 @@ def open_source(settings: ModelSettings) -> Source:
     return Source(folder, hf_config, tokenizer, architecture, _stops(folder, hf_config, tokenizer))
 
 
+def open_tokenizer(settings: ModelSettings) -> Any:
+    return _read_tokenizer(_locate(settings.path, SMALL_FILES))
+
+
 def fetch_weights(settings: ModelSettings, source: Source) -> None:
     folder = _locate(settings.path, ["model*.safetensors"])
     try:

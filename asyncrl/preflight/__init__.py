@@ -1,22 +1,28 @@
 """Everything that can be checked before a role starts. Nothing here writes to the run's folder."""
 
+import os
 from dataclasses import dataclass
-from typing import Any
-
-import pyarrow.compute as pc
+from pathlib import Path
+from typing import Any, Literal
 
 from asyncrl.config import Config
-from asyncrl.data.prepare import Prepared, prepare
+from asyncrl.config.placement import check_local_gpus
+from asyncrl.data.prepare import Prepared
 from asyncrl.errors import ConfigError
 from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import check_tensor_parallel
 from asyncrl.models.source import Source, fetch_weights, open_source
-from asyncrl.preflight.resolve import resolve
+from asyncrl.preflight.prompts import prepare_task
+from asyncrl.preflight.resolve import new_name, resolve_device, resolve_names, resolve_sources
 from asyncrl.preflight.resume import check_resume, identity_of
-from asyncrl.rewards.load import load_reward
+from asyncrl.preflight.versions import check_versions
+from asyncrl.rewards.load import check_reward
 from asyncrl.role import ModelFacts
-from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT, check_sglang
+from asyncrl.rollout.engines.sglang.options import check_sglang
 from asyncrl.store.folder import RunFolder
+
+# With "check" and "submit", the run may be meant for other machines than this one.
+Purpose = Literal["train", "eval", "check", "submit"]
 
 
 @dataclass(frozen=True)
@@ -25,71 +31,84 @@ class Plan:
     folder: RunFolder
     source: Source
     model: ModelFacts
-    train: Prepared
-    eval: Prepared | None
+    train: list[Prepared]
+    eval: list[Prepared]
     identity: dict[str, Any]
     resume_step: int | None
     warnings: list[str]
 
 
-def preflight(config: Config) -> Plan:
+def preflight(given: Config, purpose: Purpose = "train") -> Plan:
     """Raises `ConfigError` with the first thing that is wrong. Cheap checks come first."""
-    config = resolve(config)
-    assert config.run.dir is not None
-    folder = RunFolder(config.run.dir)
+    config = _for_evaluation(given) if purpose == "eval" else resolve_names(given)
+    warnings = _check_devices(config, purpose)
+    folder = RunFolder(str(config.run.dir))
     folder.check_usable()
-    load_reward(config.reward.fn)
+    check_reward(config.reward)
 
     source = open_source(config.model)
-    warnings = check_learner(config, source.architecture)
-    warnings += _check_rollout(config, source)
-    train = prepare(config.data.train, config, source.tokenizer)
-    held_out = None
-    if config.data.eval is not None and config.eval.every_steps:
-        held_out = prepare(config.data.eval, config, source.tokenizer, held_out=True)
-    longest = _check_prompts(config, source, [train, held_out] if held_out else [train])
-    if config.batch.samples_per_prompt == 1:
+    # A container has its own packages, which the job checks when it starts.
+    has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
+    if not has_own_packages:
+        warnings += check_versions(config)
+    if config.learner.ranks:
+        warnings += check_learner(config, source.architecture)
+    warnings += _check_rollout(config, source, has_own_packages)
+    task = prepare_task(config, source)
+    if config.batch.samples_per_prompt == 1 and config.learner.ranks:
         warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
 
     fetch_weights(config.model, source)
-    identity = identity_of(config, source, train)
-    resume_step = check_resume(config, folder, identity)
-    model = ModelFacts(str(source.folder), source.architecture, source.stop_tokens, longest)
-    return Plan(config, folder, source, model, train, held_out, identity, resume_step, warnings)
+    identity = identity_of(config, source, task.train)
+    step = check_resume(config, folder, identity)
+    return Plan(config, folder, source, task.model, task.train, task.eval, identity, step, warnings)
 
 
-def _check_rollout(config: Config, source: Source) -> list[str]:
+def _for_evaluation(given: Config) -> Config:
+    config = resolve_names(given, data=False)
+    if config.data.eval is None:
+        raise ConfigError("Set data.eval to the prompts to evaluate on.")
+    resolve_sources(config, "eval")
+    config.eval.every_steps, config.eval.target = 1, None
+    config.learner._leave_out()
+    if RunFolder(str(config.run.dir)).marker.exists():  # its records stay as they are
+        config.run.dir = str(Path(str(config.run.dir)) / "evaluations" / new_name())
+    return config
+
+
+def _check_devices(config: Config, purpose: Purpose) -> list[str]:
+    gpus = 0 if config.run.device == "cpu" else _count_gpus()
+    was_auto = config.run.device == "auto"
+    resolve_device(config, gpus > 0 or purpose == "submit" or config.cluster.address is not None)
+    if config.run.launcher == "local":
+        if config.cluster.address is not None:
+            raise ConfigError("cluster.address is set, but run.launcher is not ray.")
+        try:
+            check_local_gpus(config, config.rollout.replicas, gpus)
+        except ConfigError as error:
+            if purpose != "check":
+                raise
+            return [f"On this machine: {error}"]
+    if was_auto and config.run.device == "cpu" and os.environ.get("SLURM_GPUS_ON_NODE"):
+        return ["Slurm gave this job GPUs, but torch sees none, so it runs on the CPU."]
+    return []
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _check_rollout(config: Config, source: Source, has_own_packages: bool) -> list[str]:
     rollout = config.rollout
     if rollout.engine == "sglang":
         check_tensor_parallel(
             source.architecture, "rollout.tensor_parallel", rollout.tensor_parallel
         )
-        return check_sglang(config)
+        return [] if has_own_packages else check_sglang(config)
     if rollout.tensor_parallel > 1:
         raise ConfigError("rollout.tensor_parallel above 1 needs rollout.engine=sglang.")
     if rollout.sglang_args:
         raise ConfigError("rollout.sglang_args is set, but rollout.engine is not sglang.")
     return []
-
-
-def _check_prompts(config: Config, source: Source, sets: list[Prepared]) -> int:
-    """Returns the length of the longest prompt."""
-    model = source.architecture
-    highest = max(pc.max(pc.list_flatten(prompts.table["tokens"])).as_py() for prompts in sets)
-    if highest >= model.vocab_size:
-        raise ConfigError(
-            f"model.path: the tokenizer gives the id {highest}, and the model has only "
-            f"{model.vocab_size} tokens."
-        )
-    longest = max(prompts.longest for prompts in sets)
-    prompt = config.data.max_prompt_tokens or longest
-    response = config.rollout.max_new_tokens
-    spare = SPARE_CONTEXT if config.rollout.engine == "sglang" else 0
-    if prompt + response + spare > model.context_length:
-        reserve = f", less {spare} that SGLang keeps free" if spare else ""
-        raise ConfigError(
-            f"A prompt of {prompt} tokens plus rollout.max_new_tokens={response} is beyond the "
-            f"model's context of {model.context_length}{reserve}. Lower rollout.max_new_tokens, "
-            "or skip long prompts with data.max_prompt_tokens."
-        )
-    return longest

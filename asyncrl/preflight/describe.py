@@ -1,47 +1,121 @@
 """What a plan would run, for people and as JSON."""
 
+from dataclasses import asdict
 from typing import Any
 
+from asyncrl.config import Config
+from asyncrl.config.placement import Share, planned_nodes
+from asyncrl.data.columns import value_at
+from asyncrl.data.prepare import Prepared
 from asyncrl.preflight import Plan
+from asyncrl.preflight.memory import Memory, estimate_memory
+
+Topics = list[tuple[str, str]]
 
 
-def describe(plan: Plan) -> list[str]:
+def describe(plan: Plan, in_detail: bool = False) -> list[str]:
     config, model = plan.config, plan.model.architecture
-    batch, rollout, learner = config.batch, config.rollout, config.learner
-    staleness = config.staleness
-    responses = batch.prompts * batch.samples_per_prompt
-    evaluation = "none"
-    if plan.eval:
-        evaluation = (
-            f"{plan.eval.table.num_rows:,} prompts from {config.data.eval}, "
-            f"first, last and every {config.eval.every_steps} steps"
-        )
+    topics = [("model", f"{config.model.path} ({model.family}, {model.layers} layers)")]
+    topics += [("data", _source(source)) for source in plan.train]
+    topics += [("eval", _source(source)) for source in plan.eval]
+    topics.append(("reward", " + ".join(term.fn for term in config.reward.terms())))
+    if config.env.has_episodes:
+        topics.append(("env", config.env.fn or ", ".join(config.env.tools)))
+    topics += _layout(config)
+    if in_detail:
+        topics += _placement(config) + _memory(config, _estimate(plan))
     resume = "" if plan.resume_step is None else f" (resumes after step {plan.resume_step})"
-    topics = {
-        "model": f"{config.model.path} ({model.family}, {model.layers} layers)",
-        "data": f"{plan.train.table.num_rows:,} prompts from {config.data.train}, "
-        f"{plan.train.skipped:,} skipped as too long; reward: {config.reward.fn}",
-        "eval": evaluation,
-        "steps": f"{config.run.steps:,} of {batch.prompts} prompts x {batch.samples_per_prompt} "
-        f"= {responses} responses, up to {responses * rollout.max_new_tokens:,} tokens each step",
-        "rollout": f"{rollout.replicas} x {rollout.engine}, {rollout.dtype} on {config.run.device}",
-        "learner": f"TP{learner.tensor_parallel} x PP{learner.pipeline_parallel} x "
-        f"DP{learner.data_parallel}, {learner.dtype} on {config.run.device}",
-        "lag": f"at most {staleness.max_lag}, with publish_every={staleness.publish_every}",
-        "folder": f"{plan.folder.root}{resume}",
-    }
-    lines = [f"{topic:<8} {text}" for topic, text in topics.items()]
-    return lines + [f"warning  {warning}" for warning in plan.warnings]
+    topics.append(("folder", f"{plan.folder.root}{resume}"))
+    return _lines(topics + [("warning", warning) for warning in plan.warnings])
+
+
+def describe_settings(config: Config) -> list[str]:
+    """What needs neither the model nor the data."""
+    return _lines(_layout(config) + _placement(config))
 
 
 def describe_as_json(plan: Plan) -> dict[str, Any]:
+    first, columns = plan.train[0].first_row, plan.train[0].about.columns
     return {
-        "rows": plan.train.table.num_rows,
-        "skipped": plan.train.skipped,
-        "first": plan.train.first,
-        "eval_rows": plan.eval.table.num_rows if plan.eval else 0,
-        "longest_prompt": plan.model.longest_prompt,
+        "rows": sum(source.rows for source in plan.train),
+        "skipped": sum(source.skipped for source in plan.train),
+        "first": {
+            "prompt": value_at(first, columns.prompt),
+            "answer": value_at(first, columns.answer),
+        },
+        "eval_rows": sum(source.rows for source in plan.eval),
+        "longest_prompt": max(source.longest for source in plan.train + plan.eval),
         "resume_step": plan.resume_step,
+        "placement": [list(map(asdict, node)) for node in planned_nodes(plan.config)],
+        "memory": asdict(_estimate(plan)),
         "warnings": plan.warnings,
         "config": plan.config.model_dump(mode="json"),
     }
+
+
+def _lines(topics: Topics) -> list[str]:
+    return [f"{topic:<8} {text}" for topic, text in topics]
+
+
+def _source(source: Prepared) -> str:
+    text = f"{source.rows:,} prompts from {source.about.label}"
+    if source.skipped:
+        text += f", and {source.skipped:,} skipped as too long"
+    if source.untokenised:
+        text += f"; the {source.untokenised:,} shortest are measured when they are drawn"
+    return text
+
+
+def _layout(config: Config) -> Topics:
+    batch, rollout, learner = config.batch, config.rollout, config.learner
+    staleness, device = config.staleness, config.run.device
+    responses = batch.prompts * batch.samples_per_prompt
+    engine = f"{rollout.replicas} x {rollout.engine} at TP{rollout.tensor_parallel}"
+    topics = [("rollout", f"{engine}, {rollout.dtype} on {device}")]
+    if not learner.ranks:
+        return topics
+    steps = (
+        f"{config.run.steps:,} of {batch.prompts} prompts x {batch.samples_per_prompt} = "
+        f"{responses:,} responses, up to {responses * rollout.max_new_tokens:,} tokens each step"
+    )
+    ranks = (
+        f"TP{learner.tensor_parallel} x PP{learner.pipeline_parallel} x DP{learner.data_parallel}"
+    )
+    return [
+        ("steps", steps),
+        *topics,
+        ("learner", f"{ranks}, {learner.dtype} on {device}"),
+        ("lag", f"at most {staleness.max_lag}, with publish_every={staleness.publish_every}"),
+    ]
+
+
+def _placement(config: Config) -> Topics:
+    if config.run.launcher == "local":
+        return [("nodes", "this machine; the learner takes the first devices")]
+    nodes = [", ".join(map(_share, shares)) for shares in planned_nodes(config)]
+    return [(f"node {number}", text) for number, text in enumerate(nodes)]
+
+
+def _share(share: Share) -> str:
+    last = share.first_rank + share.devices - 1
+    ranks = f"ranks {share.first_rank}-{last}" if share.devices > 1 else f"rank {last}"
+    return f"{share.team} ({ranks})"
+
+
+def _estimate(plan: Plan) -> Memory:
+    prompt = plan.config.data.max_prompt_tokens or plan.model.longest_prompt
+    return estimate_memory(plan.config, plan.model.architecture, prompt)
+
+
+def _memory(config: Config, memory: Memory) -> Topics:
+    gib = {name: f"{size / 2**30:,.1f} GiB" for name, size in asdict(memory).items()}
+    rank = "GPU" if config.run.device == "cuda" else "rank"
+    lines = [
+        f"estimated for each learner {rank}: {gib['learner_state']} of weights and optimizer, "
+        f"and {gib['learner_activations']} of activations",
+        f"estimated for each rollout {rank}: {gib['rollout_weights']} of weights, and up to "
+        f"{gib['rollout_cache']} of cache",
+        f"estimated on hosts: {gib['staged_weights']} of /dev/shm for each replica's staged "
+        f"weights, and {gib['published_weights']} for the learner to publish from",
+    ]
+    return [("memory", line) for line in lines]

@@ -1,61 +1,56 @@
 """Settings that depend on the machine, the working directory or each other, made definite."""
 
+import os
 import secrets
 import time
 from pathlib import Path
 
 from asyncrl.config import Config, load_config
 from asyncrl.data import arithmetic
+from asyncrl.data.files import resolve_source
 from asyncrl.errors import ConfigError
 from asyncrl.rewards.load import resolve_reward
+from asyncrl.user_code import resolve_name
 
 
-def resolve(given: Config) -> Config:
-    config = load_config(given.model_dump())  # a copy, and it checks attributes that were assigned
-    new_folder = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    config.run.dir = _absolute(config.run.dir or new_folder)
-    config.reward.fn = resolve_reward(config.reward.fn)
+def resolve_names(given: Config, data: bool = True) -> Config:
+    """A copy that means the same in any working directory, on any node."""
+    config = load_config(given.model_dump())  # this also checks attributes that were assigned
+    config.run.dir = _absolute(config.run.dir or f"runs/{new_name()}")
     if Path(config.model.path).expanduser().is_dir():
         config.model.path = _absolute(config.model.path)
-    _resolve_data(config, asked_for_eval="every_steps" in given.eval.model_fields_set)
-    _resolve_device(config)
+    if "/" in (config.rollout.sglang_python or ""):
+        config.rollout.sglang_python = _absolute(str(config.rollout.sglang_python))
+    _resolve_code(config)
+    config.data.prompt_template = _template("prompt_template", config.data.prompt_template)
+    if config.data.chat_template != "none":
+        config.data.chat_template = _template("chat_template", config.data.chat_template)
+    _resolve_evaluation(config, was_asked_for="every_steps" in given.eval.model_fields_set)
+    if data:
+        resolve_sources(config, "train", "eval")
     return config
 
 
-def _resolve_data(config: Config, asked_for_eval: bool) -> None:
-    data = config.data
-    if data.eval is None and data.train == arithmetic.NAME:
-        data.eval = arithmetic.NAME
-    data.train = _resolve_source("data.train", data.train)
-    if data.eval is not None:
-        data.eval = _resolve_source("data.eval", data.eval)
-    elif asked_for_eval and config.eval.every_steps:
-        raise ConfigError("eval.every_steps is set, but there is no data.eval to evaluate on.")
-    else:
-        config.eval.every_steps = 0
+def new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-def _resolve_source(setting: str, source: str) -> str:
-    if source == arithmetic.NAME:
-        return source
-    if not Path(source).expanduser().is_file():
-        raise ConfigError(f"{setting}: there is no file {source}.")
-    return _absolute(source)
+def resolve_sources(config: Config, *keys: str) -> None:
+    for key in keys:
+        value, setting = getattr(config.data, key), f"data.{key}"
+        if isinstance(value, str):
+            setattr(config.data, key, resolve_source(setting, value))
+        elif value is not None:
+            for source in value:
+                source.path = resolve_source(setting, source.path)
+            labels = [source.label for source in value]
+            if twice := [label for label in labels if labels.count(label) > 1]:
+                raise ConfigError(f"{setting} has {twice[0]} twice. Give each entry a name.")
 
 
-def _resolve_device(config: Config) -> None:
-    gpus = 0 if config.run.device == "cpu" else _count_gpus()
+def resolve_device(config: Config, has_gpus: bool) -> None:
     if config.run.device == "auto":
-        config.run.device = "cuda" if gpus else "cpu"
-    if config.run.device == "cuda":
-        needed = config.learner.ranks
-        if config.rollout.engine == "sglang":  # an embedded engine can share the learner's
-            needed += config.rollout.replicas * config.rollout.tensor_parallel
-        if needed > gpus:
-            raise ConfigError(
-                f"This layout needs {needed} GPUs, and {gpus} are visible. Make it smaller, or "
-                "set run.device=cpu."
-            )
+        config.run.device = "cuda" if has_gpus else "cpu"
     for section in (config.rollout, config.learner):
         if section.dtype == "auto":
             section.dtype = "bfloat16" if config.run.device == "cuda" else "float32"
@@ -63,10 +58,42 @@ def _resolve_device(config: Config) -> None:
         config.weights.dtype = config.rollout.dtype
 
 
-def _count_gpus() -> int:
-    import torch
+def _resolve_code(config: Config) -> None:
+    reward, env = config.reward, config.env
+    if isinstance(reward.fn, list):
+        for term in reward.fn:
+            term.fn = resolve_reward(term.fn)
+    else:
+        reward.fn = resolve_reward(reward.fn or ("env" if env.fn else "math"))
+    if env.fn is None and any(term.fn == "env" for term in reward.terms()):
+        raise ConfigError("reward.fn is env, but env.fn is not set.")
+    env.fn = env.fn and resolve_name("env.fn", env.fn)
+    env.tools = [resolve_name("env.tools", name) for name in env.tools]
 
-    return torch.cuda.device_count()
+
+def _resolve_evaluation(config: Config, was_asked_for: bool) -> None:
+    data, settings = config.data, config.eval
+    if data.eval is None and data.train == arithmetic.NAME:
+        data.eval = arithmetic.NAME
+    if data.eval is None:
+        if was_asked_for and settings.every_steps:
+            raise ConfigError("eval.every_steps is set, but there is no data.eval to evaluate on.")
+        settings.every_steps = 0
+    if settings.target is not None and not settings.every_steps:
+        raise ConfigError("eval.target needs data.eval, and eval.every_steps above 0.")
+
+
+def _template(key: str, value: str | None) -> str | None:
+    """Its text, so that the run does not depend on the file."""
+    if value is None or "{{" in value or "{%" in value:
+        return value
+    try:
+        text = Path(os.path.expanduser(value)).read_text("utf-8-sig")
+    except (OSError, ValueError):
+        raise ConfigError(f"data.{key} is neither Jinja nor a readable file: {value}") from None
+    if "{{" not in text and "{%" not in text:
+        raise ConfigError(f"data.{key}: {value} has no Jinja in it.")
+    return text
 
 
 def _absolute(path: str) -> str:

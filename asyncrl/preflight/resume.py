@@ -22,10 +22,11 @@ CHANGED_CONTENT = {
     "model.architecture": "model.path or model.overrides now give a model of another shape",
     "model.weights": "model.path now has other weights",
     "data.rows": "data.train or the data settings now give other prompts or answers",
+    "data.weights": "data.train now has other weights",
 }
 
 
-def identity_of(config: Config, source: Source, train: Prepared) -> dict[str, Any]:
+def identity_of(config: Config, source: Source, train: list[Prepared]) -> dict[str, Any]:
     """What must stay the same for a checkpoint to make sense."""
     with weight_files(source.folder)[0].open("rb") as file:
         weights = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
@@ -38,7 +39,8 @@ def identity_of(config: Config, source: Source, train: Prepared) -> dict[str, An
         "learner.megatron_args.use_distributed_optimizer": distributed,
         "model.architecture": msgspec.to_builtins(source.architecture),
         "model.weights": weights,
-        "data.rows": train.fingerprint,
+        "data.rows": [prepared.fingerprint for prepared in train],
+        "data.weights": [entry.weight for entry in config.data.train_sources()],
     }
 
 

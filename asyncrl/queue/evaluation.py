@@ -1,25 +1,35 @@
-"""Greedy evaluation, one version at a time, on one replica that stays at that version."""
+"""Evaluation, one version at a time, on one replica that stays at that version."""
 
-import math
-import statistics
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
+from asyncrl.config import Config
 from asyncrl.data.table import PromptTable
+from asyncrl.metrics.scores import eval_metrics
 from asyncrl.scheduler import Scheduler
-from asyncrl.trajectory import Trajectory
-from asyncrl.wire.messages import Scored, Task
+from asyncrl.trajectory import Prompt, Trajectory
+from asyncrl.wire.messages import Begin, Chunk, Sampling, Scored, Task
+
+Job = tuple[int, int, int]  # the set, the place in it, and which of that prompt's samples
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    version: int
+    rows: list[dict[str, Any]]  # for evals.jsonl, one for each set
+    responses: list[tuple[Prompt, Trajectory]]
 
 
 class Evaluator:
-    def __init__(self, prompts: PromptTable, replica: str, scheduler: Scheduler) -> None:
-        self.replica = replica
+    def __init__(self, config: Config, tables: list[PromptTable], scheduler: Scheduler) -> None:
+        self.replica = ""
         self.pending: deque[int] = deque()  # versions; the first is being evaluated
-        self._prompts = prompts
-        self._scheduler = scheduler
-        self._todo = deque(range(len(prompts)))
-        self._running: dict[int, int] = {}  # row by lease
-        self._scores: list[Scored] = []
+        self._config, self._tables, self._scheduler = config, tables, scheduler
+        self._sets = config.data.eval_sets(config.eval)
+        self._todo = self._all_jobs()
+        self._running: dict[int, tuple[Job, Task]] = {}  # by lease
+        self._done: dict[Job, Task] = {}
         self._last_lease = 0  # counts down, so that no lease here is one of the scheduler's
 
     def dispatch(self) -> list[tuple[str, Task]]:
@@ -30,35 +40,63 @@ class Evaluator:
         tasks = []
         while self._todo and self._scheduler.room(self.replica) > 0:
             self._last_lease -= 1
-            row = self._running[self._last_lease] = self._todo.popleft()
+            job = self._todo.popleft()
+            prompt, sampling = self._tables[job[0]][job[1]], self._sampling(job[0])
+            task = Task(self._last_lease, prompt, Trajectory(), sampling, group=None)
+            self._running[task.lease] = job, task
             replica.reserved += 1
-            task = Task(self._last_lease, self._prompts[row], Trajectory(), greedy=True)
             tasks.append((self.replica, task))
         return tasks
+
+    def move_to(self, replica: str) -> None:
+        """Evaluate on that replica from now on, unless an evaluation is under way."""
+        if not self._running and not self._done:
+            self.replica = replica
 
     def holds(self, lease: int) -> bool:
         return lease in self._running
 
-    def add_score(self, scored: Scored) -> dict[str, Any] | None:
-        """The row for evals.jsonl, if this was the version's last score."""
-        del self._running[scored.lease]
-        self._scheduler.replicas[self.replica].reserved -= 1
-        self._scores.append(scored)
-        if len(self._scores) < len(self._prompts):
-            return None
-        scores, self._scores = self._scores, []
-        self._todo.extend(range(len(self._prompts)))
-        rewards = [s.reward for s in scores if s.reward is not None and math.isfinite(s.reward)]
-        return {
-            "version": self.pending.popleft(),
-            "set": self._prompts.source,
-            "reward/mean": statistics.fmean(rewards) if rewards else None,
-            "prompts": len(scores),
-            "reward/errors": len(scores) - len(rewards),
-            "tokens/response": statistics.fmean(score.length for score in scores),
-        }
+    def hear(self, message: Begin | Chunk | Scored) -> Evaluated | None:
+        """The result, if this was the version's last score."""
+        job, task = self._running[message.lease]
+        if isinstance(message, Begin):
+            task.so_far = Trajectory(prompt=message.prompt)
+        elif isinstance(message, Chunk):
+            message.add_to(task.so_far)
+        else:
+            del self._running[message.lease]
+            self._scheduler.replicas[self.replica].reserved -= 1
+            message.add_to(task.so_far)
+            if set(task.so_far.versions) <= {self.pending[0]}:
+                self._done[job] = task
+            else:  # the replica was already fetching a newer version when it was chosen
+                self._todo.append(job)
+        return None if self._todo or self._running else self._conclude()
 
     def replica_lost(self, name: str) -> None:
         if name == self.replica:
-            self._todo.extend(self._running.values())
+            self._todo.extend(job for job, _ in self._running.values())
             self._running.clear()
+
+    def _all_jobs(self) -> deque[Job]:
+        return deque(
+            (number, place, sample)
+            for number, table in enumerate(self._tables)
+            for place in range(len(table))
+            for sample in range(self._sets[number].samples or 1)
+        )
+
+    def _sampling(self, number: int) -> Sampling:
+        chosen = self._sets[number]
+        length = chosen.max_new_tokens or self._config.rollout.max_new_tokens
+        return Sampling(length, chosen.temperature or 0.0, chosen.top_p or 1.0)
+
+    def _conclude(self) -> Evaluated:
+        version, done = self.pending.popleft(), sorted(self._done.items())
+        self._todo, self._done = self._all_jobs(), {}
+        rows = []
+        for number, chosen in enumerate(self._sets):
+            responses = [task.so_far for job, task in done if job[0] == number]
+            figures = eval_metrics(responses, chosen.samples or 1, self._config.eval.pass_score)
+            rows.append({"version": version, "set": chosen.label} | figures)
+        return Evaluated(version, rows, [(task.prompt, task.so_far) for _, task in done])

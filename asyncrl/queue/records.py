@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.schema import CheckpointSettings
+from asyncrl.queue.evaluation import Evaluated
 from asyncrl.queue.groups import Finished
 from asyncrl.store import checkpoints
 from asyncrl.store.files import append_rows, sync
 from asyncrl.store.folder import RunFolder
-from asyncrl.store.samples import write_samples
+from asyncrl.store.samples import write_eval_samples, write_samples
 from asyncrl.store.state import QueueState, encode_state
-from asyncrl.trajectory import Group
+from asyncrl.trajectory import Group, Ints
 from asyncrl.wire.codec import pack, unpack
 
 MAX_BACKLOG = 16  # writes; beyond this the queue holds the next step back
@@ -48,11 +49,12 @@ class Records:
         group = finished.group
         path = self._folder.rejected / f"group-{group.id:08d}.parquet"
         row = _fate(group, step, finished.reason) | {"detail": finished.detail}
-        self._later(write_samples, path, step, [group])
+        if group.trajectories and finished.reason != "filtered":  # those are many, and no fault
+            self._later(write_samples, path, step, [group])
         self._later(append_rows, self._folder.ledger, [row])
 
-    def add_eval(self, row: dict[str, Any]) -> None:
-        self._later(append_rows, self._folder.evals, [row])
+    def add_eval(self, result: Evaluated, decode: Callable[[Ints], str]) -> None:
+        self._later(self._write_eval, result, decode)
 
     def start_checkpoint(self, step: int, state: QueueState) -> None:
         # Packed now, because the trajectories grow while the write waits for its turn.
@@ -74,6 +76,12 @@ class Records:
             write(*arguments)
             self._has_failed = False
 
+    def _write_eval(self, result: Evaluated, decode: Callable[[Ints], str]) -> None:
+        path = self._folder.eval_samples / f"version-{result.version:06d}.parquet"
+        texts = [decode(trajectory.tokens) for _, trajectory in result.responses]
+        write_eval_samples(path, result.version, result.responses, texts)
+        append_rows(self._folder.evals, result.rows)
+
     def _write_state(self, draft: Path, packed: bytes) -> None:
         state = unpack(packed, QueueState)
         # Every earlier write is done and no later one has begun, so these sizes are exact.
@@ -86,10 +94,8 @@ class Records:
         sync(draft / checkpoints.QUEUE)
 
     def _prune(self, awaiting_scores: set[int]) -> None:
-        keep = []
-        if self._settings.keep_best:
-            keep = [*awaiting_scores, checkpoints.best_step(self._folder)]
-        checkpoints.prune(self._folder, self._settings.keep_last, keep)
+        best = checkpoints.best_step(self._folder) if self._settings.keep_best else None
+        checkpoints.prune(self._folder, self._settings.keep_last, [*awaiting_scores, best])
 
 
 def _fate(group: Group, step: int, reason: str | None) -> dict[str, Any]:

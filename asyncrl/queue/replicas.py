@@ -19,16 +19,18 @@ class Replicas:
     def __init__(self) -> None:
         self.by_name: dict[str, Peer] = {}
         self.by_identity: dict[bytes, Peer] = {}
-        self._evicted: dict[str, int] = {}  # the last attempt that was
+        self.evicted: dict[str, int] = {}  # the last attempt that was
+        self.greeted: set[bytes] = set()  # every connection that began with a hello
 
     def join(self, identity: bytes, hello: ReplicaHello) -> None:
-        if hello.attempt > self._evicted.get(hello.name, -1):
+        self.greeted.add(identity)
+        if hello.attempt > self.evicted.get(hello.name, -1):
             peer = Peer(hello.name, hello.attempt, identity)
             self.by_name[peer.name] = self.by_identity[identity] = peer
 
     def evict(self, name: str, attempt: int) -> bool:
         """Give up on this attempt and all earlier ones. True if one of them was connected."""
-        self._evicted[name] = max(attempt, self._evicted.get(name, -1))
+        self.evicted[name] = max(attempt, self.evicted.get(name, -1))
         peer = self.by_name.get(name)
         if peer is None or peer.attempt > attempt:
             return False

@@ -1,23 +1,27 @@
 """The queue's loop: take in messages, then send out whatever has become possible."""
 
-import functools
 from collections import defaultdict
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from asyncrl.config.schedule import is_evaluated
-from asyncrl.data.table import PromptTable
 from asyncrl.errors import RunError
 from asyncrl.metrics.step import Meter, batch_metrics
-from asyncrl.queue.evaluation import Evaluator
+from asyncrl.queue.evaluation import Evaluated, Evaluator
 from asyncrl.queue.groups import Finished, Groups
+from asyncrl.queue.prompts import Prompts
 from asyncrl.queue.records import MAX_BACKLOG, Records
 from asyncrl.queue.replicas import Replicas
+from asyncrl.queue.streaks import Streaks
 from asyncrl.role import Role, role_name
-from asyncrl.store.files import read_rows
+from asyncrl.store.checkpoints import score_of, scores_by_version
 from asyncrl.store.state import QueueState, read_state, rewind
+from asyncrl.trajectory import Ints
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
 
+EVENTS = ("reward/retries", "reward/errors", "filter/groups", "episodes/restarted")
 MAX_PENDING_EVALS = 2  # the learner keeps a copy of the weights for each
 
 
@@ -32,29 +36,26 @@ class Queue:
         rewind(folder, state, has_checkpoint=role.spec.resume_step is not None)
         self.config = config
         self.pulse = role.pulse
-        self.listener = Listener(role.key)
+        self.listener = Listener(role.key, role.spec.ip)
         self.records = Records(folder, config.checkpoint)
         self.meter = Meter(state.time_s)
         self.replicas = Replicas()
 
-        prompts = PromptTable(config.data.train, folder.train_prompts)
-        self.groups = Groups(config, state, functools.partial(prompts.draw, seed=config.run.seed))
+        self.tokenizer = Tokenizer.from_file(str(folder.model_files / "tokenizer.json"))
+        self.streaks = Streaks(config, self._decode)
+
+        prompts = Prompts(role)
+        self.groups = Groups(config, state, prompts.draw, role.spec.trains)
         self.scheduler = self.groups.scheduler
-        self.evaluator = Evaluator(
-            PromptTable(config.data.eval or "", folder.eval_prompts),
-            role_name("rollout", config.rollout.replicas - 1),
-            self.scheduler,
-        )
-        self.evaluated_earlier = {row["version"] for row in read_rows(folder.evals)}
+        self.evaluator = Evaluator(config, prompts.eval, self.scheduler)
+        self.evaluated_earlier = set(scores_by_version(folder))
 
         self.learner: bytes | None = None
         self.learner_busy = False
         self.learner_done = False
         self.published: m.Published | None = None
         self.halting = False
-        self.groups_set_aside_in_a_row = 0
-        self.steps_skipped_in_a_row = 0
-        self.failure: str | None = None
+        self.target_version: int | None = None  # the one that reached eval.target
 
     def serve(self) -> None:
         self.pulse.ready = True
@@ -63,19 +64,20 @@ class Queue:
         while not self._is_over():
             for peer, message in self.listener.receive(0.05):
                 self._handle(peer, message)
-            if not self.halting and self.failure is None:
+            if not self.halting and self.streaks.failure is None:
+                self._drain_replicas()
                 self._send_versions()
                 self._send_tasks()
                 self._send_groups()
             self.meter.update(sampling=bool(self.scheduler.leases), training=self.learner_busy)
             self._describe()
-        if self.failure is not None:
-            raise RunError(self.failure)
+        if self.streaks.failure is not None:
+            raise RunError(self.streaks.failure)
 
     def _is_over(self) -> bool:
         if self.records.backlog:
             return False
-        if self.failure is not None:
+        if self.streaks.failure is not None:
             return True
         if self.halting:
             return self.learner_done or self.learner is None
@@ -85,14 +87,18 @@ class Queue:
 
     def _handle(self, peer: bytes, message: m.Message) -> None:
         match message:
-            case m.Chunk() | m.Scored() | m.Serving():
+            case m.Begin() | m.Chunk() | m.Scored() | m.Serving():
                 if replica := self.replicas.by_identity.get(peer):
                     self._from_replica(replica.name, message)
+                elif peer not in self.replicas.greeted:  # it reconnected, so messages may be lost
+                    self.listener.send(peer, m.Evict("", 0))
             case m.ReplicaHello():
                 self._evict(message.name, message.attempt - 1)
                 self.replicas.join(peer, message)
             case m.Evict():
                 self._evict(message.name, message.attempt)
+            case m.Resize():
+                self.config.rollout.replicas = message.replicas
             case m.Halt():
                 self.halting = True
                 self._tell_learner(message)
@@ -103,17 +109,20 @@ class Queue:
             case _:
                 self.listener.refused["unexpected"] += 1
 
-    def _from_replica(self, name: str, message: m.Chunk | m.Scored | m.Serving) -> None:
+    def _from_replica(self, name: str, message: m.Begin | m.Chunk | m.Scored | m.Serving) -> None:
+        if isinstance(message, m.Chunk) and not message.observed:
+            self.meter.tokens_sampled += len(message.tokens)
         match message:
             case m.Serving():
                 self.scheduler.replica_serves(name, message.version)
                 self.meter.start()
+            case _ if self.evaluator.holds(message.lease):
+                if (result := self.evaluator.hear(message)) and self.target_version is None:
+                    self._record_eval(result)
+            case m.Begin():
+                self.groups.begin(message)
             case m.Chunk():
-                self.meter.tokens_sampled += len(message.tokens)
                 self.groups.add_chunk(message)
-            case m.Scored() if self.evaluator.holds(message.lease):
-                if row := self.evaluator.add_score(message):
-                    self._record_eval(row)
             case m.Scored():
                 if finished := self.groups.add_score(message):
                     self._record_group(finished)
@@ -138,7 +147,7 @@ class Queue:
                 self.records.commit_checkpoint(message.step)
                 self.records.prune_checkpoints(set(self.evaluator.pending))
             case m.LearnerDone():
-                self.learner_done = True
+                self.learner_done = self.target_version in (None, message.model_version)
             case _:
                 self.listener.refused["unexpected"] += 1
 
@@ -147,26 +156,29 @@ class Queue:
             self.scheduler.replica_lost(name)
             self.evaluator.replica_lost(name)
 
-    def _record_eval(self, row: dict[str, Any]) -> None:
-        self.records.add_eval(row)
+    def _record_eval(self, result: Evaluated) -> None:
+        self.records.add_eval(result, self._decode)
         self.records.prune_checkpoints(set(self.evaluator.pending))
-        self.pulse.report("eval", row)
-        self._tell_learner(m.Release(row["version"]))
+        for row in result.rows:
+            self.pulse.report("eval", row)
+        score, target = score_of(result.rows), self.config.eval.target
+        if target is not None and score is not None and score >= target:
+            self.target_version, self.halting, self.learner_done = result.version, True, False
+            self._tell_learner(m.Halt(model_version=result.version))
+        else:
+            self._tell_learner(m.Release(result.version))
 
     def _record_group(self, finished: Finished) -> None:
-        if finished.reason is None:
-            self.groups_set_aside_in_a_row = 0
-            return
-        self.records.add_set_aside(finished, self.scheduler.books.step)
-        last_line = finished.detail.strip().rpartition("\n")[2]
-        text = f"Set row {finished.group.prompt.row} aside ({finished.reason}): {last_line}"
-        self.pulse.report("note", {"text": text})
-        self.groups_set_aside_in_a_row += 1
-        if self.groups_set_aside_in_a_row == self.config.faults.max_repeats:
-            self.failure = (
-                f"{self.groups_set_aside_in_a_row} groups in a row were set aside, and are saved "
-                f"under rejected/. The last, for {finished.reason}:\n{finished.detail}"
-            )
+        self.streaks.group_ended(finished)
+        if finished.reason is not None:
+            self.records.add_set_aside(finished, self.scheduler.books.step)
+        if finished.reason not in (None, "filtered"):
+            last_line = finished.detail.strip().rpartition("\n")[2]
+            text = f"Set row {finished.group.prompt.row} aside ({finished.reason}): {last_line}"
+            self.pulse.report("note", {"text": text})
+
+    def _decode(self, tokens: Ints) -> str:
+        return self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
 
     def _commit_step(self, done: m.StepDone) -> None:
         assert done.step == self.scheduler.books.step
@@ -175,16 +187,20 @@ class Queue:
         row |= batch_metrics(done.step, groups) | done.metrics
         row |= {f"groups/{name}": count for name, count in self.scheduler.counts().items()}
         row |= {"skipped": done.skipped, "messages/refused": self.listener.refused.total()}
+        row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
         self.records.add_step(row, groups, done.skipped)
         self.pulse.report("step", row)
-        self.steps_skipped_in_a_row = self.steps_skipped_in_a_row + 1 if done.skipped else 0
-        if self.steps_skipped_in_a_row == self.config.faults.max_repeats:
-            self.failure = (
-                f"The gradient was not finite in {self.steps_skipped_in_a_row} steps in a row. "
-                "None of them changed the weights; their batches are saved under rejected/."
-            )
+        self.streaks.step_ended(done.skipped)
 
     # Outgoing
+
+    def _drain_replicas(self) -> None:
+        staying = [role_name("rollout", index) for index in range(self.config.rollout.replicas)]
+        self.evaluator.move_to(staying[-1])
+        for name, replica in list(self.scheduler.replicas.items()):
+            replica.draining = name not in staying
+            if replica.draining and not replica.load and name != self.evaluator.replica:
+                self._evict(name, self.replicas.by_name[name].attempt)
 
     def _send_versions(self) -> None:
         if self.published is None:
@@ -203,6 +219,9 @@ class Queue:
             by_replica[name].append(task)
         for name, tasks in by_replica.items():
             self.listener.send(self.replicas.by_name[name].identity, m.Sample(tasks))
+        while self.groups.withdrawn:
+            self._record_group(self.groups.withdrawn.pop(0))
+            self.pulse.advance()
 
     def _send_groups(self) -> None:
         # Back-pressure: a slow disk or a slow evaluation holds training back, not more memory.
@@ -222,6 +241,7 @@ class Queue:
             "address": self.listener.address,
             "step": scheduler.books.step - 1,
             "groups": scheduler.counts(),
+            "evicted": dict(self.replicas.evicted),
             "refused": dict(self.listener.refused),
         }
         holders = [name for name, replica in scheduler.replicas.items() if replica.load]

@@ -1,1 +1,1 @@
-"""Reward functions, and the worker processes that run them."""
+"""Reward functions: ours, and those written for other trainers."""

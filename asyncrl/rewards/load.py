@@ -1,76 +1,122 @@
-"""From `reward.fn` to a function of a response and its row."""
+"""From `reward.fn` to one function of a response, and to a pool of workers that run it."""
 
-import asyncio
-import importlib.util
+import functools
 import inspect
-import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Any
 
+from asyncrl.config.load import suggest
+from asyncrl.config.task import RewardSettings, Term
 from asyncrl.errors import ConfigError
-from asyncrl.rewards import math_answer
+from asyncrl.rewards import oracles, rules
+from asyncrl.rewards.forms import TOKEN_CARRIERS, adapt, as_score
+from asyncrl.rewards.response import Response, Score
+from asyncrl.user_code import import_name, resolve_name
+from asyncrl.workers.pool import Limits, Pool
 
-BUILT_IN = {"math": math_answer.compute_score}
-VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "math": rules.math,
+    "exact": rules.exact,
+    "regex": rules.regex,
+    "format": rules.format,
+    "overlong": rules.overlong,
+    "env": rules.env,
+    "model": oracles.RewardModel,
+    "judge": oracles.judge,
+}
+NEED_AN_ANSWER = ("math", "exact")
+USUAL_MAX_WORKERS = 16
 
-Reward = Callable[[str, dict[str, Any]], float]
+Reward = Callable[[Response], Score]
 
 
 def resolve_reward(name: str) -> str:
     """The same reward, named so that it does not depend on the working directory."""
-    if name in BUILT_IN:
+    if name in BUILT_IN or _is_url(name):
         return name
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py") or not function:
-        raise ConfigError(f"reward.fn must be {', '.join(BUILT_IN)} or file.py:function: {name}.")
-    return f"{Path(file).expanduser().resolve()}:{function}"
+    if ".py" not in name:
+        raise ConfigError(
+            f"reward.fn must be file.py:function, a URL, or one of {', '.join(BUILT_IN)}, "
+            f"not {name}.{suggest(name, BUILT_IN)}"
+        )
+    return resolve_name("reward.fn", name, default="compute_score")
 
 
-def load_reward(name: str) -> Reward:
-    function = BUILT_IN.get(name) or _import_function(name)
-    wanted = _wanted_arguments(function, name)
+def needs_answer(settings: RewardSettings) -> bool:
+    return any(term.fn in NEED_AN_ANSWER for term in settings.terms())
 
-    def reward(response: str, reference: dict[str, Any]) -> float:
-        available = reference | {"solution_str": response}
-        result: Any = function(**{key: available[key] for key in wanted})
-        if inspect.iscoroutine(result):
-            result = asyncio.run(result)
-        score = result.get("score") if isinstance(result, dict) else result
-        if not hasattr(score, "__float__"):
-            raise TypeError(f"{name} returned {result!r}, not a number or a dict with a score")
-        return float(score)  # type: ignore[arg-type]
+
+def uses_tokens(settings: RewardSettings) -> bool:
+    """Whether it may look at a response's tokens, and not only at its text."""
+    for term in settings.terms():
+        if term.fn not in BUILT_IN and not _is_url(term.fn):
+            parameters = inspect.signature(import_name("reward.fn", term.fn)).parameters
+            if parameters.keys() & TOKEN_CARRIERS:
+                return True
+    return any(term.fn == "overlong" for term in settings.terms())
+
+
+def check_reward(settings: RewardSettings, columns: Collection[str] | None = None) -> None:
+    names = [_name_of(term) for term in settings.terms()]
+    if len(set(names)) < len(names):
+        raise ConfigError(f"reward.fn: give its entries distinct names, not {', '.join(names)}.")
+    for term in settings.terms():
+        _load_term(term, columns, for_use=False)
+
+
+def load_reward(settings: RewardSettings) -> Reward:
+    terms = [(term, _load_term(term, None, for_use=True)) for term in settings.terms()]
+
+    def reward(response: Response) -> Score:
+        weighted, parts = [], {}
+        for term, function in terms:
+            score = function(response)
+            if score.reward is None:
+                continue
+            weighted.append(term.weight * score.reward)
+            if len(terms) == 1:
+                parts = score.parts
+            else:
+                parts[_name_of(term)] = score.reward
+                parts |= {f"{_name_of(term)}/{key}": part for key, part in score.parts.items()}
+        if not weighted:
+            raise ValueError("Every reward function returned None for this response.")
+        return Score(sum(weighted), parts)
 
     return reward
 
 
-def _import_function(name: str) -> Callable[..., Any]:
-    file, _, function_name = name.rpartition(":")
-    if not Path(file).is_file():
-        raise ConfigError(f"reward.fn: there is no file {file}.")
-    spec = importlib.util.spec_from_file_location("asyncrl_user_reward", file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(Path(file).parent) not in sys.path:
-        sys.path.append(str(Path(file).parent))  # the file may import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise ConfigError(f"reward.fn: importing {file} raised {error!r}.") from None
-    function = getattr(module, function_name, None)
-    if not callable(function):
-        raise ConfigError(f"reward.fn: {file} has no function {function_name}.")
-    return function
+def reward_pool(settings: RewardSettings, start_s: float) -> Pool:
+    """Takes a `Response`, and gives a `Score`."""
+    holds_a_model = any(term.fn == "model" for term in settings.terms())
+    most = settings.max_workers or (1 if holds_a_model else USUAL_MAX_WORKERS)
+    limits = Limits(
+        workers=settings.workers,
+        max_workers=max(most, settings.workers),
+        timeout_s=settings.timeout_s,
+        timeout_setting="reward.timeout_s",
+        start_s=start_s,
+        retries=settings.retries,
+    )
+    return Pool(functools.partial(load_reward, settings), limits)
 
 
-def _wanted_arguments(function: Callable[..., Any], name: str) -> list[str]:
-    signature = inspect.signature(function)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    wanted = [key for key in VERL_ARGUMENTS if takes_any or key in signature.parameters]
+def _load_term(term: Term, columns: Collection[str] | None, for_use: bool) -> Reward:
+    if term.fn not in BUILT_IN and not _is_url(term.fn):
+        return adapt(import_name("reward.fn", term.fn), term.fn, term.args, columns)
+    make: Any = BUILT_IN.get(term.fn) or functools.partial(oracles.service, term.fn)
     try:
-        signature.bind(**dict.fromkeys([*wanted, "solution_str"]))
-    except TypeError as error:
-        raise ConfigError(
-            f"reward.fn: {name} must take ({', '.join(VERL_ARGUMENTS)}) by keyword: {error}."
-        ) from None
-    return wanted
+        function = make(**term.args)
+    except Exception as error:
+        raise ConfigError(f"reward.args of {term.fn}: {error}") from None
+    if for_use and isinstance(function, oracles.RewardModel):
+        function.load()
+    return lambda response: as_score(function(response), term.fn)
+
+
+def _is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def _name_of(term: Term) -> str:
+    return term.name or ("service" if _is_url(term.fn) else term.fn.rpartition(":")[2])

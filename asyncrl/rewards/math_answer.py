@@ -9,6 +9,7 @@ NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/\d+)?"
 )
 HASHES = re.compile(rf"####\s*\$?(?>({NUMBER.pattern}))(?![.)] +\w)")  # not a numbered heading
+BEFORE_STATED_ANSWER = re.compile(r"\A.*^(?:A|Answer): *(?=[^\n]+\Z)", re.DOTALL | re.MULTILINE)
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 
 
@@ -18,7 +19,7 @@ def compute_score(solution_str: str, ground_truth: Any) -> float:
 
 
 def _is_correct(response: str, reference: str) -> bool:
-    expected = _marked_answer(reference) or reference.strip()
+    expected = _marked_answer(reference) or BEFORE_STATED_ANSWER.sub("", reference.strip())
     expected_number = _as_number(expected)
     given = _marked_answer(response)
     if given is None and expected_number is not None:

@@ -1,58 +1,43 @@
 """The rollouter's loop: tasks in, chunks and scores out, and new weights in between."""
 
+import itertools
+import json
 import time
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from asyncrl.rewards.pool import RewardPool, Score
+from asyncrl.envs.episodes import Ended, Episodes, TurnWanted
+from asyncrl.envs.generate import Budget
+from asyncrl.rewards.response import Response, Score
 from asyncrl.role import Role
-from asyncrl.rollout.engines import start_engine
 from asyncrl.rollout.engines.interface import Engine, Output, Request
-from asyncrl.trajectory import Trajectory
+from asyncrl.rollout.stream import Stream
 from asyncrl.weights.receiver import WeightReceiver
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
-
-MAX_CHUNK_AGE_S = 2.0  # so that the queue hears of slow responses too
-
-
-@dataclass
-class Stream:
-    """A task, and how much of its trajectory the queue has."""
-
-    task: m.Task
-    sent: int
-    sent_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def trajectory(self) -> Trajectory:
-        return self.task.so_far
-
-
-def main(role: Role) -> None:
-    rewards = RewardPool(role.config.reward, role.config.faults.start_s)
-    role.staging.mkdir()
-    role.pulse.doing = f"starting its {role.config.rollout.engine} engine"
-    with closing(rewards), closing(start_engine(role)) as engine:
-        Rollouter(role, engine, rewards).serve()
+from asyncrl.workers.pool import Pool
+from asyncrl.workers.process import Outcome
 
 
 class Rollouter:
-    def __init__(self, role: Role, engine: Engine, rewards: RewardPool) -> None:
-        self.settings = role.config.rollout
-        self.pulse = role.pulse
-        self.engine = engine
-        self.rewards = rewards
+    def __init__(
+        self,
+        role: Role,
+        engine: Engine,
+        weights: WeightReceiver,
+        rewards: Pool,
+        episodes: Episodes | None,
+    ) -> None:
+        self.config, self.model, self.pulse = role.config, role.spec.model, role.pulse
+        self.engine, self.weights, self.rewards, self.episodes = engine, weights, rewards, episodes
         self.tokenizer = Tokenizer.from_file(str(role.folder.model_files / "tokenizer.json"))
-        self.weights = WeightReceiver(
-            role.staging / "weights", role.key, role.spec.model.architecture, role.pulse.advance
-        )
         self.version = -1
-        self.sampling: dict[int, Stream] = {}  # by lease
-        self.scoring: list[tuple[Stream, Future[Score]]] = []
+        self.request_ids = itertools.count()
+        self.sampling: dict[int, Stream] = {}  # by request
+        self.playing: dict[int, Stream] = {}  # episodes, by lease
+        self.last_event_at = 0.0
+        self.scoring: list[tuple[Stream, Future[Outcome]]] = []
         self.queue = Connection(role.spec.queue, role.key)
         self.queue.send(m.ReplicaHello(role.spec.name, role.spec.attempt))
 
@@ -61,18 +46,22 @@ class Rollouter:
         self.pulse.ready = True
         while True:
             self._read_queue()
+            self._serve_episodes()
             self._swap_weights()
             self.pulse.doing = self._activity()
             for output in self.engine.poll():
-                self._add_output(output)
+                if output.id in self.sampling:  # or it was cut at a stop string
+                    self._add_output(output)
             self._send_scores()
 
     def _read_queue(self) -> None:
-        expects_more = self.scoring or self.weights.is_fetching
+        expects_more = self.scoring or self.playing or self.weights.is_fetching
         wait_s = 0 if self.sampling else 0.002 if expects_more else 0.1
         for message in self.queue.receive(wait_s):
             if isinstance(message, m.Serve):
                 self.weights.want(message)
+            elif isinstance(message, m.Evict):
+                raise ConnectionError("Its connection to the queue broke.")
             elif isinstance(message, m.Sample):
                 for task in message.tasks:
                     self._start(task)
@@ -87,50 +76,90 @@ class Rollouter:
 
     def _start(self, task: m.Task) -> None:
         """The one path for a new trajectory, another replica's, and one from before a restart."""
-        stream = Stream(task, sent=len(task.so_far.tokens))
-        remaining = self.settings.max_new_tokens - stream.sent
-        if stream.trajectory.finish is None and remaining > 0:
-            context = [*task.prompt.tokens, *stream.trajectory.tokens]
-            temperature = 0.0 if task.greedy else self.settings.temperature
-            self.engine.submit(Request(task.lease, context, remaining, temperature))
-            self.sampling[task.lease] = stream
+        stream = Stream(task, self.queue, sent=len(task.so_far.tokens))
+        limit, finish = task.sampling.max_new_tokens, task.so_far.finish
+        if self.episodes is not None and finish in (None, "error"):
+            # From its start, whatever tokens it has: its environment's state is gone.
+            budget = Budget(self.model.prompt_limit, limit, self.model.architecture.vocab_size)
+            self.playing[task.lease], self.last_event_at = stream, time.monotonic()
+            self.episodes.start(task.lease, task.prompt, budget)
+        elif finish is None and stream.sent < limit:
+            self._sample(stream, limit - stream.sent)
         else:
-            self._finish(stream, stream.trajectory.finish or "length")
+            self._finish(stream, finish or "length")
+
+    def _sample(self, stream: Stream, max_tokens: int) -> None:
+        number, sampling = next(self.request_ids), stream.task.sampling
+        request = Request(number, stream.context, max_tokens, sampling.temperature, sampling.top_p)
+        self.engine.submit(request)
+        self.sampling[number] = stream
+
+    def _serve_episodes(self) -> None:
+        for event in self.episodes.events() if self.episodes else []:
+            self.last_event_at = time.monotonic()
+            if event.episode not in self.playing:
+                continue  # a turn that an episode asked for as it ended
+            if isinstance(event, TurnWanted):
+                self.playing[event.episode].begin_turn(event)
+                self._sample(self.playing[event.episode], event.order.max_tokens)
+            else:
+                self._end_episode(self.playing.pop(event.episode), event)
+        if self.playing and time.monotonic() - self.last_event_at < self.config.env.timeout_s:
+            self.pulse.advance()  # a slow tool is no stall: it has its own deadline
+
+    def _end_episode(self, stream: Stream, ended: Ended) -> None:
+        for number in [number for number, other in self.sampling.items() if other is stream]:
+            self.engine.cancel(number)
+            del self.sampling[number]
+        stream.trajectory.turns, stream.trajectory.env_reward = ended.turns, ended.reward
+        self._finish(stream, ended.finish, ended.error)
 
     def _add_output(self, output: Output) -> None:
         self.pulse.advance()
         stream = self.sampling[output.id]
-        trajectory = stream.trajectory
-        if len(trajectory.tokens) > stream.sent and trajectory.versions[-1] != output.version:
-            self._send_chunk(stream)  # a chunk holds one version
-        trajectory.extend(output.tokens, output.logprobs, output.version)
-        is_full = len(trajectory.tokens) - stream.sent >= self.settings.chunk_tokens
-        if output.finish is not None:
-            self._finish(self.sampling.pop(output.id), output.finish)
-        elif is_full or time.monotonic() - stream.sent_at > MAX_CHUNK_AGE_S:
-            self._send_chunk(stream)
+        if cut := stream.cut_at_stop_string(output, self.tokenizer):
+            self.engine.cancel(output.id)
+            output = cut
+        stream.add(output, self.config.rollout.chunk_tokens)
+        if output.finish is None:
+            return
+        del self.sampling[output.id]
+        if stream.turn is None:
+            self._finish(stream, output.finish)
+        else:
+            stream.send(self.version)
+            tokens = stream.trajectory.tokens[stream.turn_start :].tolist()
+            self.last_event_at = time.monotonic()
+            stream.turn.answer.set_result((tokens, output.finish))
 
-    def _finish(self, stream: Stream, reason: str) -> None:
-        stream.trajectory.finish = reason
-        self._send_chunk(stream)
-        text = self.tokenizer.decode(stream.trajectory.tokens.tolist(), skip_special_tokens=True)
-        self.scoring.append((stream, self.rewards.submit(text, stream.task.prompt.reference)))
-
-    def _send_chunk(self, stream: Stream) -> None:
-        trajectory, start = stream.trajectory, stream.sent
-        tokens, logprobs = trajectory.since(start)
-        version = trajectory.versions[-1] if tokens else self.version
-        self.queue.send(
-            m.Chunk(stream.task.lease, start, version, tokens, logprobs, trajectory.finish)
+    def _finish(self, stream: Stream, reason: str, error: str | None = None) -> None:
+        task, trajectory = stream.task, stream.trajectory
+        trajectory.finish = reason
+        stream.send(self.version)
+        if error is not None:
+            self.queue.send(m.Scored(task.lease, stream.sent, None, error))
+            return
+        prompt, tokens = trajectory.prompt_in(task.prompt).tolist(), trajectory.tokens.tolist()
+        response = Response(
+            text=self.tokenizer.decode(tokens, skip_special_tokens=True),
+            reference=json.loads(task.prompt.reference),
+            prompt_text=self.tokenizer.decode(prompt, skip_special_tokens=False),
+            tokens=tokens,
+            max_new_tokens=task.sampling.max_new_tokens,
+            finish=reason,
+            turns=trajectory.turns,
+            env_reward=trajectory.env_reward,
         )
-        stream.sent, stream.sent_at = len(trajectory.tokens), time.monotonic()
+        self.scoring.append((stream, self.rewards.submit(response, task.group)))
 
     def _send_scores(self) -> None:
         pending, self.scoring = self.scoring, []
         for stream, future in pending:
             if future.done():
-                score = future.result()
-                self.queue.send(m.Scored(stream.task.lease, stream.sent, score.reward, score.error))
+                outcome = future.result()
+                score = outcome.value or Score(None)
+                result = (score.reward, outcome.error, score.parts, outcome.retries)
+                self.queue.send(m.Scored(stream.task.lease, stream.sent, *result))
             else:
                 self.scoring.append((stream, future))
         if pending:
@@ -139,6 +168,8 @@ class Rollouter:
     def _activity(self) -> str:
         if self.sampling:
             return f"waiting for its engine to sample {len(self.sampling)} responses"
+        if self.playing:
+            return f"waiting for the environment of {len(self.playing)} episodes"
         if self.scoring:
             return f"waiting for the reward of {len(self.scoring)} responses"
         if self.weights.is_fetching:

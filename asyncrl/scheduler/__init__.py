@@ -59,6 +59,7 @@ class Replica:
     version: int
     leases: set[int] = field(default_factory=set)
     reserved: int = 0  # slots that evaluation holds
+    draining: bool = False  # it finishes what it has, and gets no more
 
     @property
     def load(self) -> int:
@@ -116,6 +117,13 @@ class Scheduler:
     def set_aside(self, group: int) -> None:
         self._no_longer_due(self.books.tickets.pop(group).deadline)
         self.books.set_aside += 1
+
+    def withdraw(self, group: int) -> None:
+        """Set aside a group that has not finished."""
+        for lease in [lease for lease in self.leases.values() if lease.group == group]:
+            self._release(lease.id)
+        self._unleased = [place for place in self._unleased if place[0] != group]
+        self.set_aside(group)
 
     def commit_step(self, skipped: bool = False) -> list[int]:
         """Close the open step, and return its groups."""
@@ -209,7 +217,8 @@ class Scheduler:
         able = [
             name
             for name, replica in self.replicas.items()
-            if replica.version >= oldest_version and self.room(name) >= room
+            if not replica.draining and replica.version >= oldest_version
+            if self.room(name) >= room
         ]
         return max(able, key=self.room, default=None)
 

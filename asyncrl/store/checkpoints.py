@@ -2,9 +2,14 @@
 
 import re
 import shutil
+import statistics
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
+from asyncrl.config import Config
+from asyncrl.config.schedule import is_evaluated
 from asyncrl.store.files import read_rows, replace_folder, sync
 from asyncrl.store.folder import RunFolder
 
@@ -29,15 +34,31 @@ def latest_step(folder: RunFolder) -> int | None:
     return max(saved_steps(folder), default=None)
 
 
+def score_of(rows: list[dict[str, Any]]) -> float | None:
+    """One version's score: the mean over its evaluation sets."""
+    means = [row["reward/mean"] for row in rows]
+    return None if None in means else statistics.fmean(means)
+
+
+def scores_by_version(folder: RunFolder) -> dict[int, float | None]:
+    rows = defaultdict(list)
+    for row in read_rows(folder.evals):
+        rows[row["version"]].append(row)
+    return {version: score_of(rows[version]) for version in rows}
+
+
 def best_step(folder: RunFolder) -> int | None:
     """The checkpoint with the highest evaluation; of equals, the latest."""
-    saved = saved_steps(folder)
-    scores = [
-        (row["reward/mean"], row["version"])
-        for row in read_rows(folder.evals)
-        if row["version"] in saved and row["reward/mean"] is not None
-    ]
-    return max(scores)[1] if scores else None
+    scores = scores_by_version(folder)
+    ranked = [(scores[step], step) for step in saved_steps(folder) if scores.get(step) is not None]
+    return max(ranked)[1] if ranked else None
+
+
+def unscored_versions(folder: RunFolder, config: Config, resume_step: int | None) -> list[int]:
+    """Earlier versions that were due an evaluation and got none, and whose weights we have."""
+    scored = scores_by_version(folder)
+    earlier = {step for step in [0, *saved_steps(folder)] if step < (resume_step or 0)}
+    return sorted(step for step in earlier - scored.keys() if is_evaluated(config, step))
 
 
 def commit(folder: RunFolder, step: int) -> None:

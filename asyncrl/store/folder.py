@@ -2,13 +2,16 @@
 
 import fcntl
 import json
+import socket
 import time
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from asyncrl.errors import ConfigError
+from asyncrl.store.files import write_atomically
 
 FORMAT = 1
+FRESH_STATUS_S = 60
 LOCK_WAIT_S = 3.0  # `status` holds the lock for an instant, and a killed run's clean-up for longer
 
 
@@ -22,18 +25,21 @@ class RunFolder:
         self.evals = self.root / "evals.jsonl"
         self.restarts = self.root / "restarts.jsonl"
         self.samples = self.root / "samples"
+        self.eval_samples = self.root / "eval_samples"
         self.rejected = self.root / "rejected"
         self.checkpoints = self.root / "checkpoints"
         self.logs = self.root / "logs"
         self.model = self.root / "model"
         self.model_files = self.root / "model_files"
         self.status = self.root / "status.json"
+        self.job = self.root / "slurm.json"
+        self.job_script = self.root / "job.sbatch"
         # What matters only while the run is live. Only its owner can enter.
         self.live = self.root / ".live"
         self.key = self.live / "key"
         self.stop_request = self.live / "stop"
-        self.train_prompts = self.live / "train.arrow"
-        self.eval_prompts = self.live / "eval.arrow"
+        self.requests = self.live / "requests"
+        self.prompts = self.live / "prompts"
         self.drafts = self.live / "drafts"
 
     def check_usable(self) -> None:
@@ -44,11 +50,16 @@ class RunFolder:
         if self.root.exists() and not self.root.is_dir():
             raise ConfigError(f"run.dir: {self.root} is not a folder.")
         for path in vars(self).values():
-            if path != self.root and path.exists():
+            if path not in (self.root, self.job) and path.exists():
                 raise ConfigError(
                     f"run.dir: {self.root} is not a run's folder, and a run would overwrite "
                     f"its {path.name}. Choose another."
                 )
+
+    def mark(self, identity: dict[str, Any]) -> None:
+        """Make this a run's folder. `identity` is what cannot change on resume."""
+        marker = {"format": FORMAT, "identity": identity}
+        write_atomically(self.marker, json.dumps(marker, indent=2).encode())
 
     def require_run(self) -> None:
         try:
@@ -69,7 +80,7 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"run.dir: cannot write to {self.root}: {error.strerror}.") from None
         deadline = time.monotonic() + LOCK_WAIT_S
-        while not _try_lock(file, fcntl.LOCK_EX):
+        while not _try_lock(file, fcntl.LOCK_EX) or self._is_live_elsewhere():
             if time.monotonic() > deadline:
                 file.close()
                 raise ConfigError(f"run.dir: another run is using {self.root}.")
@@ -79,9 +90,19 @@ class RunFolder:
     def is_live(self) -> bool:
         try:
             with (self.root / ".lock").open("rb") as file:
-                return not _try_lock(file, fcntl.LOCK_SH)
+                return not _try_lock(file, fcntl.LOCK_SH) or self._is_live_elsewhere()
         except FileNotFoundError:
             return False
+
+    def _is_live_elsewhere(self) -> bool:
+        """Some cluster file systems keep locks to one node, so a fresh status counts as one."""
+        try:
+            status = json.loads(self.status.read_text())
+            age_s = time.time() - self.status.stat().st_mtime
+        except (OSError, ValueError):
+            return False
+        is_running = status["state"] in ("running", "stopping") and age_s < FRESH_STATUS_S
+        return is_running and status["host"] != socket.gethostname()
 
 
 def _try_lock(file: BinaryIO, kind: int) -> bool:

@@ -1,56 +1,76 @@
-"""Groups as a Parquet file, with a row for each response."""
+"""Responses as Parquet files, with a row for each: those of a step, and of an evaluation."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from asyncrl.store.files import write_atomically
-from asyncrl.trajectory import Group
+from asyncrl.trajectory import Group, Prompt, Trajectory
 
-SCHEMA = pa.schema(
-    {
-        "step": pa.int64(),
-        "group": pa.int64(),
-        "epoch": pa.int64(),
-        "source": pa.string(),
-        "row": pa.int64(),
-        "max_lag": pa.int64(),
-        "prompt_tokens": pa.list_(pa.int32()),
-        "tokens": pa.list_(pa.int32()),
-        "logprobs": pa.list_(pa.float32()),
-        "versions": pa.list_(pa.int32()),
-        "loss_mask": pa.list_(pa.bool_()),
-        "reward": pa.float64(),
-        "advantage": pa.float64(),
-        "finish": pa.string(),
-    }
-)
+RESPONSE = {
+    "row": pa.int64(),
+    "prompt_tokens": pa.list_(pa.int32()),
+    "tokens": pa.list_(pa.int32()),
+    "logprobs": pa.list_(pa.float32()),
+    "versions": pa.list_(pa.int32()),
+    "loss_mask": pa.list_(pa.bool_()),
+    "reward": pa.float64(),
+    "scores": pa.map_(pa.string(), pa.float64()),
+    "finish": pa.string(),
+    "turns": pa.int64(),
+}
+TRAINED = {
+    "step": pa.int64(),
+    "group": pa.int64(),
+    "epoch": pa.int64(),
+    "source": pa.string(),
+    "max_lag": pa.int64(),
+    "advantage": pa.float64(),
+}
+EVALUATED = {"version": pa.int64(), "set": pa.string(), "text": pa.string(), "error": pa.string()}
 
 
 def write_samples(path: Path, step: int, groups: list[Group]) -> None:
+    rows = []
+    for group in groups:
+        shared = {"step": step, "group": group.id, "epoch": group.epoch, "max_lag": group.max_lag}
+        for trajectory in group.trajectories:
+            own = {"source": group.prompt.source, "advantage": trajectory.advantage}
+            rows.append(shared | own | _response(group.prompt, trajectory))
+    _write(path, rows, TRAINED | RESPONSE)
+
+
+def write_eval_samples(
+    path: Path, version: int, responses: list[tuple[Prompt, Trajectory]], texts: list[str]
+) -> None:
     rows = [
-        {
-            "step": step,
-            "group": group.id,
-            "epoch": group.epoch,
-            "source": group.prompt.source,
-            "row": group.prompt.row,
-            "max_lag": group.max_lag,
-            "prompt_tokens": np.asarray(group.prompt.tokens),
-            "tokens": np.asarray(trajectory.tokens),
-            "logprobs": np.asarray(trajectory.logprobs),
-            "versions": np.asarray(trajectory.versions),
-            "loss_mask": np.ones(len(trajectory.tokens), bool),
-            "reward": trajectory.reward,
-            "advantage": trajectory.advantage,
-            "finish": trajectory.finish,
-        }
-        for group in groups
-        for trajectory in group.trajectories
+        {"version": version, "set": prompt.source, "text": text, "error": trajectory.reward_error}
+        | _response(prompt, trajectory)
+        for (prompt, trajectory), text in zip(responses, texts, strict=True)
     ]
+    _write(path, rows, EVALUATED | RESPONSE)
+
+
+def _response(prompt: Prompt, trajectory: Trajectory) -> dict[str, Any]:
+    return {
+        "row": prompt.row,
+        "prompt_tokens": np.asarray(trajectory.prompt_in(prompt)),
+        "tokens": np.asarray(trajectory.tokens),
+        "logprobs": np.asarray(trajectory.logprobs),
+        "versions": np.asarray(trajectory.versions),
+        "loss_mask": trajectory.loss_mask,
+        "reward": trajectory.reward,
+        "scores": list(trajectory.scores.items()),
+        "finish": trajectory.finish,
+        "turns": trajectory.turns,
+    }
+
+
+def _write(path: Path, rows: list[dict[str, Any]], columns: dict[str, Any]) -> None:
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd")
+    pq.write_table(pa.Table.from_pylist(rows, pa.schema(columns)), buffer, compression="zstd")
     path.parent.mkdir(exist_ok=True)
     write_atomically(path, buffer.getvalue().to_pybytes())

@@ -64,8 +64,8 @@ def rewind(folder: RunFolder, state: QueueState, has_checkpoint: bool) -> None:
     last_step = state.books.step - 1
     _truncate(folder.metrics, state.metrics_bytes)
     _truncate(folder.ledger, state.ledger_bytes)
-    for file in folder.samples.glob("step-*.parquet"):
-        if int(file.stem.removeprefix("step-")) > last_step:
+    for file in [*folder.samples.glob("step-*.parquet"), *folder.eval_samples.glob("*.parquet")]:
+        if int(file.stem.rpartition("-")[2]) > last_step:
             file.unlink()
     for file in folder.samples.glob(".*.draft"):
         file.unlink()

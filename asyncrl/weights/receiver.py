@@ -11,6 +11,7 @@ import xxhash
 from asyncrl.errors import RunError
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.folder import first_misfit
+from asyncrl.weights.followers import Followers
 from asyncrl.wire.messages import Bucket, FetchBucket, Serve
 from asyncrl.wire.sockets import Connection
 
@@ -27,8 +28,14 @@ class WeightReceiver:
     """Stages one version at a time, so shared memory holds at most one copy of the model."""
 
     def __init__(
-        self, folder: Path, key: bytes, model: Architecture, on_progress: Callable[[], None]
+        self,
+        folder: Path,
+        key: bytes,
+        model: Architecture,
+        on_progress: Callable[[], None],
+        followers: Followers | None = None,
     ) -> None:
+        self._followers = followers
         self._folder = folder
         self._key = key
         self._model = model
@@ -52,11 +59,18 @@ class WeightReceiver:
             if staged is not None:
                 return staged
         if self._fetching is None and self._wanted is not None:
-            self._fetching = self._thread.submit(self._fetch, self._wanted)
+            self._fetching = self._thread.submit(self._fetch_everywhere, self._wanted)
             self._wanted = None
         return None
 
-    def _fetch(self, order: Serve) -> Staged | None:
+    def _fetch_everywhere(self, order: Serve) -> Staged | None:
+        if self._followers is None:
+            return self.fetch(order)
+        self._followers.order(order)
+        staged = self.fetch(order)
+        return staged if self._followers.have_staged() else None
+
+    def fetch(self, order: Serve) -> Staged | None:
         """None if the learner has moved on, in which case a newer order follows."""
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()

@@ -10,13 +10,15 @@ import xxhash
 from asyncrl.wire.messages import Bucket, FetchBucket, Gone
 from asyncrl.wire.sockets import Listener
 
+BUCKET_BYTES = 16 * 2**20
+
 
 class WeightSender:
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: bytes, ip: str) -> None:
         self.bytes_sent = 0
         self._versions: dict[int, list[bytes]] = {}  # replaced, never changed: a thread reads it
         self._kept: set[int] = set()
-        self._listener = Listener(key)
+        self._listener = Listener(key, ip)
         self.address = self._listener.address
         self.refused = self._listener.refused
         self._closed = threading.Event()
@@ -28,6 +30,9 @@ class WeightSender:
         if keep:
             self._kept.add(version)
         self._hold(self._versions | {version: buckets})
+
+    def held(self, version: int) -> list[bytes]:
+        return self._versions[version]
 
     def release(self, version: int) -> None:
         self._kept.discard(version)

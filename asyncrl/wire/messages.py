@@ -16,11 +16,18 @@ class Base(Struct, tag=True, array_like=True):
 
 class ReplicaHello(Base):
     name: str
-    attempt: int  # counts restarts, so that a dead replica's late messages are told apart
+    attempt: int  # grows with each start, so that a dead replica's late messages are told apart
 
 
 class Serving(Base):
     version: int
+
+
+class Begin(Base):
+    """An episode starts, or starts over. Any tokens that it had are void."""
+
+    lease: int
+    prompt: Ints | None  # None: its row's
 
 
 class Chunk(Base):
@@ -32,6 +39,14 @@ class Chunk(Base):
     tokens: Ints
     logprobs: Floats
     finish: str | None
+    observed: bool = False  # an environment's tokens, which carry no loss
+    turns: int = 1  # these two matter in an episode's last chunk
+    env_reward: float | None = None
+
+    def add_to(self, trajectory: Trajectory) -> None:
+        trajectory.extend(self.tokens, self.logprobs, self.version, self.observed)
+        trajectory.finish, trajectory.turns = self.finish, self.turns
+        trajectory.env_reward = self.env_reward
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.logprobs):
@@ -43,9 +58,21 @@ class Scored(Base):
     length: int  # of the response that was scored
     reward: float | None
     error: str | None
+    scores: dict[str, float] = {}
+    retries: int = 0
+
+    def add_to(self, trajectory: Trajectory) -> None:
+        trajectory.reward, trajectory.reward_error = self.reward, self.error
+        trajectory.scores = self.scores
 
 
 # Queue to rollouter
+
+
+class Sampling(Struct, array_like=True, frozen=True):
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    top_p: float = 1.0
 
 
 class Task(Struct, array_like=True):
@@ -54,7 +81,8 @@ class Task(Struct, array_like=True):
     lease: int
     prompt: Prompt
     so_far: Trajectory
-    greedy: bool = False
+    sampling: Sampling
+    group: int | None  # None in an evaluation
 
 
 class Sample(Base):
@@ -101,7 +129,7 @@ class Saved(Base):
 
 
 class LearnerDone(Base):
-    pass
+    model_version: int | None = None  # that it wrote as the final model
 
 
 # Queue to learner
@@ -171,17 +199,28 @@ class Report(Base):
 
 
 class Evict(Base):
+    """The queue also answers a replica that has lost its connection with this."""
+
     name: str
     attempt: int
+
+
+class Resize(Base):
+    """Replicas beyond this many get no new work, and are evicted once they have none."""
+
+    replicas: int
 
 
 class Halt(Base):
     """Checkpoint and end. The queue passes it on to the learner."""
 
+    model_version: int | None = None  # to write as the final model: it reached the target
+
 
 Message = (
     ReplicaHello
     | Serving
+    | Begin
     | Chunk
     | Scored
     | Sample
@@ -202,5 +241,6 @@ Message = (
     | Failed
     | Report
     | Evict
+    | Resize
     | Halt
 )

@@ -15,6 +15,7 @@ MAX_MESSAGE_BYTES = 16 * 2**20  # to a listener; above this a message is refused
 MAX_FRAME_BYTES = 4 * MAX_MESSAGE_BYTES  # above this ZeroMQ hangs up without reading it
 MAX_BATCH = 1000  # messages in one receive, so that a flood cannot starve the caller's loop
 LINGER_MS = 2000
+LOOPBACK = "127.0.0.1"
 
 
 def _open(kind: int) -> zmq.Socket:
@@ -30,13 +31,13 @@ def _close(socket: zmq.Socket, flush: bool) -> None:
 
 
 class Listener:
-    """Binds to a free loopback port, and talks to any peer that holds the key."""
+    """Binds to a free port, and talks to any peer that holds the key."""
 
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: bytes, ip: str = LOOPBACK) -> None:
         self._key = key
         self._socket = _open(zmq.ROUTER)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
-        self._socket.bind("tcp://127.0.0.1:*")
+        self._socket.bind(f"tcp://{ip}:*")
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self.refused: Counter[str] = Counter()
 

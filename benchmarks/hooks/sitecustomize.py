@@ -34,7 +34,7 @@ def strike(order: dict, trigger: Path, owner: object) -> None:
     elif order["action"] == "poison_gradient":
         next(owner.policy.parameters()).main_grad.fill_(float("nan"))
     elif order["action"] == "confess_and_die":
-        sampled = [list(s.trajectory.tokens) for s in owner.sampling.values() if not s.task.greedy]
+        sampled = [list(s.trajectory.tokens) for s in owner.sampling.values() if s.task.lease >= 0]
         trigger.with_suffix(".confession").write_text(json.dumps(sampled))
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -2,21 +2,28 @@
 
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine
+from asyncrl.rollout.engines.sglang.server import Server, Span
 
 
 def start_engine(role: Role) -> Engine:
-    config, model = role.config, role.spec.model
-    # Replicas with one seed would sample the same responses, and so would a restarted run.
-    seed = hash((config.run.seed, role.spec.index, role.spec.attempt, role.spec.resume_step or 0))
-    seed %= 2**31
-    if config.rollout.engine == "sglang":
+    if role.config.rollout.engine == "sglang":
         from asyncrl.rollout.engines.sglang.engine import SglangEngine
-        from asyncrl.rollout.engines.sglang.server import Server
 
-        log = role.folder.logs / f"{role.spec.name}-sglang.log"
-        server = Server(config, model, role.folder.model_files, role.staging, log, seed)
-        return SglangEngine(server, model)
+        return SglangEngine(start_sglang_server(role), role.spec.model)
 
     from asyncrl.rollout.engines.embedded import EmbeddedEngine
 
-    return EmbeddedEngine(config, model, role.folder.model_files, seed)
+    return EmbeddedEngine(role.config, role.spec.model, role.folder.model_files, _seed(role))
+
+
+def start_sglang_server(role: Role) -> Server:
+    spec, folder = role.spec, role.folder
+    log = folder.logs / f"{spec.name}-sglang.log"
+    span = Span(spec.node, spec.nodes, spec.ip, spec.rendezvous) if spec.nodes > 1 else None
+    return Server(role.config, spec.model, folder.model_files, role.staging, log, _seed(role), span)
+
+
+def _seed(role: Role) -> int:
+    """Replicas with one seed would sample the same responses, and so would a restarted run."""
+    spec = role.spec
+    return hash((role.config.run.seed, spec.index, spec.attempt, spec.resume_step or 0)) % 2**31

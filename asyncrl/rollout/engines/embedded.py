@@ -57,6 +57,11 @@ class EmbeddedEngine:
         self._waiting.append(request)
 
     @torch.inference_mode()
+    def cancel(self, request_id: int) -> None:
+        self._waiting = [request for request in self._waiting if request.id != request_id]
+        self._retire({request_id})
+
+    @torch.inference_mode()
     def poll(self) -> list[Output]:
         if self._waiting:
             requests, hidden = self._prefill()
@@ -102,6 +107,9 @@ class EmbeddedEngine:
     def _sample(self, requests: list[Request], hidden: Tensor) -> list[Output]:
         temperatures = torch.tensor([[r.temperature] for r in requests], device=self._device)
         logits = self._model.lm_head(hidden).float()
+        for row, request in enumerate(requests):
+            if request.top_p < 1 and request.temperature > 0:
+                keep_nucleus(logits[row], request.temperature, request.top_p)
         tokens, logprobs = draw(logits, temperatures, self._generator)
         outputs = []
         for request, token, logprob in zip(
@@ -124,6 +132,12 @@ class EmbeddedEngine:
                 if row < len(self._running):
                     self._running[row] = last
                     self._cache.move(len(self._running), row)
+
+
+def keep_nucleus(logits: Tensor, temperature: float, top_p: float) -> None:
+    """Rule out all but the likeliest tokens that together reach `top_p`."""
+    probabilities, order = (logits / temperature).softmax(dim=0).sort(descending=True)
+    logits[order[probabilities.cumsum(dim=0) - probabilities >= top_p]] = -torch.inf
 
 
 def draw(logits: Tensor, temperatures: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ class Request:
     context: list[int]  # the prompt, and the response so far
     max_tokens: int  # still to be sampled
     temperature: float  # 0 is greedy
+    top_p: float = 1.0  # only for evaluation, where log-probabilities do not matter
 
     def extend(self, tokens: list[int]) -> None:
         self.context.extend(tokens)
@@ -35,6 +36,9 @@ class Engine(Protocol):
         """Serve these safetensors from now on. Running requests go on, with a fresh cache."""
 
     def submit(self, request: Request) -> None: ...
+
+    def cancel(self, request_id: int) -> None:
+        """Stop sampling it. A few more of its outputs may still come."""
 
     def poll(self) -> list[Output]:
         """Make a little progress, and return the new tokens."""

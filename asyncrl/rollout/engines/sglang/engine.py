@@ -36,6 +36,8 @@ class SglangEngine:
         self._streams: set[asyncio.Task[None]] = set()
         self._outputs: list[Output] = []
         self._aborting = False
+        self._rids: dict[int, str] = {}  # SGLang's name for each request that it has
+        self._cancelled: set[int] = set()
         self._session = self._loop.run_until_complete(_open_session(server.url))
         try:
             self._run(self._wait_until_ready(), owes_answer=False)
@@ -51,6 +53,13 @@ class SglangEngine:
         if min(request.context) < 0 or max(request.context) >= self._model.architecture.vocab_size:
             raise RunError("A request has a token that is outside the model's vocabulary.")
         self._waiting.append(request)
+
+    def cancel(self, request_id: int) -> None:
+        self._waiting = [request for request in self._waiting if request.id != request_id]
+        if request_id in self._rids:
+            self._cancelled.add(request_id)
+            abort = self._control("/abort_request", {"rid": self._rids[request_id]})
+            self._streams.add(self._loop.create_task(abort))
 
     def poll(self) -> list[Output]:
         waiting, self._waiting = self._waiting, []
@@ -117,12 +126,15 @@ class SglangEngine:
     async def _stream(self, request: Request) -> None:
         headers = {"Authorization": f"Bearer {self._server.api_key}"}
         body = self._generate_body(request)
+        self._rids[request.id] = body["rid"]
         async with self._session.post("/generate", json=body, headers=headers) as response:
             if not response.ok:
                 raise RunError(f"SGLang refused a request: {await response.text()}")
             ended = False
             async for event in _events(response):
                 ended = ended or self._take_event(request, event)
+        del self._rids[request.id]
+        self._cancelled.discard(request.id)
         if not ended:
             raise self._server.error("ended a stream before its request had finished")
 
@@ -138,7 +150,7 @@ class SglangEngine:
                 "temperature": request.temperature,
                 "stop_token_ids": self._model.stop_tokens,
                 # Spelled out, so that no default in the model's files can bias the sampler.
-                "top_p": 1.0,
+                "top_p": request.top_p,
                 "top_k": -1,
                 "min_p": 0.0,
                 "repetition_penalty": 1.0,
@@ -151,6 +163,8 @@ class SglangEngine:
             raise self._server.error(f"failed a request: {event['error']}")
         meta = event["meta_info"]
         finish = (meta.get("finish_reason") or {}).get("type")
+        if request.id in self._cancelled:
+            return finish is not None
         if finish == "abort":
             if not self._aborting:
                 raise self._server.error(f"aborted a request: {meta['finish_reason']}")

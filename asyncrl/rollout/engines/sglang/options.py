@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.config.load import suggest
+from asyncrl.config.schema import longest_response
 from asyncrl.errors import ConfigError
 from asyncrl.role import ModelFacts
 
@@ -24,7 +25,7 @@ REFUSED = {
         "api_key admin_api_key random_seed weight_version load_format skip_tokenizer_init "
         "incremental_streaming_output json_model_override_args context_length"
     ),
-    "a replica is one server on one host; use rollout.replicas": (
+    "asyncrl lays out the servers; use rollout.replicas and rollout.tensor_parallel": (
         "dp_size pp_size nnodes node_rank use_ray grpc_mode disaggregation encoder_only"
     ),
     "the sampler would differ from the policy that the learner scores": (
@@ -61,7 +62,7 @@ def server_options(
         "log_level_http": "warning",
     }
     if config.run.device == "cpu":
-        longest = model.longest_prompt + rollout.max_new_tokens + SPARE_CONTEXT
+        longest = model.longest_prompt + longest_response(config) + SPARE_CONTEXT
         options |= {
             "attention_backend": "torch_native",
             "sampling_backend": "pytorch",

@@ -5,6 +5,7 @@ import secrets
 import socket
 import subprocess
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,16 @@ IDLE_CPU_SHARE = 0.05
 LOG_LINES_IN_ERROR = 12
 
 
+@dataclass(frozen=True)
+class Span:
+    """This node's part in a server that spans several."""
+
+    node: int
+    nodes: int
+    ip: str
+    rendezvous: str  # a file that all of them see
+
+
 class Server:
     def __init__(
         self,
@@ -26,6 +37,7 @@ class Server:
         scratch: Path,
         log: Path,
         seed: int,
+        span: Span | None = None,
     ) -> None:
         self.api_key = secrets.token_hex(16)
         self.admin_key = secrets.token_hex(16)
@@ -41,6 +53,10 @@ class Server:
             # Its ranks meet through a file, because a TCP store listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
         }
+        if span is not None:
+            settings |= {"nnodes": span.nodes, "node_rank": span.node}
+            environment["SGLANG_HOST_IP"] = span.ip
+            environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{span.rendezvous}"
         command = [options.interpreter(config), str(options.SCRIPT)]
         with log.open("ab") as output:
             self._process = subprocess.Popen(

@@ -12,7 +12,10 @@ def keep_files_in_scratch() -> None:
     """A killed server cannot clean up, so it must write nowhere but in $TMPDIR, which we remove."""
     import tqdm
     from sglang.srt.managers import load_snapshot
+    from sglang.srt.utils import stale_shm_cleanup
 
+    # Segments cannot be in a folder. Those that are named after $TMPDIR go with it.
+    stale_shm_cleanup._SGL_SHM_PREFIX = os.path.basename(tempfile.gettempdir()) + ".segment"
     tqdm.tqdm.set_lock(threading.RLock())  # its own lock is a semaphore in /dev/shm
     usual_path = load_snapshot.shm_path_for
     load_snapshot.shm_path_for = lambda *names: os.path.join(

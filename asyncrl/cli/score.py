@@ -1,0 +1,47 @@
+import contextlib
+import json
+import math
+import statistics
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from asyncrl.cli.arguments import Settings, config_from
+from asyncrl.errors import RunError
+
+
+def score(
+    file: Annotated[
+        Path, typer.Argument(help="Rows with a `response`, and an `answer` or what else it needs.")
+    ],
+    settings: Settings = None,
+) -> None:
+    """Run the reward on rows of responses, and print a JSON line with `reward` for each."""
+    config = config_from(settings)
+
+    from asyncrl.preflight.resolve import resolve_names
+    from asyncrl.scoring import score_file
+
+    with contextlib.redirect_stdout(sys.stderr):  # a reward's file may print as it is imported
+        results = score_file(str(file), resolve_names(config, data=False))
+    rewards, errors = [], []
+    for number, outcome in enumerate(results):
+        line: dict[str, Any] = {"row": number, "reward": None, "scores": {}, "error": outcome.error}
+        if outcome.error is None and not math.isfinite(outcome.value.reward):
+            line["error"] = f"The reward was {outcome.value.reward}."
+        if line["error"] is None:
+            parts = {name: x for name, x in outcome.value.parts.items() if math.isfinite(x)}
+            line |= {"reward": outcome.value.reward, "scores": parts}
+            rewards.append(outcome.value.reward)
+        else:
+            errors.append(line["error"])
+        print(json.dumps(line), flush=True)
+    if rewards:
+        print(
+            f"The mean of {len(rewards)} rewards is {statistics.fmean(rewards):.4f}.",
+            file=sys.stderr,
+        )
+    if errors:
+        raise RunError(f"{len(errors)} rows could not be scored. The first:\n{errors[0]}")

@@ -1,0 +1,44 @@
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+from asyncrl.cli.arguments import Settings, config_from
+from asyncrl.errors import ConfigError
+from asyncrl.launch.slurm import job
+from asyncrl.launch.slurm.script import job_name, sbatch_script
+
+
+def slurm(
+    settings: Settings = None,
+    submit: Annotated[
+        bool, typer.Option("--submit", help="Fetch model and data, check all, and submit.")
+    ] = False,
+) -> None:
+    """Print or submit an sbatch script that trains across nodes, and requeues itself."""
+    config = config_from(settings)
+
+    from asyncrl.preflight.portable import for_printing, for_submitting
+
+    if not submit:
+        config, warnings = for_printing(config)
+        print(sbatch_script(config), end="")
+        for warning in warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+        return
+
+    from asyncrl.preflight.describe import describe
+
+    sbatch_script(for_printing(config)[0])  # its mistakes need no download to be found
+    with contextlib.redirect_stdout(sys.stderr):
+        config, plan = for_submitting(config)
+    folder = plan.folder
+    with folder.lock():
+        if earlier := job.active_job(folder):
+            raise ConfigError(f"run.dir: job {earlier.id} has {folder.root} already.")
+        print("\n".join(describe(plan)))
+        folder.mark(plan.identity)
+        number = job.submit(folder, sbatch_script(config))
+        job.write_job(folder, job.Job(number, job_name(folder.root)))
+    print(f"Submitted job {number}. Its log will be {folder.root}/slurm-{number}.log")

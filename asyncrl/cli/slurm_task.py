@@ -1,0 +1,68 @@
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asyncrl.cli.arguments import Settings, config_from
+from asyncrl.config import Config
+from asyncrl.errors import ConfigError, RunError
+from asyncrl.launch.signals import STOP_SIGNALS
+from asyncrl.launch.slurm.job import Job, read_job, write_job
+from asyncrl.launch.slurm.script import REQUEUE
+from asyncrl.store import checkpoints
+from asyncrl.store.folder import RunFolder
+
+
+def slurm_task(
+    task: Annotated[str, typer.Argument(help="`ray` on every node, or `train` on one.")],
+    meeting: Annotated[Path, typer.Argument(help="A private folder that all nodes see.")],
+    settings: Settings = None,
+) -> None:
+    """What the script of `asyncrl slurm` runs on the nodes."""
+    if task not in ("ray", "train") or "SLURM_JOB_ID" not in os.environ:
+        raise ConfigError("slurm-task takes ray or train, and runs inside a Slurm job.")
+    for number in STOP_SIGNALS:  # until the run takes them over, there is nothing to save
+        signal.signal(number, lambda *_: sys.exit(REQUEUE))
+    config = config_from(settings, without_file={})
+    config.run.launcher = "ray"
+    if config.run.dir is None:
+        raise ConfigError("run.dir must be set, so that a requeued job finds its checkpoint.")
+
+    from asyncrl.launch.slurm.nodes import keep_ray_up, wait_for_ray
+
+    if task == "ray":
+        keep_ray_up(config, meeting)
+        return
+    folder = RunFolder(Path(config.run.dir).absolute())
+    job = _take_up_job(config, folder)
+    first_step = checkpoints.latest_step(folder) or 0
+
+    from asyncrl.run import run
+
+    wait_for_ray(config, meeting)
+    run(config)
+    status = json.loads(folder.status.read_text())
+    if status["state"] == "stopped" and not status["asked_to_stop"]:
+        job.planned_requeues += status["step"] > first_step
+        job.replicas = status["replicas"]
+        write_job(folder, job)
+        sys.exit(REQUEUE)
+
+
+def _take_up_job(config: Config, folder: RunFolder) -> Job:
+    """Raises if the job has been requeued too often."""
+    job, requeues = read_job(folder), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if job is None or job.id != os.environ["SLURM_JOB_ID"]:
+        job = Job(os.environ["SLURM_JOB_ID"], os.environ["SLURM_JOB_NAME"])
+        write_job(folder, job)
+    if requeues - job.planned_requeues > config.slurm.max_requeues:
+        raise RunError(
+            f"The job was requeued {requeues - job.planned_requeues} times after a dead node or "
+            f"with no step made, and slurm.max_requeues={config.slurm.max_requeues}."
+        )
+    config.rollout.replicas = job.replicas or config.rollout.replicas
+    return job

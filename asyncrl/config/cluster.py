@@ -1,0 +1,53 @@
+"""The settings for running across nodes."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from asyncrl.config.section import Section, setting
+
+Environment = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str | int | float]
+
+
+class ClusterSettings(Section):
+    address: str | None = setting(
+        None, "host:port", "A Ray cluster to join, or `auto`. Unset: Ray starts on this machine."
+    )
+    gpus_per_node: int | None = setting(
+        None, "GPUs", "In a CPU run, ranks. Unset: what Ray's nodes have, and 8 for Slurm.", ge=1
+    )
+    interface: str | None = setting(
+        None, "name", "The network between nodes, such as `ib0`. Unset: that of the host name."
+    )
+    queue_env: Environment = setting({}, "mapping", "Environment variables for the queue.")
+    rollout_env: Environment = setting({}, "mapping", "The same, for rollouters and engines.")
+    learner_env: Environment = setting({}, "mapping", "The same, for the learner's ranks.")
+
+
+class SlurmSettings(Section):
+    partition: str | None = setting(None, "name", "Unset: the cluster's default.")
+    account: str | None = setting(None, "name", "Unset: your default.")
+    time: str = setting(
+        "4:00:00", "Slurm time", "The limit of one allocation.", pattern=r"^(\d+-)?\d+(:\d+){0,2}$"
+    )
+    lead_s: int = setting(
+        300, "seconds", "How long before that limit the run saves and requeues.", ge=1, le=65535
+    )
+    max_requeues: int = setting(
+        3, "requeues", "After a dead node, or with no step made, before the job fails.", ge=0
+    )
+    spare_nodes: int = setting(0, "nodes", "Beyond the layout's, for replicas to come.", ge=0)
+    cpus_per_gpu: int = setting(4, "cores", "Asked for with each GPU, or CPU rank.", ge=1)
+    sbatch: list[str] = setting([], "options", "More `#SBATCH` lines, such as `--exclusive`.")
+    setup: list[str] = setting([], "shell lines", "Run as they are, before anything starts.")
+    container: Literal["none", "pyxis", "apptainer"] = setting("none", "choice", "What to run in.")
+    image: str | None = setting(None, "name or path", "The container's image.")
+    mounts: list[str] = setting(
+        [], "paths", "`source[:target]`, beyond those of the run, model, data and reward."
+    )
+
+    @model_validator(mode="after")
+    def _has_an_image_for_its_container(self) -> Self:
+        if (self.container == "none") != (self.image is None):
+            raise ValueError("set both container and image, or neither")
+        return self

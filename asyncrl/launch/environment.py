@@ -1,0 +1,39 @@
+"""The environment variables of a role's process."""
+
+import os
+from dataclasses import dataclass
+
+from asyncrl.config import Config
+
+
+@dataclass(frozen=True)
+class Place:
+    """A role's share of its machine."""
+
+    gpus: list[str]  # for a learner rank, also its neighbours': NCCL needs to see its peers
+    local_rank: int  # which of them is a learner rank's own
+    interface: str
+    sharers: int  # ranks that compute on this machine
+
+
+def environment_of(config: Config, kind: str, place: Place) -> dict[str, str]:
+    threads = max(1, len(os.sched_getaffinity(0)) // place.sharers)
+    environment = {
+        "OMP_NUM_THREADS": str(threads),
+        "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages: far fewer page faults
+    }
+    environment |= os.environ
+    is_a_guess = place.interface not in ("lo", config.cluster.interface)
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        # What the site has set beats our guess, unless it cannot work across nodes.
+        if not is_a_guess or environment.get(name, "lo") == "lo":
+            environment[name] = place.interface
+    environment |= {
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTHONUNBUFFERED": "1",
+    }
+    chosen = getattr(config.cluster, f"{kind}_env", {})
+    environment |= {name: str(value) for name, value in chosen.items()}
+    devices = {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus), "LOCAL_RANK": str(place.local_rank)}
+    return environment | devices

@@ -1,0 +1,64 @@
+"""Connecting the driver to Ray: to the cluster that the settings name, or to a node of our own."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from asyncrl.config import Config
+from asyncrl.config.placement import USUAL_GPUS_PER_NODE
+from asyncrl.errors import ConfigError
+from asyncrl.launch.local import visible_gpus
+from asyncrl.launch.ray.node import NodeSpec, RayNode
+from asyncrl.launch.ray.quiet import import_ray, write_token
+from asyncrl.store.folder import RunFolder
+from asyncrl.wire.sockets import LOOPBACK
+
+# Set by a Slurm job to the Ray that it has brought up: the address, and the token's file.
+JOB_ADDRESS, JOB_TOKEN = "ASYNCRL_RAY_ADDRESS", "ASYNCRL_RAY_TOKEN"
+
+
+@contextmanager
+def connected(config: Config, folder: RunFolder) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(_restore_environment, dict(os.environ))
+        address, token = config.cluster.address, None
+        if JOB_ADDRESS in os.environ:
+            address, token = os.environ[JOB_ADDRESS], Path(os.environ[JOB_TOKEN])
+        elif address is None:
+            token = folder.live / "ray-token"
+            write_token(token)
+            spec = node_spec(config, LOOPBACK, token)
+            node = stack.enter_context(closing(RayNode(spec, folder.logs / "ray.log")))
+            address = node.wait_for_address()
+
+        ray = import_ray(token)
+        if ray.is_initialized():
+            raise ConfigError("This program is connected to Ray already. Call ray.shutdown().")
+        stack.callback(ray.shutdown)
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:
+            raise ConfigError(f"cluster.address: cannot join Ray at {address}: {error}") from None
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would exit without a checkpoint
+        yield
+
+
+def node_spec(config: Config, ip: str, token: Path, head: str | None = None) -> NodeSpec:
+    """Ray's CPUs only count the ranks of a CPU run. They do not limit what a process uses."""
+    ranks = config.learner.ranks + config.rollout.replicas * config.rollout.tensor_parallel
+    slots = config.cluster.gpus_per_node or max(USUAL_GPUS_PER_NODE, ranks)
+    gpus = 0 if config.run.device == "cpu" else len(visible_gpus())
+    return NodeSpec(ip, slots, gpus, str(token), head)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        del os.environ[name]
+    os.environ.update({name: before[name] for name in before if name.startswith("RAY_")})

@@ -1,0 +1,179 @@
+"""Places the learner and each replica in a placement group. The queue runs beside the driver.
+
+Import this only once `connect.connected` has been entered.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from asyncrl.config import Config
+from asyncrl.config.placement import Share, learner_shares, pack_nodes, replica_shares, teams_of
+from asyncrl.errors import ConfigError, RunError
+from asyncrl.launch import network
+from asyncrl.launch.environment import Place, environment_of
+from asyncrl.launch.host import Host, ProcessState
+from asyncrl.launch.janitor import Janitor
+from asyncrl.launch.ray.connect import JOB_ADDRESS
+from asyncrl.launch.ray.remote import RemoteSite
+from asyncrl.launch.ray.site import Site
+from asyncrl.role import RoleSpec
+
+RESERVE_S = 10
+ANSWER_S = 10
+INHERITED = ("ASYNCRL_SGLANG_PYTHON",)  # from the driver, by nodes that lack them
+
+
+@dataclass(frozen=True)
+class Team:
+    group: Any
+    sites: list[RemoteSite]
+
+
+class RayLauncher:
+    news_delay_s = 1.0
+
+    def __init__(self, config: Config, janitor: Janitor) -> None:
+        interface = config.cluster.interface
+        self.ip = network.address_of(interface) if interface else ray.util.get_node_ip_address()
+        self.teams: dict[str, Team] = {}
+        self._config = config
+        self._host = Host(janitor)
+        self._resource = "GPU" if config.run.device == "cuda" else "CPU"
+        self._per_node = config.cluster.gpus_per_node or max(1, *self._supply())
+        self.nodes_per_replica = len(replica_shares(config, 0, self._per_node))
+
+    def reserve(self, replicas: int) -> None:
+        wanted = {shares[0].team: shares for shares in self._teams_for(replicas)}
+        new = [name for name in wanted if name not in self.teams]
+        if new and pack_nodes(list(wanted.values()), self._supply()) is None:
+            raise ConfigError(self._explain_shortage(replicas))
+        try:
+            for name in new:  # one by one, so that no replica takes a node that the learner needs
+                self._place(wanted[name], replicas)
+            self._check_addresses(new)
+        except ConfigError:
+            self._release([name for name in new if name in self.teams])
+            raise
+        self._release([name for name in self.teams if name not in wanted])
+
+    def site_of(self, kind: str, index: int, node: int = 0) -> RemoteSite:
+        if kind == "rollout":
+            return self.teams[f"rollout-{index}"].sites[node]
+        return [site for site in self.teams["learner"].sites if site.share.first_rank <= index][-1]
+
+    def start(self, spec: RoleSpec) -> None:
+        if spec.kind in ("learner", "rollout"):
+            self.site_of(spec.kind, spec.index, spec.node).start(spec)
+        else:
+            place = Place([], 0, network.interface_of(self.ip), self._per_node)
+            self._host.start(spec, environment_of(self._config, spec.kind, place))
+
+    def states(self) -> dict[str, ProcessState]:
+        states = {name: self._host.state(name) for name in self._host.specs}
+        for site in self._sites():
+            site.poll()
+            states |= site.states
+        return states
+
+    def kill(self, names: list[str]) -> None:
+        self._host.kill([name for name in names if name in self._host.specs])
+        for site in self._sites():
+            site.kill(names)
+        if any(name.startswith("learner") for name in names):
+            self._settle()  # an old rank must not write into the checkpoint of a new one
+
+    def stacks(self) -> dict[str, str]:
+        calls = [site.actor.stacks.remote() for site in self._sites()]
+        stacks = self._host.stacks()
+        for call in ray.wait(calls, num_returns=len(calls), timeout=ANSWER_S)[0]:
+            stacks |= ray.get(call)
+        return stacks
+
+    def close(self) -> None:
+        self._host.kill(list(self._host.specs))
+        self._release(list(self.teams))  # each actor's janitor ends what is left there
+
+    def _sites(self) -> list[RemoteSite]:
+        return [site for team in self.teams.values() for site in team.sites]
+
+    def _settle(self) -> None:
+        deadline = time.monotonic() + ANSWER_S
+        while time.monotonic() < deadline:
+            unsettled = [site for site in self._sites() if not site.is_settled]
+            if not unsettled:
+                return
+            with contextlib.suppress(RunError):  # `states` raises it, if the run goes on
+                for site in unsettled:
+                    site.poll()
+            time.sleep(0.02)
+
+    def _teams_for(self, replicas: int) -> list[list[Share]]:
+        return teams_of(self._config, replicas, self._per_node)
+
+    def _supply(self) -> list[int]:
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        return sorted(int(node["Resources"].get(self._resource, 0)) for node in nodes)
+
+    def _place(self, shares: list[Share], replicas: int) -> None:
+        bundles = [{self._resource: float(share.devices)} for share in shares]
+        labels: list[dict[str, str]] = [{} for _ in shares]
+        if shares[0].team == "learner" and JOB_ADDRESS in os.environ:
+            # Beside the queue, since losing either one's node costs the same. In a cluster that
+            # is not ours, the driver's node may have no room.
+            labels[0]["ray.io/node-id"] = ray.get_runtime_context().get_node_id()
+        group = ray.util.placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=labels)
+        team = self.teams[shares[0].team] = Team(group, [])
+        if not group.wait(RESERVE_S):
+            raise ConfigError(self._explain_shortage(replicas))
+        ranks = sum(share.devices for shares in self._teams_for(replicas) for share in shares)
+        defaults = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        for bundle, share in enumerate(shares):
+            actor_class: Any = ray.remote(Site).options(
+                num_cpus=share.devices if self._resource == "CPU" else 0,
+                num_gpus=share.devices if self._resource == "GPU" else 0,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+                max_restarts=-1,  # how often a role may restart is the supervisor's to decide
+                max_task_retries=-1,
+            )
+            actor = actor_class.remote(self._config, share, min(ranks, self._per_node), defaults)
+            team.sites.append(RemoteSite(actor, share))
+
+    def _check_addresses(self, names: list[str]) -> None:
+        calls = [site.actor.locate.remote() for name in names for site in self.teams[name].sites]
+        try:
+            locations = ray.get(calls, timeout=self._config.faults.start_s)
+        except ray.exceptions.RayError as error:
+            reason = getattr(error, "cause", error)
+            raise ConfigError(f"A node of the Ray cluster cannot run asyncrl: {reason}") from None
+        addresses = {socket.gethostname(): self.ip} | {at.host: at.ip for at in locations}
+        if len(addresses) > 1:
+            for host, ip in addresses.items():
+                network.refuse_loopback(host, ip)
+
+    def _release(self, names: list[str]) -> None:
+        for name in names:
+            ray.util.remove_placement_group(self.teams.pop(name).group)  # which ends its actors
+
+    def _explain_shortage(self, replicas: int) -> str:
+        learner = _sizes(learner_shares(self._config, self._per_node))
+        replica = _sizes(replica_shares(self._config, 0, self._per_node))
+        needed = self._config.learner.ranks + replicas * self._config.rollout.tensor_parallel
+        supply = self._supply()
+        free = int(ray.available_resources().get(self._resource, 0))
+        return (
+            f"The plan does not fit. It needs {needed} {self._resource}s: {learner} for the "
+            f"learner, and {replica} for each of {replicas} replicas, with each part whole on a "
+            f"node. The cluster has {sum(supply)} ({' + '.join(map(str, supply))} by node), "
+            f"of which {free} are free."
+        )
+
+
+def _sizes(shares: list[Share]) -> str:
+    return " + ".join(str(share.devices) for share in shares) or "none"

@@ -1,0 +1,22 @@
+"""The message that ends a stalled run: who waits for whom, and where each role is."""
+
+import contextlib
+from pathlib import Path
+
+from asyncrl.launch.fleet import Fleet
+
+STACK_LINES_SHOWN = 8
+
+
+def explain_stall(fleet: Fleet, stall_s: float, groups: dict[str, int], stacks_file: Path) -> str:
+    lines = [f"The run stalled: no progress for faults.stall_s={stall_s:g}."]
+    lines += [f"  {name} is {member.doing}" for name, member in fleet.members.items()]
+    lines.append(f"Groups: {', '.join(f'{count} {state}' for state, count in groups.items())}.")
+    stacks = fleet.launcher.stacks()
+    for name, stack in stacks.items():
+        main_thread = stack.strip().split("\n\n")[-1].splitlines()[1:]
+        lines += [f"The stack of {name}, innermost first:", *main_thread[:STACK_LINES_SHOWN]]
+    with contextlib.suppress(OSError):
+        stacks_file.write_text("\n".join(f"=== {name}\n{stack}" for name, stack in stacks.items()))
+        lines.append(f"Every thread's stack is in {stacks_file}")
+    return "\n".join(lines)

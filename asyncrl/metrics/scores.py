@@ -1,0 +1,40 @@
+"""Figures about rewards: the means of their parts, and an evaluation's."""
+
+import math
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from asyncrl.trajectory import Trajectory
+
+
+def score_means(responses: list[Trajectory]) -> dict[str, float]:
+    """Each sub-score's mean, over the responses that have a finite one."""
+    values = defaultdict(list)
+    for response in responses:
+        for name, value in response.scores.items():
+            if math.isfinite(value):
+                values[f"scores/{name}"].append(value)
+    return {name: statistics.fmean(values[name]) for name in sorted(values)}
+
+
+def eval_metrics(responses: list[Trajectory], samples: int, pass_score: float) -> dict[str, Any]:
+    """`responses` has each prompt's samples side by side. An error is left out, and is no 0."""
+    by_prompt = []
+    for first in range(0, len(responses), samples):
+        rewards = [response.reward for response in responses[first : first + samples]]
+        if usable := [reward for reward in rewards if reward is not None and math.isfinite(reward)]:
+            by_prompt.append(usable)
+    mean = passed = None
+    if by_prompt:
+        mean = statistics.fmean(map(statistics.fmean, by_prompt))
+        passed = statistics.fmean(max(rewards) >= pass_score for rewards in by_prompt)
+    return {
+        "reward/mean": mean,
+        f"mean@{samples}": mean,
+        f"pass@{samples}": passed,
+        "prompts": len(responses) // samples,
+        "samples": samples,
+        "reward/errors": len(responses) - sum(map(len, by_prompt)),
+        "tokens/response": statistics.fmean(int(r.loss_mask.sum()) for r in responses),
+    } | score_means(responses)

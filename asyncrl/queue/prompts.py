@@ -1,0 +1,37 @@
+"""The queue's view of the data that the driver prepared."""
+
+import functools
+
+from asyncrl.data.mixture import Mixture
+from asyncrl.data.render import Renderer, load_renderer
+from asyncrl.data.table import BadPrompt, PromptTable
+from asyncrl.role import Role
+from asyncrl.trajectory import Prompt
+
+Drawn = tuple[int, Prompt | BadPrompt]  # with its epoch
+
+
+class Prompts:
+    def __init__(self, role: Role) -> None:
+        config, folder, model = role.config, role.folder, role.spec.model
+
+        @functools.cache
+        def get_renderer() -> Renderer:
+            return load_renderer(folder.model_files, config.data, model.tools)
+
+        def open_tables(kind: str, count: int) -> list[PromptTable]:
+            stems = [folder.prompts / f"{kind}-{number}" for number in range(count)]
+            return [PromptTable(stem, get_renderer, model.prompt_limit) for stem in stems]
+
+        self.eval = open_tables("eval", len(config.data.eval_sets(config.eval)))
+        if role.spec.trains:
+            weights = [source.weight for source in config.data.train_sources()]
+            self._train = open_tables("train", len(weights))
+            self._mixture = Mixture(list(map(len, self._train)), weights, config.run.seed)
+
+    def draw(self, count: int) -> Drawn:
+        source, epoch, place = self._mixture.draw(count)
+        try:
+            return epoch, self._train[source][place]
+        except BadPrompt as bad:
+            return epoch, bad

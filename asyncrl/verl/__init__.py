@@ -1,0 +1,1 @@
+"""`asyncrl import verl`: from a verl launch script to a config."""

@@ -1,0 +1,115 @@
+"""Each example, by the command in its own heading. All but the first train the tiny model."""
+
+import re
+import runpy
+import shlex
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from asyncrl import load_config
+from asyncrl.rollout.engines.sglang import options
+from benchmarks.audit import read_jsonl, read_samples
+from benchmarks.tiny import make_model
+from tests.cluster import wait_until
+from tests.conftest import command
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run_example(task, task_folder, tmp_path, monkeypatch):
+    def run_example(name, *overrides):
+        monkeypatch.chdir(ROOT)
+        text = (ROOT / "examples" / name).read_text().replace("\\\n", "")
+        words = shlex.split(re.search(r"asyncrl (train .*)", text)[1])
+        small = [f"model.path={task_folder / 'model'}", "run.steps=1", "batch.prompts=2"]
+        result = command(
+            *words, *small, "eval.every_steps=0", f"run.dir={tmp_path}/run", *overrides
+        )
+        assert result.returncode == 0, result.stderr
+        return read_jsonl(tmp_path / "run" / "metrics.jsonl")[0]
+
+    return run_example
+
+
+def test_the_python_api_trains_the_real_model(tmp_path):
+    script = [sys.executable, ROOT / "examples" / "python_api.py", "run.steps=1", "batch.prompts=1"]
+    assert b"Rewards: [-" in subprocess.check_output(script, cwd=tmp_path)
+    (metrics,) = tmp_path.glob("runs/*/metrics.jsonl")
+    (row,) = read_jsonl(metrics)
+    assert row["grad_norm"] > 0
+    assert row["mismatch/abs_logprob_gap"] < 1e-3
+
+
+def test_own_reward(run_example):
+    row = run_example("own_reward.py")
+    assert row["reward/mean"] == pytest.approx(row["scores/right"] - 0.02 * row["scores/words"])
+
+
+def test_calculator(run_example, tmp_path):
+    arguments = '{"left":%d,"operation":"*","right":2}'
+    call = '<tool_call>{"name":"calculate","arguments":' + arguments + "}</tool_call>"
+    known = [call % 21, call % 22, "42.0", "44.0"]
+    make_model(tmp_path / "caller", known=known)
+    assert run_example("calculator.py", f"model.path={tmp_path / 'caller'}")["turns/mean"] > 1
+    samples = read_samples(tmp_path / "run")
+    observed = {
+        t for s in samples for t, own in zip(s["tokens"], s["loss_mask"], strict=True) if not own
+    }
+    assert observed & {7, 8}
+    assert runpy.run_path(ROOT / "examples/calculator.py")["calculate"](1, "/", 4) == 0.25
+
+
+def test_guessing_game(run_example):
+    row = run_example("guessing_game.py")
+    assert row["turns/mean"] > 1
+    assert row["grad_norm"] > 0
+
+
+def test_judge_with_a_real_sglang_server(run_example, sglang_python, tmp_path):
+    """The judge is random, and knows little but yes and no."""
+    model = make_model(
+        tmp_path / "judge",
+        known=["yes", "no", "Yes.", "No."]
+        + [f"yes-{n}" for n in range(25)]
+        + [f"no-{n}" for n in range(30)],
+        eos_token_id=None,
+    )
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    settings = {"model_path": model, "port": port, "device": "cpu", "dtype": "float32"}
+    settings |= {"attention_backend": "torch_native", "sampling_backend": "pytorch"}
+    settings |= {"grammar_backend": "none", "max_total_tokens": 8192, "sleep_on_idle": True}
+    environment = options.server_environment(load_config(None, ["run.device=cpu"]))
+    environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tmp_path}/rendezvous"
+    words = [sglang_python, options.SCRIPT, *options.as_arguments(settings), "--skip-server-warmup"]
+    server = psutil.Popen(words, env=environment, stdin=subprocess.PIPE)
+
+    def is_ready():
+        assert server.poll() is None
+        with suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/ready", timeout=5)
+
+    try:
+        server.stdin.write(b"judge-key admin-key\n")
+        server.stdin.close()
+        wait_until(is_ready)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("JUDGE_KEY", "judge-key")
+            args = [f"url=http://127.0.0.1:{port}/v1", "api_key_env=JUDGE_KEY"]
+            args += ["request.temperature=5", "request.min_tokens=8"]
+            row = run_example("judge.yaml", *[f"reward.args.{each}" for each in args])
+    finally:
+        for process in [*server.children(recursive=True), server]:
+            process.kill()
+    assert 0 < row["reward/mean"] < 1
+    assert row["reward/errors"] == 0

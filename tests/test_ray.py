@@ -1,0 +1,93 @@
+"""The ray launcher on one machine: what it contacts, and where it puts each role."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+from asyncrl.launch.ray.node import NodeSpec, RayNode
+from asyncrl.launch.ray.quiet import write_token
+from tests.cluster import addresses_in, require_namespaces
+from tests.conftest import assert_sound, command
+
+pytestmark = pytest.mark.slow
+RECIPE = Path(__file__).parents[1] / "configs" / "qwen2.5-math-7b-64gpu.yaml"
+
+
+def test_a_run_on_its_own_ray_tries_no_address_but_loopback(task, tmp_path):
+    require_namespaces("strace")
+    no_network = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", "trace"]
+    train = [sys.executable, "-m", "asyncrl", "train", *task, "run.launcher=ray", "run.steps=3"]
+    # strace returns only when every process that it follows has ended.
+    subprocess.run([*no_network, *trace, *train, "run.dir=run"], cwd=tmp_path, check=True)
+    assert_sound(tmp_path / "run")
+    traced = (tmp_path / "trace").read_text()
+    assert {"127.0.0.1"} <= addresses_in(traced) <= {"127.0.0.1", "::1"}
+    assert "htons(53)" not in traced
+
+
+PLACE = """
+import json, sys
+from asyncrl import ConfigError, load_config
+from asyncrl.launch.janitor import Janitor
+from asyncrl.run import open_launcher
+
+config = load_config(sys.argv[1], sys.argv[2:])
+with open_launcher(config, None, Janitor()) as launcher:
+    import ray
+    launcher.reserve(config.rollout.replicas)
+    found = {}
+    for kind, count in (("learner", config.learner.ranks), ("rollout", config.rollout.replicas)):
+        for index in range(count):
+            actor = launcher.site_of(kind, index).actor
+            environment = ray.get(actor.environment.remote(kind, index))
+            node = ray.get(actor.locate.remote()).node_id
+            found[f"{kind}-{index}"] = {"node": node} | environment
+    try:
+        launcher.reserve(config.rollout.replicas + 1)
+    except ConfigError as error:
+        found["one more"] = str(error)
+print(json.dumps(found))
+"""
+
+
+def test_the_64_gpu_recipe_on_a_cluster_with_declared_gpus(tmp_path, task, monkeypatch):
+    token, head = tmp_path / "token", None
+    write_token(token)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with ExitStack() as nodes:
+        for _ in range(8):
+            node = RayNode(NodeSpec("127.0.0.1", 0, 8, str(token), head), tmp_path / "log")
+            head = nodes.enter_context(closing(node)).wait_for_address()
+        overrides = [f"cluster.address={head}", "cluster.learner_env.SIDE=1"]
+        environment = os.environ | {"RAY_AUTH_TOKEN_PATH": str(token)}
+        output = subprocess.check_output(
+            [sys.executable, "-c", PLACE, RECIPE, *overrides], env=environment
+        )
+        monkeypatch.setenv("RAY_AUTH_TOKEN", "another")
+        joining = [*task, "run.launcher=ray", f"run.dir={tmp_path / 'run'}", overrides[0]]
+        stranger = command("train", *joining)
+    assert (stranger.returncode, "cannot join Ray" in stranger.stderr) == (2, True)
+
+    found = json.loads(output.splitlines()[-1])
+    shortage = found.pop("one more")
+    assert "needs 68 GPUs" in shortage
+    assert "The cluster has 64" in shortage
+    taken = []
+    for name, role in found.items():
+        kind, _, index = name.partition("-")
+        gpus = role["CUDA_VISIBLE_DEVICES"].split(",")
+        assert role.get("SIDE") == ("1" if kind == "learner" else None)
+        if kind == "learner":
+            gpus = [gpus[int(role["LOCAL_RANK"])]]
+            assert gpus == [str(int(index) % 8)]
+            assert role["node"] == found[f"learner-{int(index) // 8 * 8}"]["node"]
+        else:
+            assert gpus in (list("0123"), list("4567"))
+        taken += [(role["node"], gpu) for gpu in gpus]
+    assert len(taken) == len(set(taken)) == 64

@@ -1,0 +1,147 @@
+"""Jobs on a real three-node Slurm, with Ray inside it."""
+
+import json
+
+import pytest
+
+from benchmarks.audit import read_jsonl
+from tests.cluster import ASYNCRL, Cluster, Job, wait_until
+from tests.conftest import assert_sound
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+INSIDE = {"127.0.0.1", "::1", "10.77.0.1", "10.77.0.11", "10.77.0.12", "10.77.0.13"}
+STEPS = 100
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("slurm"))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def hurry(tmp_path):
+    """Until this file exists, steps are slow, so that the run outlasts what a test does to it."""
+    return tmp_path / "hurry"
+
+
+@pytest.fixture
+def submit(cluster, task, task_folder, tmp_path, hurry):
+    (tmp_path / "paced.py").write_text(
+        (task_folder / "reward.py").read_text() + "import os, time\n"
+        "def paced(solution_str):\n"
+        f"    time.sleep(0 if os.path.exists({str(hurry)!r}) else 0.15)\n"
+        "    return compute_score(None, solution_str, None, None)\n"
+    )
+    common = [*task, f"reward.fn={tmp_path / 'paced.py'}:paced", "reward.max_workers=1"]
+    common += ["cluster.gpus_per_node=1", "learner.lr=1e-5", f"run.steps={STEPS}"]
+    jobs = []
+
+    def submit(*overrides):
+        jobs.append(Job(cluster, tmp_path / "it's a $run 100%", [*common, *overrides]))
+        return jobs[-1]
+
+    yield submit
+    cluster.run("scancel", jobs[-1].id)
+    wait_until(lambda: not cluster.leftovers(), lambda: cluster.leftovers(), timeout_s=60)
+    assert not list(jobs[-1].folder.glob(".ray-*"))
+    assert "10.77.0.1" in cluster.contacted()
+    assert cluster.contacted() <= INSIDE
+
+
+def run_to_its_end(job, hurry):
+    hurry.touch()
+    job.wait_until(lambda: job.field("JobState") == "COMPLETED")
+    assert job.field("ExitCode") == "0:0"
+    assert_sound(job.folder)
+
+
+def test_a_job_with_sglang_is_requeued_at_its_time_limit_and_finishes(
+    cluster, submit, hurry, sglang_python
+):
+    job = submit("rollout.engine=sglang", "learner.pipeline_parallel=2", "run.steps=20")
+    job.train_on()
+    status = json.loads(cluster.must(*ASYNCRL, "status", job.folder, "--json"))
+    hosts = {role["name"]: role["host"] for role in status["roles"]}
+    assert len({hosts["learner-0"], hosts["learner-1"], hosts["rollout-0"]}) == 3
+    assert status["state"] == "running"
+
+    cluster.must("scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_until(lambda: job.field("JobState") == "PENDING")
+    status = json.loads(cluster.must(*ASYNCRL, "status", job.folder, "--json"))
+    assert (status["state"], status["checkpoints"]) == ("queued", [status["step"]])
+    assert cluster.leftovers() == []
+    job.start_again_now()
+    run_to_its_end(job, hurry)
+    assert job.field("Restarts") == "1"
+    assert f"Stopped at step {status['step']}" in job.log
+    assert f"resumes after step {status['step']}" in job.log
+    gaps = [row["mismatch/abs_logprob_gap"] for row in read_jsonl(job.folder / "metrics.jsonl")]
+    assert max(gaps) < 0.01
+
+
+def test_replicas_come_and_go_and_one_is_cut_off(cluster, submit, hurry):
+    job = submit("slurm.spare_nodes=1", "faults.frozen_s=4", "cluster.interface=eth0")
+    job.train_on()
+    refused = cluster.run(*ASYNCRL, "set", job.folder, "rollout.replicas=3")
+    assert refused.returncode == 2
+    assert "needs 4 CPUs" in refused.stderr
+    assert "The cluster has 3" in refused.stderr
+    cluster.must(*ASYNCRL, "set", job.folder, "rollout.replicas=2")
+    job.wait_until(lambda: job.hosts().get("rollout-1"))
+    job.train_on()
+
+    cable = job.hosts()["rollout-0"].replace("node", "cable")
+    cluster.must("ip", "link", "set", cable, "down")
+    job.wait_until(lambda: job.status()["restarts"] == 1)
+    cut_at = job.status()["step"]
+    job.wait_until(lambda: job.status()["step"] >= cut_at + 3)
+    cluster.must("ip", "link", "set", cable, "up")
+    job.train_on()
+
+    cluster.must(*ASYNCRL, "set", job.folder, "rollout.replicas=1")
+    job.wait_until(lambda: "rollout-1" not in job.hosts())
+    assert job.status()["step"] < STEPS
+    run_to_its_end(job, hurry)
+    assert [row["role"] for row in read_jsonl(job.folder / "restarts.jsonl")] == ["rollout-0"]
+
+
+def test_a_dead_node_requeues_the_job_and_scancel_leaves_nothing(cluster, submit):
+    job = submit("checkpoint.every_steps=2")
+    job.train_on(4)
+    node = job.hosts()["rollout-0"]
+    cluster.must("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    job.wait_until(lambda: job.field("JobState") == "PENDING")
+    job.start_again_now()
+    job.wait_until(lambda: "resumes after step" in job.log)
+    job.wait_until(lambda: job.hosts().get("rollout-0") not in (None, node))
+    cluster.must("scontrol", "update", f"nodename={node}", "state=resume")
+    job.train_on()
+
+    cluster.must("scancel", job.id)
+    job.wait_until(lambda: job.field("JobState") == "CANCELLED")
+    assert job.field("Restarts") == "1"
+
+
+def test_a_replica_spans_nodes_and_stop_ends_the_job(cluster, submit, sglang_python):
+    job = submit(
+        "rollout.engine=sglang",
+        "rollout.tensor_parallel=2",
+        "staleness.max_lag=0",
+        "learner.lr=1e-2",
+    )
+    job.train_on()
+    assert job.hosts()["rollout-0"] != job.hosts()["rollout-0-node-1"]
+    assert "The run stopped at step" in cluster.must(*ASYNCRL, "stop", job.folder)
+    job.wait_until(lambda: job.field("JobState") == "COMPLETED")
+    for row in read_jsonl(job.folder / "metrics.jsonl"):
+        assert (row["mismatch/abs_logprob_gap"] or 0) < 1e-4
+
+
+def test_a_job_that_fails_says_why_and_has_the_runs_exit_code(cluster, submit):
+    job = submit("cluster.interface=lo")
+    job.wait_until(lambda: job.field("JobState") == "FAILED")
+    assert job.field("ExitCode") == "1:0"
+    assert "which no other node can reach" in job.log
