@@ -36,7 +36,7 @@ def read(renderer, tmp_path):
     """Through the driver's side and the queue's."""
 
     def read(path, limit=None, held_out=False, **keys):
-        needs = prepare.Needs({"prompt", "answer"}, limit, context_length=2048)
+        needs = prepare.Needs({"prompt", "answer"}, limit, 2048, compares_numbers=True)
         prepared = prepare.prepare(Source(path=str(path), **keys), needs, renderer, held_out)
         save_table(tmp_path / "live" / "t", prepared.about, prepared.spool, prepared.index)
         return PromptTable(tmp_path / "live" / "t", lambda: renderer, limit or 2048)
@@ -56,6 +56,7 @@ def content(table):
     [
         ("d.jsonl", LINES),
         ("d.json", LINES),
+        ("d.jsonl", json.dumps(ROWS, indent=2)),
         ("d.json", json.dumps(ROWS, indent=2)),
         ("d.json", json.dumps({"version": 1, "data": ROWS})),
         ("d.csv", "question,answer\nw1 w2,007\nw3,4"),
@@ -169,6 +170,8 @@ BAD_FILES = [
     ("d.csv", 'question,answer\nw1,1\n"w2,3\nw3,4\n', "line 3 has a quote"),
     ("d.csv", "question,answer,answer\nw1,1,2\n", "has the column answer twice"),
     ("d.csv", "question,answer\nw1,1\ncafé,2\n", "line 3 is not UTF-8"),
+    ("d.csv", "question;answer\nw1;1\nw2;2,5\n", "line 3: in a file with semicolons, 2,5"),
+    ("d.csv", "question,answer\nw1,1\nTotal,1\n", "line 3 looks like a spreadsheet's row"),
     ("d.parquet", LINES, "Cannot read"),
     ("d.txt", LINES, "must end in one of"),
 ]

@@ -10,7 +10,17 @@ from tests.conftest import assert_sound
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-INSIDE = {"127.0.0.1", "::1", "10.77.0.1", "10.77.0.11", "10.77.0.12", "10.77.0.13"}
+# The wildcards mean this node: the C library tries them when it sorts addresses to listen on.
+INSIDE = {
+    "127.0.0.1",
+    "::1",
+    "0.0.0.0",
+    "::",
+    "10.77.0.1",
+    "10.77.0.11",
+    "10.77.0.12",
+    "10.77.0.13",
+}
 STEPS = 100
 
 

@@ -1,5 +1,7 @@
 """The `asyncrl` command. Each subcommand imports what it needs, so that help is instant."""
 
+import gc
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -49,7 +51,10 @@ app.add_typer(importers, name="import")
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # or collecting takes a fifth of the time to import and to read data
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -48,7 +48,7 @@ def verl(
         print(text, end="")
     else:
         try:
-            with out.open("x") as file:
+            with out.open("x", encoding="utf-8") as file:
                 file.write(text)
         except OSError as error:
             raise ConfigError(f"Cannot create {out}: {error.strerror}.") from None

@@ -55,6 +55,13 @@ def read_rows(source: str, held_out: bool, is_header: IsHeader) -> Rows:
                 raise ConfigError(f"Cannot read {file}: {error}") from None
 
 
+def uses_semicolons(source: str, is_header: IsHeader) -> bool:
+    """As spreadsheets do where the comma is the decimal mark."""
+    path = Path(source)
+    is_table = path.is_file() and _format_of(path) == ".csv"
+    return is_table and text_files.find_header(path, is_header)[1] == ";"
+
+
 def load_from_hub(source: str, held_out: bool) -> Any:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or it tells another host of each load
     import datasets

@@ -4,8 +4,10 @@ Tokenising a million prompts takes minutes. So a large source has only its longe
 tokenised here, which tells whether they fit, and the queue does the others as it draws them.
 """
 
+import functools
 import json
 import os
+import re
 import tempfile
 from array import array
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ import xxhash
 
 from asyncrl.config.task import Source
 from asyncrl.data.columns import Columns, as_prompt, find_columns, names_a_prompt, value_at
-from asyncrl.data.files import read_rows
+from asyncrl.data.files import read_rows, uses_semicolons
 from asyncrl.data.render import Renderer
 from asyncrl.data.rows import Row, encode_row
 from asyncrl.data.table import INDEX, About
@@ -31,6 +33,7 @@ ROW_OVERHEAD = 200  # characters, for the template
 MOST_CHARACTERS_IN_A_TOKEN = 128
 
 BATCH_ROWS = 512
+LOCALISED_NUMBER = re.compile(r"-?([\d.\s]+,\d+|[1-9]\d{0,2}(\.\d{3})+)")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Needs:
     columns: set[str]  # "prompt" and "answer", where a row cannot do without
     max_prompt_tokens: int | None
     context_length: int
+    compares_numbers: bool = False
 
 
 @dataclass
@@ -98,10 +102,18 @@ def _spool(source: Source, needs: Needs, held_out: bool) -> tuple[Prepared, np.n
     spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the plan)
     digest, encoder = xxhash.xxh3_64(), msgspec.json.Encoder(enc_hook=str)
     sizes, lengths, columns = array("q"), array("q"), None
-    for where, row in read_rows(source.path, held_out, lambda cells: names_a_prompt(cells, source)):
+    is_header, may_be_localised = functools.partial(names_a_prompt, source=source), False
+    for where, row in read_rows(source.path, held_out, is_header):
+        if columns is None and needs.compares_numbers:
+            may_be_localised = uses_semicolons(source.path, is_header)
         sizes.append(spool.write(encode_row(row, where)))
         columns = columns or find_columns(row, where, source, needs.columns)
         prompt, answer = _checked(row, where, columns, needs)
+        if may_be_localised and LOCALISED_NUMBER.fullmatch(answer):
+            raise ConfigError(
+                f"{where}: in a file with semicolons, {answer} may have a decimal comma or a "
+                "thousands point. Save it with commas between cells, and numbers as 1234.5."
+            )
         digest.update(encoder.encode((prompt, answer)))
         texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
         lengths.append(sum(map(len, texts)))

@@ -5,6 +5,7 @@ import csv
 import gzip
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from asyncrl.data.rows import MAX_ROW_BYTES, Rows, too_deep, too_large
 from asyncrl.errors import ConfigError
 
 DELIMITERS = ",;\t|"
+TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 HEADER_WITHIN = 30  # lines
 
 
@@ -20,6 +22,9 @@ def read_jsonl(path: Path) -> Rows:
     name = str(path)
     for number, line in enumerate(_lines(path), start=1):
         if text := line.strip().removeprefix("\ufeff"):  # files that were joined keep their BOMs
+            if number == 1 and text.startswith("["):  # one JSON list, whatever its name says
+                yield from read_json(path)
+                return
             where = f"{name}, line {number}"
             yield where, _as_row(_parse(text, where), where)
 
@@ -27,7 +32,7 @@ def read_jsonl(path: Path) -> Rows:
 def read_json(path: Path) -> Rows:
     """A list of objects, an object that holds one such list, or JSONL under another name."""
     first, second, *_ = [*itertools.islice(filter(str.strip, _lines(path, None)), 2), "", ""]
-    if first.strip().endswith("}") and second.startswith("{"):
+    if first.startswith("{") and first.strip().endswith("}") and second.startswith("{"):
         yield from read_jsonl(path)
         return
     content = _parse("".join(_lines(path, None)), str(path))
@@ -45,9 +50,7 @@ def read_json(path: Path) -> Rows:
 def read_delimited(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
     """Every cell is text, so that 007 stays 007."""
     csv.field_size_limit(MAX_ROW_BYTES)
-    skipped, delimiter = _find_header(
-        list(itertools.islice(_lines(path), HEADER_WITHIN)), is_header
-    )
+    skipped, delimiter = find_header(path, is_header)
     lines = itertools.islice(_lines(path), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     header: list[str] = []
@@ -70,6 +73,8 @@ def read_delimited(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
                     f"{where} has a cell under no heading. Put text that contains "
                     f"{delimiter!r} in double quotes."
                 )
+            if TOTAL.fullmatch(stripped[0]):
+                raise ConfigError(f"{where} looks like a spreadsheet's row of totals. Remove it.")
             yield where, {name: cell for name, cell in _pair_up(header, stripped) if name}
 
 
@@ -77,9 +82,9 @@ def _pair_up(header: list[str], cells: list[str]) -> list[tuple[str, str]]:
     return list(itertools.zip_longest(header, cells, fillvalue=""))
 
 
-def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
     """How many lines stand above it, and what separates its cells."""
-    found = []
+    lines, found = list(itertools.islice(_lines(path), HEADER_WITHIN)), []
     for number, line in enumerate(lines):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])

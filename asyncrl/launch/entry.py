@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import importlib
 import os
 import signal
@@ -26,6 +27,7 @@ MODULES = {
 
 
 def run_role(spec: RoleSpec) -> int:
+    gc.disable()  # until the role is ready: collecting would take a fifth of the time to import
     folder = RunFolder(spec.run_dir)
     key = folder.key.read_bytes()
     stacks = spec.stacks_file.open("w")

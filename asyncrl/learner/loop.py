@@ -56,7 +56,7 @@ class Learner:
 
     def serve(self) -> None:
         """Runs until the driver ends the process: after the last step, replicas still fetch."""
-        self.pulse.ready = True
+        self.pulse.announce_ready()
         self._tell_queue(m.LearnerHello())
         for version in self.unscored:
             self._tell_queue(m.Published(version, self.sources))

@@ -23,7 +23,8 @@ def main(role: Role) -> None:
     queue = Connection(role.spec.queue, role.key)
     for message in (m.LearnerHello(), m.Published(0, [sender.address]), m.LearnerDone()):
         queue.send(message)
-    role.pulse.doing, role.pulse.ready = "waiting for the evaluation to end", True
+    role.pulse.doing = "waiting for the evaluation to end"
+    role.pulse.announce_ready()
     while True:  # until the driver ends the process
         time.sleep(60)
 

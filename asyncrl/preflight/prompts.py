@@ -35,7 +35,8 @@ def prepare_task(config: Config, source: Source) -> Task:
 
     columns = {"answer"} if needs_answer(config.reward) else set()
     columns |= set() if config.env.fn else {"prompt"}
-    needs = Needs(columns, data.max_prompt_tokens, model.context_length)
+    is_math = any(term.fn == "math" for term in config.reward.terms())
+    needs = Needs(columns, data.max_prompt_tokens, model.context_length, is_math)
     sources = data.train_sources() if config.learner.ranks else []
     train = [prepare(entry, needs, renderer) for entry in sources]
     held_out = [prepare(entry, needs, renderer, True) for entry in data.eval_sets(config.eval)]

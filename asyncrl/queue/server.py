@@ -58,8 +58,8 @@ class Queue:
         self.target_version: int | None = None  # the one that reached eval.target
 
     def serve(self) -> None:
-        self.pulse.ready = True
-        self._describe()
+        self._describe()  # first, or a heartbeat could say ready without our address
+        self.pulse.announce_ready()
         self.pulse.beat()  # the other roles start as soon as the driver has our address
         while not self._is_over():
             for peer, message in self.listener.receive(0.05):

@@ -10,6 +10,8 @@ NUMBER = re.compile(
 )
 HASHES = re.compile(rf"####\s*\$?(?>({NUMBER.pattern}))(?![.)] +\w)")  # not a numbered heading
 BEFORE_STATED_ANSWER = re.compile(r"\A.*^(?:A|Answer): *(?=[^\n]+\Z)", re.DOTALL | re.MULTILINE)
+SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?(E[-+]?\d{1,3}|e[-+]\d{2,3})")  # not 2e+1, with Euler's e
+SPACED = re.compile(r"-?\d{1,3}(\s\d{3})+(\.\d+)?")
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 
 
@@ -20,7 +22,7 @@ def compute_score(solution_str: str, ground_truth: Any) -> float:
 
 def _is_correct(response: str, reference: str) -> bool:
     expected = _marked_answer(reference) or BEFORE_STATED_ANSWER.sub("", reference.strip())
-    expected_number = _as_number(expected)
+    expected_number = _as_reference_number(expected)
     given = _marked_answer(response)
     if given is None and expected_number is not None:
         numbers = NUMBER.findall(LATEX_FRACTION.sub(r"\1/\2", response))
@@ -48,6 +50,13 @@ def _marked_answer(text: str) -> str | None:
         if depth == 0:
             return text[start:end].strip()
     return None
+
+
+def _as_reference_number(text: str) -> Fraction | None:
+    """Also as Python and spreadsheets write one: 1e-05, 5.25E+00, or with a space as in 1 200."""
+    if SCIENTIFIC.fullmatch(text):
+        return Fraction(text)
+    return _as_number(",".join(text.split()) if SPACED.fullmatch(text) else text)
 
 
 def _as_number(text: str) -> Fraction | None:

@@ -24,7 +24,8 @@ def main(role: Role) -> None:
     )
     if spec.node > 0:
         server = start_sglang_server(role)
-        pulse.doing, pulse.ready = f"hosting part of rollout-{spec.index}'s engine", True
+        pulse.doing = f"hosting part of rollout-{spec.index}'s engine"
+        pulse.announce_ready()
         follow(leader_address, role.key, weights.fetch, lambda: server.check(owes_answer=False))
         return
 

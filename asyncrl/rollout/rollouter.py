@@ -43,7 +43,7 @@ class Rollouter:
 
     def serve(self) -> None:
         """Runs until the driver ends the process."""
-        self.pulse.ready = True
+        self.pulse.announce_ready()
         while True:
             self._read_queue()
             self._serve_episodes()

@@ -1,5 +1,6 @@
 """A role's heartbeat: that it lives, whether it gets anything done, and what it waits for."""
 
+import gc
 import threading
 from typing import Any
 
@@ -25,6 +26,10 @@ class Pulse:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, name="pulse", daemon=True)
         self._thread.start()
+
+    def announce_ready(self) -> None:
+        self.ready = True
+        gc.enable()  # the role's entry point turned it off
 
     def advance(self) -> None:
         self._progress += 1

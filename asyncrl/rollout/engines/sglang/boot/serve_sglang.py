@@ -1,6 +1,7 @@
 """Start SGLang's server with the arguments given, or with `--check` first, only parse them."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ def keep_files_in_scratch() -> None:
 
 
 # At the top, because SGLang's workers are spawned: they import this file, and do not run it.
+gc.set_threshold(100_000)  # or collecting takes a fifth of the time to import
 if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
     import sglang_on_cpu  # type: ignore[import-not-found]
 

@@ -1,6 +1,7 @@
 """What SGLang 1.0.1 needs to start on a plain CPU. Never installed on a GPU."""
 
 import importlib.machinery
+import multiprocessing
 import sys
 import types
 from collections.abc import Callable
@@ -23,6 +24,11 @@ def install() -> None:
     kernels.__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", loader=None)
     vars(kernels)["__getattr__"] = _absent_kernel
     sys.modules["sgl_kernel"] = kernels
+
+    # SGLang spawns its workers for CUDA's sake, and each then imports it all again. On two cores
+    # that doubles the time to start.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
 
 
 def _absent_kernel(name: str) -> Callable[..., NoReturn]:
