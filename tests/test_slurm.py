@@ -10,17 +10,8 @@ from tests.conftest import assert_sound
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-# The wildcards mean this node: the C library tries them when it sorts addresses to listen on.
-INSIDE = {
-    "127.0.0.1",
-    "::1",
-    "0.0.0.0",
-    "::",
-    "10.77.0.1",
-    "10.77.0.11",
-    "10.77.0.12",
-    "10.77.0.13",
-}
+# The wildcards mean this node: the C library tries them as it sorts addresses to listen on.
+INSIDE = {"127.0.0.1", "::1", "0.0.0.0", "::", *(f"10.77.0.{n}" for n in (1, 11, 12, 13))}
 STEPS = 100
 
 
