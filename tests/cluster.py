@@ -47,7 +47,6 @@ class Cluster:
         self._process = subprocess.Popen(["unshare", *namespaces, "bash", script, state])
         wait_until(lambda: (state / "started").exists() or self._process.poll() is not None)
         (self._first,) = psutil.Process(self._process.pid).children()
-        self._ray_folders = set(Path("/tmp").glob("asyncrl-ray-*"))
         wait_until(lambda: self.run("sinfo", "-hN", "-o", "%T").stdout.split() == ["idle"] * 3)
 
     def run(self, *command):
@@ -62,10 +61,7 @@ class Cluster:
         return result.stdout
 
     def leftovers(self):
-        left = [
-            *self.state.glob("shm?/*"),
-            *set(Path("/tmp").glob("asyncrl-ray-*")) - self._ray_folders,
-        ]
+        left = list(self.state.glob("shm?/*"))
         for process in self._first.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 left += [process.cmdline()] if process.name() not in DAEMONS else []

@@ -1,5 +1,6 @@
 """Bad settings and input: one clear message and exit code 2, before anything is started."""
 
+import importlib.metadata
 import json
 import shutil
 
@@ -138,3 +139,12 @@ def test_smollm2_cannot_be_split_in_two(refused):
 def test_commands_refuse_what_is_not_a_run(cli, tmp_path, command):
     code, _, error = cli(command, tmp_path)
     assert (code, "is not a run's folder" in error) == (2, True)
+
+
+def test_unsupported_versions_are_named(cli, task, monkeypatch):
+    versions = {"transformer-engine": "1.13.0", "megatron-core": "0.12.0", "ray": "2.40.0"}
+    real = importlib.metadata.version
+    monkeypatch.setattr("importlib.metadata.version", lambda name: versions.get(name) or real(name))
+    code, text, _ = cli("check", *task)
+    assert (code, "Engine 1.13.0" in text, "megatron-core 0.12.0" in text) == (0, True, True)
+    assert "there is Ray 2.40.0" in cli("check", *task, "run.launcher=ray")[2]

@@ -73,10 +73,10 @@ def test_a_text_file(read, tmp_path, name, text, encoding, newline):
 def test_a_folder_keeps_its_splits_apart(read, tmp_path):
     (tmp_path / "d").mkdir()
     (tmp_path / "d" / "train-0.jsonl.gz").write_bytes(gzip.compress(json.dumps(ROWS[0]).encode()))
-    pq.write_table(pa.Table.from_pylist(ROWS[1:]), tmp_path / "d" / "test.parquet")
+    pq.write_table(pa.Table.from_pylist(ROWS[1:]), tmp_path / "d" / "Val.parquet")
     assert content(read(tmp_path / "d")) == EXPECTED[:1]
     assert content(read(tmp_path / "d", held_out=True)) == EXPECTED[1:]
-    assert content(read(tmp_path / "d@test")) == EXPECTED[1:]
+    assert content(read(tmp_path / "d@val")) == EXPECTED[1:]
 
 
 def test_datasets_saved_and_by_name(read, tmp_path, monkeypatch):

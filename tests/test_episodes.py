@@ -19,7 +19,7 @@ from tests.test_render import TURNS, renderer_with
 
 def play(tmp_path, source, replies, new_tokens=1000, **settings):
     """Returns how the episode ended, and the text that it added before each turn."""
-    (tmp_path / "env.py").write_text("import asyncio, time\n" + source)
+    (tmp_path / "env.py").write_text("import asyncio, sqlite3, time\n" + source)
     name = f"{tmp_path / 'env.py'}:it"
     chosen = {"tools": [name]} if settings.pop("as_tool", False) else {"fn": name}
     renderer = renderer_with(TURNS)
@@ -40,11 +40,11 @@ def play(tmp_path, source, replies, new_tokens=1000, **settings):
 GAME = """
 class it:
     def reset(self, row):
-        self.left = row['n']
+        self.left, self.base = row['n'], sqlite3.connect(':memory:')
         return 'Count'
     def step(self, action):
         if action == 'hang': time.sleep(600)
-        self.left -= 1
+        self.left -= self.base.execute('select 1').fetchone()[0]
         return f'Got {int(action)}', 0.25, self.left == 0
 """
 

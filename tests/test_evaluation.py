@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from asyncrl.metrics.scores import eval_metrics
+from asyncrl.store.checkpoints import score_of
 from asyncrl.trajectory import Trajectory
 from benchmarks.audit import read_jsonl, read_samples
 from tests.conftest import command, finish
@@ -18,6 +19,14 @@ def test_mean_and_pass_at_k_leave_errors_out():
     row = eval_metrics(responses, samples=2, pass_score=1)
     assert row["mean@2"] == pytest.approx((0.5 + 0.25 + 1) / 3)
     assert (row["pass@2"], row["reward/errors"], row["prompts"]) == (2 / 3, 3, 4)
+
+
+def test_a_version_that_went_largely_unscored_has_no_score():
+    row = {"reward/mean": 1.0, "prompts": 10, "samples": 2}
+    assert (
+        score_of([row | {"reward/errors": 2}, row | {"reward/errors": 0, "reward/mean": 0}]) == 0.5
+    )
+    assert score_of([row | {"reward/errors": 3}]) is None
 
 
 def saved_responses(folder, version):

@@ -58,11 +58,12 @@ def test_a_service_that_does_not_answer_gives_no_score(url, path, status):
         load_reward(settings_of(f"reward.fn={url}/{path}"))(RESPONSE)
 
 
-def test_the_judge_gives_its_last_verdict_or_an_error(url):
+def test_the_judge_gives_a_verdict_or_an_error(url):
     echo = [f"reward.args.url={url}/v1", "reward.args.prompt='{{ response }}'"]
     judge = load_reward(settings_of("reward.fn=judge", *echo))
     assert judge(Response("No... well, YES.", REFERENCE)).reward == 1
     assert judge(Response("no {{ 1 / 0 }}", REFERENCE)).reward == 0
+    assert judge(Response("Yes. It has no errors.", REFERENCE)).reward == 1
     with pytest.raises(ValueError, match="no verdict"):
         judge(Response("<think>yes</think> Nobody knows", REFERENCE))
 

@@ -44,6 +44,14 @@ RESPONSE = Response("3", REFERENCE, "<user> 1 + 2?", [7, 1], max_new_tokens=4)
         ("It falls to -5", "-5", 1),
         ("10-5", "-5", 0),
         ("3/0", "3", 0),
+        ("#### 1. **Setup**\nThe answer is 5", "5", 1),
+        ("\\boxed{5}\n#### 2. **Check**", "5", 1),
+        ("#### 2\\sqrt{3}", "2", 0),
+        ("#### 72 dollars", "72", 1),
+        ("Answer: $2^{10}$", "10", 0),
+        ("Answer: $2^{10}$", "1024", 1),
+        ("Answer: $1{,}000$", "1000", 1),
+        ("\u22125", "5", 0),
         ("It is 0.00001", 1e-5, 1),
         ("5.25", "5.25E+00", 1),
         ("1200", "1\u00a0200", 1),
@@ -89,6 +97,11 @@ FORMS = {
     "    return {'score': extra_info['weight'], 'acc': True, 'pred': 'text'}",
     "verl, async": "async def score(**kw): return {'score': kw['extra_info']['weight'], 'acc': 1}",
     "verl, with a column": "def score(solution_str, level): return {'score': level, 'acc': 1}",
+    "verl, with a default": "def score(solution_str, level=5):\n"
+    "    return {'score': level - 3, 'acc': 1}",
+    "TRL, by ids": "def score(completion_ids, log_metric, **kwargs):\n"
+    "    log_metric('acc', 1)\n"
+    "    return [len(ids) for ids in completion_ids]",
     "EasyR1": "def score(reward_input, format_weight=0.1):\n"
     "    assert reward_input['response'] == reward_input['ground_truth']\n"
     "    return {'overall': reward_input['response_length'], 'acc': 1}",
@@ -172,6 +185,11 @@ def test_a_result_that_is_no_number_is_an_error(tmp_path, result):
 def test_a_built_in(term, text, answer, expected):
     response = Response(text, REFERENCE | {"answer": answer}, tokens=[7, 1], max_new_tokens=4)
     assert load_reward(settings_of(f"reward.fn=[{term}]"))(response).reward == expected
+
+
+def test_what_a_tool_said_is_not_the_answer():
+    response = Response("Call. \\boxed{3} No idea.", REFERENCE, last_turn="No idea.")
+    assert load_reward(settings_of("reward.fn=math"))(response).reward == 0
 
 
 def test_the_score_command(cli, tmp_path):

@@ -10,13 +10,15 @@ from asyncrl.rewards.response import Response
 from tests.test_rewards import REFERENCE, reward_in
 
 SOURCE = """
-import os, time
+import multiprocessing, os, time
 calls = []
 def score(solution_str):
     calls.append(solution_str)
     if solution_str == 'hang': time.sleep(600)
     if solution_str == 'crash': os._exit(1)
     if solution_str == 'once' and calls.count('once') == 1: raise OSError
+    if solution_str == 'child':
+        with multiprocessing.Pool(1) as pool: return pool.apply(score, ['fine'])
     return 1
 """
 
@@ -40,6 +42,11 @@ def test_an_error_is_tried_again_and_a_crash_is_survived(open_pool):
     assert (once.value.reward, once.retries) == (1, 1)
     assert (crash.value, "died" in crash.error) == (None, True)
     assert (fine.value.reward, fine.retries) == (1, 0)
+
+
+def test_a_reward_can_start_processes(open_pool):
+    with open_pool() as pool:
+        assert submit(pool, "child").result(120).value.reward == 1
 
 
 def test_more_calls_that_never_end_than_workers(open_pool):

@@ -35,8 +35,10 @@ def slurm(
         config, plan = for_submitting(config)
     folder = plan.folder
     with folder.lock():
-        if earlier := job.active_job(folder):
-            raise ConfigError(f"run.dir: job {earlier.id} has {folder.root} already.")
+        if earlier := job.active_job(folder, or_ending=True):
+            raise ConfigError(
+                f"run.dir: job {earlier.id} has {folder.root}, and has not ended yet."
+            )
         print("\n".join(describe(plan)))
         folder.mark(plan.identity)
         number = job.submit(folder, sbatch_script(config))

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import sys
@@ -45,8 +44,8 @@ def slurm_task(
 
     wait_for_ray(config, meeting)
     run(config)
-    status = json.loads(folder.status.read_text())
-    if status["state"] == "stopped" and not status["asked_to_stop"]:
+    status = folder.read_status()
+    if status and status["state"] == "stopped" and not status["asked_to_stop"]:
         job.planned_requeues += status["step"] > first_step
         job.replicas = status["replicas"]
         write_job(folder, job)

@@ -27,8 +27,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     saved = checkpoints.saved_steps(folder)
     state = {"state": "starting", "step": max(saved, default=0), "restarts": 0, "groups": {}}
     state |= {"roles": [], "checkpoints": saved}
-    if folder.status.exists():
-        state |= json.loads(folder.status.read_text())
+    state |= folder.read_status() or {}
     if not is_live and state["state"] in ("starting", "running", "stopping"):
         has_started = folder.status.exists() or not folder.job.exists()
         state |= {"state": "killed" if has_started else "stopped", "roles": []}

@@ -1,5 +1,4 @@
 import contextlib
-import json
 import time
 from typing import Annotated
 
@@ -18,7 +17,7 @@ def stop(
     """Ask a live run to checkpoint and end, and wait until it has."""
     folder = folder_from(run)
     if not folder.is_live():
-        if waiting := job.active_job(folder):
+        if waiting := job.active_job(folder, or_ending=True):
             job.cancel(waiting)
             print(f"Cancelled job {waiting.id}, which was not training.")
         else:
@@ -37,8 +36,8 @@ def stop(
         time.sleep(0.1)
     state = read_status(folder)
     if state["state"] == "queued":  # its job is about to end, or to requeue itself
-        state |= json.loads(folder.status.read_text())
-        if not state["asked_to_stop"] and (requeued := job.active_job(folder)):
+        state |= folder.read_status() or {}
+        if not state.get("asked_to_stop") and (requeued := job.active_job(folder)):
             job.cancel(requeued)
     if state["state"] not in ("stopped", "finished"):
         raise RunError(f"The run ended, but not cleanly: it is {state['state']}.")

@@ -17,6 +17,7 @@ from asyncrl.errors import ConfigError
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?")
+HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 BATCH_ROWS = 1024  # Arrow cannot read a very large nested column at once
 
 IsHeader = Callable[[list[str]], bool]
@@ -88,10 +89,10 @@ def _path_and_split(source: str) -> tuple[Path, str | None]:
 
 
 def _choose_split(source: str, splits: list[str], held_out: bool) -> str:
-    usual = [name for name in (["test", "validation"] if held_out else ["train"]) if name in splits]
-    if len(usual or splits) != 1:
+    usual = [name for name in splits if name in (HELD_OUT_SPLITS if held_out else ("train",))]
+    if len(usual) != 1:
         raise ConfigError(f"{source}: add @split, with one of {', '.join(splits)}.")
-    return (usual or splits)[0]
+    return usual[0]
 
 
 def _files_in(folder: Path, split: str | None, held_out: bool) -> list[Path]:
@@ -109,10 +110,12 @@ def _files_in(folder: Path, split: str | None, held_out: bool) -> list[Path]:
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"{folder / 'state.json'} does not list a dataset's files.") from None
     files = sorted(path for path in folder.glob("[!.]*") if _format_of(path) in FORMATS)
-    named = {word for file in files for word in re.findall("train|test|validation", file.name)}
-    if split or len(named) > 1:  # never train on a test file that lies beside the training one
+    words = {file: set(re.findall("[a-z]+", file.name.lower())) for file in files}
+    named = set().union(*words.values()) & {"train", *HELD_OUT_SPLITS}
+    if split or named:  # never train on a test file that lies beside the training one
         split = split or _choose_split(str(folder), sorted(named), held_out)
-        files = [file for file in files if split in file.name]
+        own_word = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
+        files = [file for file in files if own_word.search(file.name.lower())]
     if not files:
         raise ConfigError(f"{folder} has no data files{f' of the split {split}' if split else ''}.")
     return files

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
+import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,20 +21,22 @@ class GymLoop:
         self._slots = asyncio.Semaphore(settings.max_concurrent)
 
     async def __call__(self, row: Row, generate: Generate) -> float:
-        environment = await self._call(self._class, **self._settings.args)
-        try:
-            return await self._play(environment, row, generate)
-        finally:
-            if hasattr(environment, "close"):
-                await self._call(environment.close)
+        with contextlib.closing(_OwnThread()) as thread:
+            call = functools.partial(self._call, thread)
+            environment = await call(functools.partial(self._class, **self._settings.args))
+            try:
+                return await self._play(environment, row, generate, call)
+            finally:
+                if hasattr(environment, "close"):
+                    await call(environment.close)
 
-    async def _play(self, environment: Any, row: Row, generate: Generate) -> float:
-        opening = await self._call(environment.reset, row)
+    async def _play(self, environment: Any, row: Row, generate: Generate, call: Any) -> float:
+        opening = await call(environment.reset, row)
         opening = opening[0] if isinstance(opening, tuple) else opening  # Gym adds an info
         ids = generate.prompt if opening is None else generate.render(opening)
         total = 0.0
         while (turn := await generate(ids)).tokens:
-            observation, reward, done, *rest = await self._call(environment.step, turn.text)
+            observation, reward, done, *rest = await call(environment.step, turn.text)
             total += float(reward)
             is_truncated = len(rest) == 2 and rest[0]  # Gymnasium's five values
             if done or is_truncated:
@@ -41,25 +45,36 @@ class GymLoop:
             ids = ids + turn.tokens + generate.reply(said)
         return total
 
-    async def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    async def _call(self, thread: "_OwnThread", function: Callable[..., Any], *args: Any) -> Any:
         async with self._slots, asyncio.timeout(self._settings.timeout_s):
             if inspect.iscoroutinefunction(function):
-                return await function(*args, **kwargs)
-            return await asyncio.wrap_future(_in_thread(lambda: function(*args, **kwargs)))
+                return await function(*args)
+            return await asyncio.wrap_future(thread.submit(lambda: function(*args)))
 
 
-def _in_thread(work: Callable[[], Any]) -> Future[Any]:
-    """A thread of its own, because one that never returns would use up a pool's."""
-    future: Future[Any] = Future()
+class _OwnThread:
+    """One for all of an episode's calls, as SQLite needs. Unlike a pool's, it can be abandoned."""
 
-    def run() -> None:
-        future.set_running_or_notify_cancel()
-        with contextlib.suppress(Exception):  # nobody waits for it any more
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._calls = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="environment", daemon=True).start()
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((work, future))
+        return future
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for work, future in iter(self._calls.get, None):
+            if not future.set_running_or_notify_cancel():
+                continue
             try:
                 future.set_result(work())
-            except (Exception, SystemExit) as error:
-                is_exit = isinstance(error, SystemExit | StopIteration)  # asyncio cannot pass these
-                future.set_exception(RuntimeError(repr(error)) if is_exit else error)
-
-    threading.Thread(target=run, name="environment", daemon=True).start()
-    return future
+            except (SystemExit, StopIteration) as error:  # asyncio cannot pass these on
+                future.set_exception(RuntimeError(repr(error)))
+            except Exception as error:
+                future.set_exception(error)

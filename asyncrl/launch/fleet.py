@@ -112,6 +112,18 @@ class Fleet:
                 return fault
         return None
 
+    def replicas_lost_with(self, lost: Member) -> set[int]:
+        """Its own, and those on its node that have gone quiet or died too. That is one fault."""
+        replicas = {lost.spec.index}
+        for member in self.members.values():
+            is_quiet = member.ready and self._now - member.heard_at > self._settings.frozen_s / 2
+            is_neighbour = (
+                member.spec.kind == "rollout" and member.process.host == lost.process.host
+            )
+            if is_neighbour and (is_quiet or member.is_broken):
+                replicas.add(member.spec.index)
+        return replicas
+
     def is_stalled(self) -> bool:
         if not all(member.ready for member in self.members.values()):
             self._progress_at = self._now  # a start has its own deadline

@@ -64,7 +64,9 @@ class Supervisor:
             self._start_queue()
             while not self._is_over():
                 self._tick()
-            outcome = "stopped" if self.stopping else "finished"
+            beat = self.fleet.members["queue"].beat
+            was_too_late = beat is not None and beat.details.get("finished")
+            outcome = "stopped" if self.stopping and not was_too_late else "finished"
         finally:
             self._end_roles()
             self.fleet.listener.close(flush=False)
@@ -147,6 +149,7 @@ class Supervisor:
             self.reserved = replicas
         self.config.rollout.replicas = replicas
         self.resized = True
+        self.attempt += 1  # so that a new replica that fails is no mistake in the first set-up
         self.display.say(f"rollout.replicas is now {replicas}.")
         write_atomically(self.folder.config, dump_config(self.config).encode())
 
@@ -157,10 +160,11 @@ class Supervisor:
             queue.send(m.Resize(wanted))
             self.resized = False
         evicted = self.queue_details["evicted"]
-        for names in self.fleet.replicas().values():
-            if evicted.get(names[0], -1) >= self.fleet.members[names[0]].spec.attempt:
-                self.fleet.kill(names)
-                self.attempt += 1
+        for index, names in self.fleet.replicas().items():
+            leader = self.fleet.members[names[0]]
+            is_drained = evicted.get(names[0], -1) >= leader.spec.attempt
+            if is_drained or (index >= wanted and not leader.ready):
+                self._evict(index, queue)
         running = self.fleet.replicas()
         for index in range(wanted):
             if index not in running:
@@ -169,6 +173,12 @@ class Supervisor:
         if in_use < self.reserved:
             self.launcher.reserve(in_use)
             self.reserved = in_use
+
+    def _evict(self, replica: int, queue: Connection) -> None:
+        names = self.fleet.replicas()[replica]
+        queue.send(m.Evict(names[0], self.fleet.members[names[0]].spec.attempt))
+        self.fleet.kill(names)
+        self.attempt += 1
 
     def _end_roles(self) -> None:
         self.fleet.kill(list(self.fleet.members))
@@ -191,8 +201,8 @@ class Supervisor:
         count = f"Restart {self.restarts} of {self.config.faults.max_restarts}"
         if spec.kind == "rollout" and self.queue is not None:
             self.display.say(f"{error}\n{count}: its responses go on from their last chunks.")
-            self.fleet.kill(self.fleet.replicas()[spec.index])  # the next tick starts it again
-            self.queue.send(m.Evict(role_name(spec.kind, spec.index), spec.attempt))
+            for index in self.fleet.replicas_lost_with(fault.member):
+                self._evict(index, self.queue)  # the next tick starts it again
         else:
             self._end_roles()
             self._start_queue()
@@ -221,6 +231,7 @@ class Supervisor:
             "groups": self.queue_details.get("groups", {}),
             "refused": self.queue_details.get("refused", {}),
             "asked_to_stop": self.folder.stop_request.exists(),
+            "time": time.time(),
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "roles": self.fleet.describe(),

@@ -16,7 +16,7 @@ from asyncrl.preflight.prompts import prepare_task
 from asyncrl.preflight.resolve import new_name, resolve_device, resolve_names, resolve_sources
 from asyncrl.preflight.resume import check_resume, identity_of
 from asyncrl.preflight.versions import check_versions
-from asyncrl.rewards.load import check_reward
+from asyncrl.rewards.load import asks_for_answer, check_reward
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import check_sglang
 from asyncrl.store.folder import RunFolder
@@ -55,6 +55,12 @@ def preflight(given: Config, purpose: Purpose = "train") -> Plan:
         warnings += check_learner(config, source.architecture)
     warnings += _check_rollout(config, source, has_own_packages)
     task = prepare_task(config, source)
+    for about in [prepared.about for prepared in task.train + task.eval]:
+        if about.columns.answer is None and asks_for_answer(config.reward):
+            warnings.append(
+                f"The reward takes an answer, and {about.label} has no column for one, so it gets "
+                "None. Set data.answer_key."
+            )
     if config.batch.samples_per_prompt == 1 and config.learner.ranks:
         warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
 

@@ -50,7 +50,8 @@ class Evaluator:
 
     def move_to(self, replica: str) -> None:
         """Evaluate on that replica from now on, unless an evaluation is under way."""
-        if not self._running and not self._done:
+        is_lost = self.replica not in self._scheduler.replicas
+        if is_lost or not (self._running or self._done):
             self.replica = replica
 
     def holds(self, lease: int) -> bool:

@@ -52,7 +52,7 @@ class Queue:
 
         self.learner: bytes | None = None
         self.learner_busy = False
-        self.learner_done = False
+        self.learner_done = self.has_model = False
         self.published: m.Published | None = None
         self.halting = False
         self.target_version: int | None = None  # the one that reached eval.target
@@ -148,6 +148,7 @@ class Queue:
                 self.records.prune_checkpoints(set(self.evaluator.pending))
             case m.LearnerDone():
                 self.learner_done = self.target_version in (None, message.model_version)
+                self.has_model = message.model_version is not None
             case _:
                 self.listener.refused["unexpected"] += 1
 
@@ -157,6 +158,9 @@ class Queue:
             self.evaluator.replica_lost(name)
 
     def _record_eval(self, result: Evaluated) -> None:
+        self.streaks.evaluation_ended(result)
+        if self.streaks.failure is not None:
+            return  # unrecorded, so that it is run again once the reward is mended
         self.records.add_eval(result, self._decode)
         self.records.prune_checkpoints(set(self.evaluator.pending))
         for row in result.rows:
@@ -196,7 +200,10 @@ class Queue:
 
     def _drain_replicas(self) -> None:
         staying = [role_name("rollout", index) for index in range(self.config.rollout.replicas)]
-        self.evaluator.move_to(staying[-1])
+        serving = [name for name in staying if name in self.scheduler.replicas]
+        # Another replica has to go back to an older version, so the last is worth some waiting.
+        cannot_wait = self.learner_done or len(self.evaluator.pending) > MAX_PENDING_EVALS
+        self.evaluator.move_to(serving[-1] if cannot_wait and serving else staying[-1])
         for name, replica in list(self.scheduler.replicas.items()):
             replica.draining = name not in staying
             if replica.draining and not replica.load and name != self.evaluator.replica:
@@ -236,11 +243,12 @@ class Queue:
 
     def _describe(self) -> None:
         """What `asyncrl status` and a stall's message say about the queue."""
-        scheduler = self.scheduler
+        scheduler, pending = self.scheduler, self.evaluator.pending
         self.pulse.details = {
             "address": self.listener.address,
             "step": scheduler.books.step - 1,
             "groups": scheduler.counts(),
+            "finished": self.has_model and (self.target_version is not None or not pending),
             "evicted": dict(self.replicas.evicted),
             "refused": dict(self.listener.refused),
         }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from asyncrl.config import Config
+from asyncrl.queue.evaluation import Evaluated
 from asyncrl.queue.groups import Finished
 from asyncrl.trajectory import Group, Ints
 
@@ -43,6 +44,14 @@ class Streaks:
             self.failure = (
                 f"The gradient was not finite in {self._skipped} steps in a row. "
                 "None of them changed the weights; their batches are saved under rejected/."
+            )
+
+    def evaluation_ended(self, result: Evaluated) -> None:
+        for name in [row["set"] for row in result.rows if row["reward/mean"] is None]:
+            first = next(response for prompt, response in result.responses if prompt.source == name)
+            self.failure = (
+                f"No response of the evaluation on {name} could be scored. The first:\n"
+                f"{first.reward_error or f'The reward was {first.reward}.'}"
             )
 
     def _filter(self, group: Group) -> None:

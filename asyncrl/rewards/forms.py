@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import json
 import numbers
+import sys
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
@@ -39,6 +40,10 @@ OTHERS: dict[tuple[str, ...], Callable[[Response], Any]] = {
 }
 GETTERS = {name: get for names, get in (CARRIERS | OTHERS).items() for name in names}
 TOKEN_CARRIERS = ("completion_ids", "reward_input", "reward_inputs", "sample", "samples")
+ANSWER_CARRIERS = (
+    *("ground_truth", "gt_answer", "answer", "ground_truths", "references", "labels"),
+    *("reward_input", "reward_inputs"),
+)
 TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -62,16 +67,17 @@ def adapt(
 
     def reward(response: Response) -> Score:
         logged: dict[str, Any] = {}
-        if "completions" in named:
+        if _is_trl(named):
             given = _trl_arguments(response, logged)
             given = {key: given[key] for key in given if takes_any or key in named}
         else:
             row = response.reference["row"]
             wanted = [*named, *VERL] if takes_any and _is_verl(named) else named
-            given = {key: row[key] for key in wanted if key in row}
+            # verl's own functions have score=1.0, which a column of that name must not replace.
+            given = {key: row[key] for key in named if key in row and _is_open(named[key])}
             given |= {key: GETTERS[key](response) for key in wanted if key in GETTERS}
         result = finished(function(**given | args))
-        score = as_score(result, name, may_abstain="completions" in named)
+        score = as_score(result, name, may_abstain=_is_trl(named))
         return Score(score.reward, _numbers_in(logged) | score.parts)
 
     return reward
@@ -100,18 +106,26 @@ def _check(
     args: dict[str, Any],
     columns: Collection[str] | None,
 ) -> None:
-    carriers = [key for keys in CARRIERS for key in keys] + ["completions"]
+    carriers = [key for keys in CARRIERS for key in keys] + ["completions", "completion_ids"]
     if not (named.keys() & carriers or takes_any):
         raise ConfigError(f"reward.fn: {name} must take one of {', '.join(carriers)}.")
     if not takes_any and (unknown := args.keys() - named.keys()):
         raise ConfigError(f"reward.args: {name} does not take {', '.join(sorted(unknown))}.")
-    known = {*(TRL if "completions" in named else GETTERS), *args, *(columns or [])}
+    known = {*(TRL if _is_trl(named) else GETTERS), *args, *(columns or [])}
     missing = [key for key, p in named.items() if p.default is p.empty and key not in known]
     if missing and columns is not None:
         raise ConfigError(
             f"reward.fn: {name} needs {', '.join(missing)}, which is neither in reward.args nor "
             f"among the columns {', '.join(columns)}."
         )
+
+
+def _is_open(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty or parameter.default is None
+
+
+def _is_trl(named: Collection[str]) -> bool:
+    return "completions" in named or "completion_ids" in named
 
 
 def _is_verl(named: Collection[str]) -> bool:
@@ -136,14 +150,17 @@ def _reward_input(response: Response) -> dict[str, Any]:
     return {"response": response.text, "response_length": length, "ground_truth": response.answer}
 
 
-def _sample(response: Response) -> SimpleNamespace:
-    return SimpleNamespace(
-        prompt=response.prompt_text,
-        response=response.text,
-        response_length=len(response.tokens),
-        label=response.answer,
-        metadata=_with_columns(response, "metadata"),
-    )
+def _sample(response: Response) -> Any:
+    """slime's own class if the user's file has imported it, since many functions check for that."""
+    slime = sys.modules.get("slime.utils.types")
+    sample = slime.Sample() if slime else SimpleNamespace(index=None, reward=None)
+    status = "truncated" if response.finish == "length" else "completed"
+    sample.status = slime.Sample.Status(status) if slime else status
+    sample.prompt, sample.response = response.prompt_text, response.text
+    sample.tokens = response.prompt_tokens + response.tokens
+    sample.response_length = len(response.tokens)
+    sample.label, sample.metadata = response.answer, _with_columns(response, "metadata")
+    return sample
 
 
 def _with_columns(response: Response, column: str) -> dict[str, Any]:

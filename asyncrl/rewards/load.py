@@ -9,7 +9,7 @@ from asyncrl.config.load import suggest
 from asyncrl.config.task import RewardSettings, Term
 from asyncrl.errors import ConfigError
 from asyncrl.rewards import oracles, rules
-from asyncrl.rewards.forms import TOKEN_CARRIERS, adapt, as_score
+from asyncrl.rewards.forms import ANSWER_CARRIERS, TOKEN_CARRIERS, adapt, as_score
 from asyncrl.rewards.response import Response, Score
 from asyncrl.user_code import import_name, resolve_name
 from asyncrl.workers.pool import Limits, Pool
@@ -48,12 +48,11 @@ def needs_answer(settings: RewardSettings) -> bool:
 
 def uses_tokens(settings: RewardSettings) -> bool:
     """Whether it may look at a response's tokens, and not only at its text."""
-    for term in settings.terms():
-        if term.fn not in BUILT_IN and not _is_url(term.fn):
-            parameters = inspect.signature(import_name("reward.fn", term.fn)).parameters
-            if parameters.keys() & TOKEN_CARRIERS:
-                return True
-    return any(term.fn == "overlong" for term in settings.terms())
+    return _takes(settings, TOKEN_CARRIERS) or any(t.fn == "overlong" for t in settings.terms())
+
+
+def asks_for_answer(settings: RewardSettings) -> bool:
+    return _takes(settings, ANSWER_CARRIERS)
 
 
 def check_reward(settings: RewardSettings, columns: Collection[str] | None = None) -> None:
@@ -112,6 +111,17 @@ def _load_term(term: Term, columns: Collection[str] | None, for_use: bool) -> Re
     if for_use and isinstance(function, oracles.RewardModel):
         function.load()
     return lambda response: as_score(function(response), term.fn)
+
+
+def _takes(settings: RewardSettings, names: Collection[str]) -> bool:
+    """Whether one of the user's functions has a parameter of these names."""
+    for term in settings.terms():
+        if term.fn not in BUILT_IN and not _is_url(term.fn):
+            function = import_name("reward.fn", term.fn)
+            parameters = inspect.signature(getattr(function, "get_reward", function)).parameters
+            if parameters.keys() & names:
+                return True
+    return False
 
 
 def _is_url(name: str) -> bool:

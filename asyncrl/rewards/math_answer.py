@@ -8,7 +8,9 @@ from typing import Any
 NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/\d+)?"
 )
-HASHES = re.compile(rf"####\s*\$?(?>({NUMBER.pattern}))(?![.)] +\w)")  # not a numbered heading
+# Not a numbered heading. If more mathematics follows the number, that belongs to the answer.
+HASHES = re.compile(rf"####\s*\$?((?>{NUMBER.pattern})(?:[\\^*+(a-z][^\n$]*)?+)(?![.):] +\S)")
+INSIDE_A_FORMULA = re.compile(r"(\^|_|\\sqrt)\{?\d+\}?\D*\Z|\d *\\(pi|sqrt)\D*\Z")
 BEFORE_STATED_ANSWER = re.compile(r"\A.*^(?:A|Answer): *(?=[^\n]+\Z)", re.DOTALL | re.MULTILINE)
 SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?(E[-+]?\d{1,3}|e[-+]\d{2,3})")  # not 2e+1, with Euler's e
 SPACED = re.compile(r"-?\d{1,3}(\s\d{3})+(\.\d+)?")
@@ -17,14 +19,19 @@ LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 
 def compute_score(solution_str: str, ground_truth: Any) -> float:
     references = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    return float(any(_is_correct(solution_str, str(reference)) for reference in references))
+    response = _plain(solution_str)
+    return float(any(_is_correct(response, _plain(str(reference))) for reference in references))
+
+
+def _plain(text: str) -> str:
+    return text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
 
 
 def _is_correct(response: str, reference: str) -> bool:
     expected = _marked_answer(reference) or BEFORE_STATED_ANSWER.sub("", reference.strip())
     expected_number = _as_reference_number(expected)
     given = _marked_answer(response)
-    if given is None and expected_number is not None:
+    if given is None and expected_number is not None and not INSIDE_A_FORMULA.search(response):
         numbers = NUMBER.findall(LATEX_FRACTION.sub(r"\1/\2", response))
         return bool(numbers) and _as_number(numbers[-1]) == expected_number
     if given is not None and expected_number is not None and _as_number(given) == expected_number:

@@ -17,6 +17,10 @@ from asyncrl.rewards.response import Response
 Oracle = Callable[[Response], Any]
 
 MAX_REPLY_BYTES = 2**24
+# A "no" in the middle of a sentence is no verdict.
+SHOUTS = re.compile(r"\b(YES|NO)\b")
+OPENS_WITH = re.compile(r"\A\W*(yes|no)\b", re.IGNORECASE)
+ENDS_WITH = re.compile(r"\b(yes|no)\W*\Z", re.IGNORECASE)
 JUDGE_PROMPT = """\
 Grade the response to the question.
 
@@ -84,7 +88,7 @@ def judge(
     url: str,
     model: str = "default",
     prompt: str = JUDGE_PROMPT,
-    pattern: str = r"(?i)\b(yes|no)\b",
+    pattern: str | None = None,
     api_key_env: str | None = None,
     request: dict[str, Any] | None = None,
 ) -> Oracle:
@@ -93,19 +97,26 @@ def judge(
         raise ValueError("url must start with http:// or https://")
     endpoint = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
     template = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(prompt)
-    verdicts, headers = re.compile(pattern), _authorization(api_key_env)
+    own_pattern, headers = pattern and re.compile(pattern), _authorization(api_key_env)
     options = {"model": model, "temperature": 0, "max_tokens": 512} | (request or {})
 
     def ask(response: Response) -> float:
         own = {"question": response.question, "answer": response.answer, "response": response.text}
         message = {"role": "user", "content": template.render(response.reference["row"] | own)}
         reply = _post_json(endpoint, options | {"messages": [message]}, headers)
-        said = reply["choices"][0]["message"]["content"] or ""
-        matches = list(verdicts.finditer(said.rpartition("</think>")[2]))
-        if not matches:
-            raise ValueError(f"The judge gave no verdict. It said: {said[-500:]!r}")
-        verdict = matches[-1][1 if verdicts.groups else 0].lower()
-        return float({"yes": "1", "no": "0"}.get(verdict, verdict))
+        choice = reply["choices"][0]
+        said = (choice["message"]["content"] or "").rpartition("</think>")[2]
+        was_cut = choice.get("finish_reason") == "length"
+        if own_pattern:
+            patterns = [] if was_cut else [own_pattern]
+        else:
+            patterns = [OPENS_WITH] if was_cut else [SHOUTS, OPENS_WITH, ENDS_WITH]
+        for candidate in patterns:
+            if matches := list(candidate.finditer(said)):
+                verdict = matches[-1][1 if candidate.groups else 0].lower()
+                return float({"yes": "1", "no": "0"}.get(verdict, verdict))
+        within = " within request.max_tokens" if was_cut else ""
+        raise ValueError(f"The judge gave no verdict{within}. It said: {said[-500:]!r}")
 
     return ask
 

@@ -14,6 +14,13 @@ class Response:
     finish: str = "stop"
     turns: int = 1
     env_reward: float | None = None
+    prompt_tokens: list[int] = field(default_factory=list)
+    last_turn: str | None = None  # of an episode with observations
+
+    @property
+    def conclusion(self) -> str:
+        """Where a final answer counts: not in what a tool said."""
+        return self.text if self.last_turn is None else self.last_turn
 
     @property
     def answer(self) -> Any:

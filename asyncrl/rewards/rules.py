@@ -13,11 +13,11 @@ THINK_THEN_ANSWER = r"\s*<think>.*?</think>.*(<answer>.*</answer>|\\boxed\{.*\})
 
 
 def math() -> Rule:
-    return lambda response: math_answer.compute_score(response.text, response.answer)
+    return lambda response: math_answer.compute_score(response.conclusion, response.answer)
 
 
 def exact(ignore_case: bool = False) -> Rule:
-    return lambda response: float(_equals(response.text, response.answer, ignore_case))
+    return lambda response: float(_equals(response.conclusion, response.answer, ignore_case))
 
 
 def regex(pattern: str, ignore_case: bool = False) -> Rule:
@@ -25,7 +25,7 @@ def regex(pattern: str, ignore_case: bool = False) -> Rule:
     compiled = re.compile(pattern, re.DOTALL | (re.IGNORECASE if ignore_case else 0))
 
     def rule(response: Response) -> float:
-        matches = list(compiled.finditer(response.text))
+        matches = list(compiled.finditer(response.conclusion))
         if not matches or not compiled.groups:
             return float(bool(matches))
         return float(_equals(matches[-1][1] or "", response.answer, ignore_case))

@@ -140,6 +140,10 @@ class Rollouter:
             self.queue.send(m.Scored(task.lease, stream.sent, None, error))
             return
         prompt, tokens = trajectory.prompt_in(task.prompt).tolist(), trajectory.tokens.tolist()
+        last_turn = None
+        if trajectory.observations:
+            after = tokens[trajectory.observations[-1][1] :]
+            last_turn = self.tokenizer.decode(after, skip_special_tokens=True)
         response = Response(
             text=self.tokenizer.decode(tokens, skip_special_tokens=True),
             reference=json.loads(task.prompt.reference),
@@ -149,6 +153,8 @@ class Rollouter:
             finish=reason,
             turns=trajectory.turns,
             env_reward=trajectory.env_reward,
+            prompt_tokens=prompt,
+            last_turn=last_turn,
         )
         self.scoring.append((stream, self.rewards.submit(response, task.group)))
 

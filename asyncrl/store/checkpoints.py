@@ -15,6 +15,7 @@ from asyncrl.store.folder import RunFolder
 
 LEARNER = "learner"  # Megatron's distributed checkpoint
 QUEUE = "queue.msgpack"
+MOST_ERRORS = 0.1  # of a set's responses
 
 
 def path_of(folder: RunFolder, step: int) -> Path:
@@ -35,9 +36,11 @@ def latest_step(folder: RunFolder) -> int | None:
 
 
 def score_of(rows: list[dict[str, Any]]) -> float | None:
-    """One version's score: the mean over its evaluation sets."""
-    means = [row["reward/mean"] for row in rows]
-    return None if None in means else statistics.fmean(means)
+    """One version's score: the mean over its evaluation sets, unless much went unscored."""
+    for row in rows:
+        if row["reward/errors"] > MOST_ERRORS * row["prompts"] * row["samples"]:
+            return None
+    return statistics.fmean(row["reward/mean"] for row in rows)
 
 
 def scores_by_version(folder: RunFolder) -> dict[int, float | None]:

@@ -1,5 +1,6 @@
 """A run's folder: where things are, its format version, and the lock that keeps it to one run."""
 
+import contextlib
 import fcntl
 import json
 import socket
@@ -94,13 +95,18 @@ class RunFolder:
         except FileNotFoundError:
             return False
 
+    def read_status(self) -> dict[str, Any] | None:
+        for _ in range(5):  # on NFS, reading fails if the file is replaced meanwhile
+            with contextlib.suppress(OSError, ValueError):
+                return json.loads(self.status.read_text())
+        return None
+
     def _is_live_elsewhere(self) -> bool:
         """Some cluster file systems keep locks to one node, so a fresh status counts as one."""
-        try:
-            status = json.loads(self.status.read_text())
-            age_s = time.time() - self.status.stat().st_mtime
-        except (OSError, ValueError):
+        status = self.read_status()
+        if status is None:
             return False
+        age_s = time.time() - status["time"]
         is_running = status["state"] in ("running", "stopping") and age_s < FRESH_STATUS_S
         return is_running and status["host"] != socket.gethostname()
 
@@ -110,4 +116,6 @@ def _try_lock(file: BinaryIO, kind: int) -> bool:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        raise ConfigError(f"run.dir must be on a file system with locks: {error}") from None
     return True

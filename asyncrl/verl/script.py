@@ -30,14 +30,16 @@ def launch_command(script: str, arguments: list[str], environment: Mapping[str, 
             f"Found {len(reader.commands)} commands with verl's overrides, such as "
             "data.train_files=..., and need one. Give the overrides as arguments."
         )
-    return reader.commands[0]
+    return reader.commands[0] + reader.sourced
 
 
 class _Reader:
     def __init__(self, arguments: list[str], environment: Mapping[str, str]) -> None:
         self.commands: list[list[str]] = []
-        self._variables = dict(environment) | {"@": BREAK.join(arguments), "#": str(len(arguments))}
-        self._variables |= {str(place): word for place, word in enumerate(arguments, start=1)}
+        self.sourced: list[str] = []
+        self._variables = dict(environment)
+        self._arguments: list[str] = []
+        self._set_arguments(arguments)
         self._functions: dict[str, Node] = {}
         self._statements = 0
 
@@ -56,10 +58,8 @@ class _Reader:
                 self._if(node.children[1:])
             case "case_statement":
                 self._case(node)
-            case "list" if node.named_children[0].type == "test_command":
-                holds = self._holds(node.named_children[0])
-                is_taken = None if holds is None else holds == (node.children[1].type == "&&")
-                self._maybe(is_taken, node.named_children[1:])
+            case "list":
+                self._succeeds(node)
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 self._maybe(None, node.named_children)
             case "ERROR" if "=" in text_of(node):
@@ -78,12 +78,38 @@ class _Reader:
     def _command(self, node: Node) -> None:
         parts = [child for child in node.named_children if child.type != "variable_assignment"]
         words = arguments_of(parts, self._variables)
-        if words and words[0] in self._functions:
-            outer, self._variables["@"] = self._variables["@"], BREAK.join(words[1:])
-            self.read(self._functions[words[0]])
-            self._variables["@"] = outer
+        name, outer = words[0] if words else "", self._arguments
+        if name in self._functions:
+            self._set_arguments(words[1:])
+            self.read(self._functions[name])
+            self._set_arguments(outer)
+        elif name == "shift":
+            self._set_arguments(outer[int(words[1]) if words[-1].isdigit() else 1 :])
+        elif name in ("source", "."):
+            self.sourced.append(UNKNOWN + " ".join(words))
         elif any(map(VERL_KEY.match, words)) and words[0] not in ("echo", "printf"):
             self.commands.append(words)
+
+    def _set_arguments(self, arguments: list[str]) -> None:
+        for place in range(len(self._arguments)):
+            del self._variables[str(place + 1)]
+        self._arguments = arguments
+        self._variables |= {"@": BREAK.join(arguments), "#": str(len(arguments))}
+        self._variables |= {str(place): word for place, word in enumerate(arguments, start=1)}
+
+    def _succeeds(self, node: Node) -> bool | None:
+        """Read a chain of && and ||. None if only running it would tell."""
+        if node.type == "test_command":
+            return self._holds(node)
+        if node.type != "list":
+            self.read(node)
+            return True if node.type in ("variable_assignment", "declaration_command") else None
+        left, right = node.named_children[0], node.named_children[-1]
+        before = self._succeeds(left)
+        if before is None:
+            self._maybe(None, [right])
+            return None
+        return self._succeeds(right) if before == (node.children[1].type == "&&") else before
 
     def _if(self, rest: list[Node]) -> None:
         """`rest` is a condition and its body, and then the clauses that follow."""

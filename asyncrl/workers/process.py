@@ -86,6 +86,8 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def _work(load: Load, pipe: Connection) -> None:
+    # The default here would be spawn, whose children cannot import the user's file by our name.
+    multiprocessing.set_start_method("fork", force=True)
     os.dup2(2, 1)  # what a user's function prints must not mix with a command's JSON
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         loaded = _attempt(load)

@@ -36,12 +36,13 @@ class NodeSpec(Struct, frozen=True):
 
 
 class RayNode:
-    def __init__(self, spec: NodeSpec, log: Path) -> None:
+    def __init__(self, spec: NodeSpec, log: Path | None) -> None:
+        """Without a log, Ray writes to our own output."""
         self._janitor = Janitor()
-        # Not in the run's folder, or in a $TMPDIR that may be long: it holds Unix sockets.
-        self.folder = Path(tempfile.mkdtemp(prefix="asyncrl-ray-", dir="/tmp"))
+        # It holds Unix sockets, so its path must be short, and containers on a node must share it.
+        self.folder = Path(tempfile.mkdtemp(prefix="asyncrl-ray-", dir="/dev/shm"))
         self._janitor.watch(str(self.folder))
-        with log.open("ab") as output:
+        with log.open("ab") if log else contextlib.nullcontext() as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, self.folder],
                 stdin=subprocess.PIPE,
@@ -64,8 +65,7 @@ class RayNode:
         deadline = time.monotonic() + START_S
         while not (self.folder / "address").exists():
             if not self.is_alive or time.monotonic() > deadline:
-                last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise RunError(f"Ray did not start: {last_line}\nIts log is {self._log}")
+                raise RunError(f"Ray did not start. Its reason is in {self._log or 'this log'}")
             time.sleep(0.05)
         return (self.folder / "address").read_text()
 

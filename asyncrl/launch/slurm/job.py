@@ -31,15 +31,15 @@ def write_job(folder: RunFolder, job: Job) -> None:
     write_atomically(folder.job, json.dumps(asdict(job)).encode())
 
 
-def active_job(folder: RunFolder) -> Job | None:
-    """The run's job, if it waits in Slurm's queue or holds nodes."""
+def active_job(folder: RunFolder, or_ending: bool = False) -> Job | None:
+    """The run's job, if it waits in Slurm's queue or holds nodes. One that ends may be requeued."""
     job = read_job(folder)
     if job is None or shutil.which("squeue") is None:
         return None
     # Not --jobs: that is an error once Slurm has forgotten the job.
     listed = _call("squeue", "--noheader", "--me", f"--name={job.name}", "--format=%i %T")
     states = dict(line.split() for line in listed.splitlines())
-    return job if states.get(job.id) not in (None, "COMPLETING") else None
+    return job if job.id in states and (or_ending or states[job.id] != "COMPLETING") else None
 
 
 def submit(folder: RunFolder, script: str) -> str:

@@ -60,10 +60,9 @@ def _serve(config: Config, meeting: Path) -> None:
             time.sleep(POLL_S)
         head = (meeting / "address").read_text()
 
-    spec, log = node_spec(config, ip, token, head), meeting / f"ray-{socket.gethostname()}.log"
-    has_joined = False
+    spec, has_joined = node_spec(config, ip, token, head), False
     while meeting.exists():
-        with contextlib.closing(RayNode(spec, log)) as node:
+        with contextlib.closing(RayNode(spec, log=None)) as node:
             if not has_joined:
                 address = node.wait_for_address()
                 if head is None:

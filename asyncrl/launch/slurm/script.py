@@ -29,8 +29,7 @@ export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 # Ray's token and address. When this folder goes, Ray ends on every node.
 mkdir -p "$run" && meeting=$(mktemp -d "$run/.ray-XXXXXX") || exit 1
 trap 'rm -rf "$meeting"' EXIT
-trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1  # to the steps: the driver saves and exits
-trap : TERM
+trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 TERM  # to the steps: the driver saves and exits
 
 "${{step[@]}}" "${{asyncrl[@]}}" slurm-task ray "$meeting" "${{settings[@]}}" &
 ray=$!
@@ -44,9 +43,11 @@ code=$?
 rm -rf "$meeting"
 timeout 60 tail --pid=$ray --sleep-interval=0.2 --follow /dev/null
 if [ $code = {requeue} ]; then  # stopped by a signal. Go on, unless that came from scancel.
-    [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" != RUNNING ] ||
-        scontrol requeue "$SLURM_JOB_ID"
-    exit
+    for _ in 1 2 3 4 5; do
+        state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) || {{ sleep 5; continue; }}
+        [ "$state" = RUNNING ] || break
+        scontrol requeue "$SLURM_JOB_ID" && exit 0
+    done
 fi
 exit $code
 """
