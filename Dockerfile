@@ -1,5 +1,5 @@
-# An image for `slurm.container`. NOT YET BUILT: these versions resolve together in a dry run, and
-# have never run on a GPU.
+# An image for `slurm.container`. NOT YET BUILT, and never run on a GPU. These versions resolve
+# together in a dry run that leaves out SGLang's CUDA kernel packages.
 #   docker build -t asyncrl .
 FROM nvidia/cuda:13.0.1-cudnn-devel-ubuntu24.04
 

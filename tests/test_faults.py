@@ -72,7 +72,6 @@ def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path
 
     unbroken, _ = reference.replay(task_folder / "model", samples, eps=1e-5)
     final = dict(reference.load(run.folder / "model").named_parameters())
-    print("difference", reference.largest_difference(final, unbroken.named_parameters()), step + 4)
     assert reference.largest_difference(final, unbroken.named_parameters()) < 5e-5
 
     command("export", run.folder, tmp_path / "out").check_returncode()
