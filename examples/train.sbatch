@@ -27,7 +27,8 @@ asyncrl=(asyncrl)
 export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 
 # Ray's token and address. When this folder goes, Ray ends on every node.
-mkdir -p "$run" && meeting=$(mktemp -d "$run/.ray-XXXXXX") || exit 1
+rm -rf "$run/.ray-$SLURM_JOB_ID"-*  # from before a requeue, if Slurm killed this script
+mkdir -p "$run" && meeting=$(mktemp -d "$run/.ray-$SLURM_JOB_ID-XXXXXX") || exit 1
 trap 'rm -rf "$meeting"' EXIT
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 TERM  # to the steps: the driver saves and exits
 

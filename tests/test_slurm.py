@@ -47,7 +47,7 @@ def submit(cluster, task, task_folder, tmp_path, hurry):
     yield submit
     cluster.run("scancel", jobs[-1].id)
     wait_until(lambda: not cluster.leftovers(), lambda: cluster.leftovers(), timeout_s=60)
-    assert not list(jobs[-1].folder.glob(".ray-*"))
+    wait_until(lambda: not list(jobs[-1].folder.glob(".ray-*")), timeout_s=30)
     assert "10.77.0.1" in cluster.contacted()
     assert cluster.contacted() <= INSIDE
 

@@ -202,7 +202,8 @@ class Supervisor:
         if spec.kind == "rollout" and self.queue is not None:
             self.display.say(f"{error}\n{count}: its responses go on from their last chunks.")
             for index in self.fleet.replicas_lost_with(fault.member):
-                self._evict(index, self.queue)  # the next tick starts it again
+                self._evict(index, self.queue)
+            self._match_replicas(self.queue)
         else:
             self._end_roles()
             self._start_queue()
