@@ -13,3 +13,6 @@ COPY pyproject.toml README.md LICENSE /opt/asyncrl/
 COPY asyncrl /opt/asyncrl/asyncrl
 RUN pip install --no-cache-dir "/opt/asyncrl[sglang,ray]" \
     sglang==1.0.1 megatron-core==0.19.2 ray==2.61.0 torch==2.15.0 transformers==5.19.0
+# It compiles against the torch above. Without this line, the learner uses torch's kernels.
+RUN pip install --no-cache-dir ninja pybind11 setuptools wheel \
+    && pip install --no-cache-dir --no-build-isolation "transformer-engine[pytorch]==2.21.0"

@@ -46,6 +46,7 @@ class Trajectory(Struct):
     prompt: Ints | None = None  # if an episode began from another than its row's
     turns: int = 1
     env_reward: float | None = None
+    routes: bytes = b""  # the sampler's experts: [token from the prompt's first, layer, choice]
 
     def extend(
         self, tokens: Iterable[int], logprobs: Iterable[float], version: int, observed: bool = False

@@ -42,13 +42,15 @@ def make_model(
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "head_dim": 16 if family == "qwen3" else 8,
+        "head_dim": 16 if family.startswith("qwen3") else 8,
         "max_position_embeddings": 2048,
         "initializer_range": 0.15,
         "pad_token_id": 0,
         "bos_token_id": None,
         "eos_token_id": 1,
     }
+    if family == "qwen3_moe":
+        shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
     with torch.no_grad():

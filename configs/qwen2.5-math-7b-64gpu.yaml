@@ -42,6 +42,8 @@ learner:
     recompute_granularity: full
     recompute_method: uniform
     recompute_num_layers: 1
+algo:
+  preset: dapo
 staleness:
   max_lag: 23
   publish_every: 16

@@ -8,6 +8,25 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
+def as_in_files(tensors):
+    """transformers holds a layer's experts in two tensors, and its files have three for each."""
+    result = {}
+    for name, tensor in tensors:
+        prefix, _, fused = name.rpartition(".")
+        parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(fused)
+        if parts is None:
+            result[name] = tensor.detach().clone()
+            continue
+        for number, expert in enumerate(tensor.detach().clone()):
+            for part, piece in zip(parts, expert.chunk(len(parts)), strict=True):
+                result[f"{prefix}.{number}.{part}.weight"] = piece
+    return result
+
+
+def weights_of(model):
+    return as_in_files(model.named_parameters())
+
+
 def logprobs_of(model, prompt, tokens, temperature=1.0):
     ids = torch.tensor([[*prompt, *tokens]])
     logits = model(ids).logits[0, len(prompt) - 1 : -1] / temperature
@@ -33,7 +52,7 @@ def train_step(model, optimizer, samples, temperature=1.0, cap=2.0, max_norm=1.0
         (-(ratio * sample["advantage"] * logprobs)[mask].sum() / count).backward()
         all_logprobs.append(logprobs.detach())
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-    gradients = {name: p.grad.clone() for name, p in model.named_parameters()}
+    gradients = as_in_files((n, p.grad) for n, p in model.named_parameters() if p.requires_grad)
     optimizer.step()
     return all_logprobs, gradients, float(norm)
 

@@ -22,6 +22,7 @@ from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.trajectory import Trajectory
 from benchmarks.tiny import make_model
 from tests import reference
+from tests.learner.common import MODELS
 
 PROMPT = [3, 9, 10, 11, 12, 0, 4]
 
@@ -96,6 +97,15 @@ def test_logprobs_match_transformers(engine, versions, temperature):
     jobs = [(PROMPT[: 3 + number % 5], 1 + 5 * number, temperature) for number in range(16)]
     responses = sample(engine, jobs)
     assert_sampled_by_their_versions(jobs, responses, versions)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_embedded_engine_takes_every_family(task, tmp_path, name):
+    folder = make_model(tmp_path / "model", **MODELS[name])
+    engine = EmbeddedEngine(*prepare(task, tmp_path / "files", f"model.path={folder}"), seed=0)
+    engine.load(folder, 0)
+    jobs = [(PROMPT, 30, 1.0)] * 3
+    assert_sampled_by_their_versions(jobs, sample(engine, jobs), [(folder, reference.load(folder))])
 
 
 def test_temperature_zero_is_greedy(engine, versions):

@@ -60,12 +60,26 @@ def test_a_fully_async_script(cli, tmp_path):
     assert config.model.overrides == {"max_position_embeddings": 32768}
     assert config.reward.fn[1].args == {"buffer": 4096, "factor": 1.0}
     assert "require_batches 4 x trigger_parameter_sync_step 4 = 16" in report
-    assert report.partition("Not carried over: 4\n")[2].splitlines() == [
-        "- actor_rollout_ref.actor.clip_ratio_high=0.28",
+    method = config.algo.method
+    assert (method.loss, method.proximal, method.clip_high) == ("ppo", "sampler", 0.28)
+    assert report.partition("Not carried over: 3\n")[2].splitlines() == [
         "- actor_rollout_ref.rollout.top_p=0.7",
         "- trainer.default_local_dir=run-$(touch was-run) (only running the script would tell)",
         "- trainer.logger=[console,wandb]",
     ]
+
+
+def test_the_algorithm_carries_over(cli):
+    actor = "actor_rollout_ref.actor"
+    overrides = ["algorithm.adv_estimator=grpo", "algorithm.norm_adv_by_std_in_grpo=False"]
+    overrides += [f"{actor}.use_kl_loss=True", f"{actor}.loss_agg_mode=seq-mean-token-sum"]
+    overrides += ["algorithm.rollout_correction.rollout_is=sequence", "data.train_batch_size=512"]
+    _, output, report = cli("import", "verl", *overrides, f"{actor}.optim.lr_warmup_steps=10")
+    config = load_config(yaml.safe_load(output))
+    algo = config.algo
+    assert (algo.advantage, algo.proximal, algo.correction) == ("dr_grpo", "published", "sequence")
+    assert (algo.kl_coef, config.learner.warmup_steps) == (0.001, 20)
+    assert f"Not carried over: 1\n- {actor}.loss_agg_mode=seq-mean-token-sum" in report
 
 
 def test_overrides_alone_and_a_value_that_tries_to_leave_its_comment(cli, tmp_path):

@@ -95,18 +95,21 @@ def test_the_example_is_what_the_command_writes(cli):
     assert example.partition("export HF_HUB")[2] == cli("slurm")[1].partition("export HF_HUB")[2]
 
 
+QWEN2 = {"model_type": "qwen2", "num_hidden_layers": 28, "max_position_embeddings": 4096}
+MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "max_position_embeddings": 32768}
+MOE |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 SHAPES = {
-    "qwen2.5-1.5b-8gpu": (1536, 8960, 12, 2, 151936, True),
-    "qwen2.5-math-7b-64gpu": (3584, 18944, 28, 4, 152064, False),
+    "qwen2.5-1.5b-8gpu": (QWEN2, 1536, 8960, 12, 2, 151936, True),
+    "qwen2.5-math-7b-64gpu": (QWEN2, 3584, 18944, 28, 4, 152064, False),
+    "qwen3-30b-a3b-128gpu": (MOE, 2048, 6144, 32, 4, 151936, False),
 }
 
 
 def hollow_model(folder, tokenizer_folder, shape):
-    """A Qwen2.5's shapes, in a sparse file of zeros."""
+    """A real model's shapes, in a sparse file of zeros."""
     shutil.copytree(tokenizer_folder, folder)
     names = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
-    config = dict(zip([*names.split(), "tie_word_embeddings"], shape, strict=True))
-    config |= {"model_type": "qwen2", "num_hidden_layers": 28, "max_position_embeddings": 4096}
+    config = dict(zip([*names.split(), "tie_word_embeddings"], shape[1:], strict=True)) | shape[0]
     (folder / "config.json").write_text(json.dumps(config))
     header, end = {}, 0
     for name, sides in tensor_shapes(
@@ -122,7 +125,7 @@ def hollow_model(folder, tokenizer_folder, shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "nodes"), list(zip(SHAPES, (1, 8), strict=True)))
+@pytest.mark.parametrize(("recipe", "nodes"), list(zip(SHAPES, (1, 8, 16), strict=True)))
 def test_a_recipe_passes_check(cli, task, task_folder, tmp_path, sglang_python, recipe, nodes):
     size = hollow_model(tmp_path / "model", task_folder / "model", SHAPES[recipe])
     data = task_folder / "data.jsonl"

@@ -13,6 +13,7 @@ import yaml
 import asyncrl
 from benchmarks.audit import read_jsonl, read_samples
 from benchmarks.live_run import LiveRun
+from benchmarks.tiny import make_model
 from tests import reference
 from tests.conftest import assert_sound, finish
 
@@ -101,6 +102,7 @@ def test_the_folder_has_what_the_docs_say(run):
     records = [rows[0], read_samples(run.folder)[0]]
     records += [read_jsonl(run.folder / name)[0] for name in ("ledger.jsonl", "evals.jsonl")]
     keys = [key.replace("@1", "@k") for record in records for key in record]
+    keys = [key.replace("lag_0", "lag_N") for key in keys]
     assert [key for key in keys if f"`{key}`" not in text] == []
     assert sum(row["weights/bytes_sent"] for row in rows) > 0
     resolved = yaml.safe_load((run.folder / "config.yaml").read_text())
@@ -138,17 +140,29 @@ def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings",
+    ("family", "settings"),
     [
-        ["learner.tensor_parallel=2", "learner.pipeline_parallel=2"],
-        ["rollout.temperature=0.6", "rollout.tensor_parallel=2", "model.overrides.rope_theta=500"],
+        ("qwen3", ["learner.tensor_parallel=2", "learner.pipeline_parallel=2"]),
+        (
+            "qwen3_moe",
+            [
+                "learner.data_parallel=2",
+                "learner.expert_parallel=2",
+                "learner.replay_routing=true",
+                "rollout.temperature=0.6",
+                "model.overrides.rope_theta=500",
+            ],
+        ),
     ],
-    ids=["tp2-pp2", "cold-tp2-server-with-overrides"],
+    ids=["tp2-pp2", "cold-experts-with-overrides"],
 )
-def test_sglang_follows_the_learner(start, sglang_python, settings):
+def test_sglang_follows_the_learner(start, sglang_python, tmp_path, family, settings):
     common = ["rollout.engine=sglang", "staleness.max_lag=0", "run.steps=4", "learner.lr=1e-2"]
-    run = finish(start(*common, *settings))
+    run = finish(start(*common, f"model.path={make_model(tmp_path / 'model', family)}", *settings))
     assert_sound(run.folder)
+    for sample in read_samples(run.folder) if family == "qwen3_moe" else []:
+        inputs = len(sample["prompt_tokens"]) + len(sample["tokens"]) - 1
+        assert len(sample["routes"]) == inputs * 2 * 2  # layers, and experts for each token
     for row in read_jsonl(run.folder / "metrics.jsonl"):
         assert row["grad_norm"] > 0.01
         assert row["mismatch/abs_logprob_gap"] < 1e-4

@@ -1,15 +1,29 @@
-"""From a group's rewards to its advantages."""
+"""From a group's rewards to its advantages. Equal rewards give exact zeros, which need no pass."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 EPSILON = 1e-6
 
 
+def dr_grpo(rewards: Sequence[float]) -> list[float]:
+    mean = statistics.mean(rewards)  # exact, unlike a sum of floats
+    return [reward - mean for reward in rewards]
+
+
 def grpo(rewards: Sequence[float]) -> list[float]:
-    """(reward - mean) / (sample standard deviation + 1e-6); exactly zero if all are equal."""
-    if min(rewards) == max(rewards):
-        return [0.0] * len(rewards)
-    mean = statistics.mean(rewards)
-    spread = statistics.stdev(rewards) + EPSILON
-    return [(reward - mean) / spread for reward in rewards]
+    spread = statistics.stdev(rewards) if len(rewards) > 1 else 1.0
+    return [centred / (spread + EPSILON) for centred in dr_grpo(rewards)]
+
+
+def rloo(rewards: Sequence[float]) -> list[float]:
+    """Each reward less the mean of the others."""
+    factor = len(rewards) / max(len(rewards) - 1, 1)
+    return [centred * factor for centred in dr_grpo(rewards)]
+
+
+BUILT_IN: dict[str, Callable[[Sequence[float]], list[float]]] = {
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+}

@@ -13,6 +13,7 @@ from asyncrl.cli import (
     eval,
     export,
     import_verl,
+    replay,
     score,
     set,
     slurm,
@@ -41,6 +42,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "score": score.score,
     "eval": eval.evaluate,
     "export": export.export,
+    "replay": replay.replay,
 }
 for name, command in COMMANDS.items():
     app.command(name)(command)

@@ -18,7 +18,7 @@ class Share:
 
 
 def learner_shares(config: Config, per_node: int) -> list[Share]:
-    """Megatron numbers ranks by TP, then DP, then PP, so these keep each TP group on one node."""
+    """Megatron numbers ranks by TP, CP, DP and then PP, so these keep each TP group on a node."""
     learner = config.learner
     size = per_node // learner.tensor_parallel * learner.tensor_parallel or per_node
     starts = range(0, learner.ranks, size)

@@ -1,4 +1,6 @@
-"""Which versions are evaluated, published and saved. Queue and learner must agree on these."""
+"""What happens at which step. Queue and learner must agree on this."""
+
+import math
 
 from asyncrl.config.schema import Config
 
@@ -20,3 +22,14 @@ def is_saved(config: Config, version: int, seconds_since_save: float) -> bool:
     by_time = 0 < settings.every_minutes * 60 <= seconds_since_save
     # An evaluation needs its checkpoint: it may be the best, or be cut off and run again.
     return by_steps or by_time or is_evaluated(config, version) or version == config.run.steps
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """It reaches its floor only after the last step, so that every step learns."""
+    settings = config.learner
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    decay_steps = max(config.run.steps - settings.warmup_steps, 1)
+    done = min((step - 1 - settings.warmup_steps) / decay_steps, 1.0)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return settings.lr * (1 - (1 - settings.min_lr_ratio) * (1 - left[settings.lr_schedule]))

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, PrivateAttr, model_validator
 
+from asyncrl.config.algo import AlgoSettings
 from asyncrl.config.cluster import ClusterSettings, SlurmSettings
 from asyncrl.config.section import Section, setting
 from asyncrl.config.task import (
@@ -14,7 +15,7 @@ from asyncrl.config.task import (
     RewardSettings,
 )
 
-Dtype = Literal["auto", "float32", "bfloat16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -63,8 +64,20 @@ class LearnerSettings(Section):
     tensor_parallel: int = setting(1, "ranks", "Ranks that split each layer.", ge=1)
     pipeline_parallel: int = setting(1, "stages", "Stages that split the layers.", ge=1)
     data_parallel: int = setting(1, "copies", "Copies of the model that split a step.", ge=1)
+    context_parallel: int = setting(1, "ranks", "Ranks that split a micro-batch's tokens.", ge=1)
+    expert_parallel: int = setting(
+        1, "ranks", "Of a stage's ranks, how many split the experts. It adds none.", ge=1
+    )
     dtype: Dtype = setting("auto", "choice", "`auto`: bfloat16 on a GPU, float32 on a CPU.")
-    lr: float = setting(1e-6, "number", "AdamW's learning rate.", ge=0)
+    kernels: Literal["auto", "torch", "transformer_engine"] = setting(
+        "auto", "choice", "`auto`: Transformer Engine on a GPU that has it, unless with LoRA."
+    )
+    lr: float = setting(1e-6, "number", "AdamW's learning rate, at its peak.", ge=0)
+    warmup_steps: int = setting(0, "steps", "Over which the rate rises to its peak.", ge=0)
+    lr_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "choice", "How it falls from there, over the rest of `run.steps`."
+    )
+    min_lr_ratio: float = setting(0.0, "share", "Of the peak, to which it falls.", ge=0, le=1)
     betas: tuple[Beta, Beta] = setting((0.9, 0.999), "pair", "AdamW's two decay rates.")
     weight_decay: float = setting(0.0, "number", "Decoupled; skips norms and biases.", ge=0)
     max_grad_norm: float = setting(1.0, "number", "The gradient is clipped to it. 0: never.", ge=0)
@@ -73,6 +86,9 @@ class LearnerSettings(Section):
     )
     share_prefixes: bool = setting(
         True, "switch", "Compute the tokens that sequences start with in common only once."
+    )
+    replay_routing: bool = setting(
+        False, "switch", "Send each token to the experts that SGLang chose for it."
     )
     megatron_args: dict[str, JsonValue] = setting({}, "mapping", "More Megatron-Core options.")
 
@@ -86,11 +102,20 @@ class LearnerSettings(Section):
     def ranks(self) -> int:
         if self._is_left_out:
             return 0
-        return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
+        copy = self.tensor_parallel * self.context_parallel * self.pipeline_parallel
+        return copy * self.data_parallel
+
+    @property
+    def shares(self) -> bool:
+        """Whether prefixes are shared in fact."""
+        # Transformer Engine's attention takes whole sequences, and each has routes of its own.
+        needs_whole = self.kernels == "transformer_engine" and self.context_parallel == 1
+        return self.share_prefixes and not needs_whole and not self.replay_routing
 
 
-class AlgoSettings(Section):
-    ratio_cap: float = setting(2.0, "number", "Truncates a token's importance ratio.", ge=1)
+class LoraSettings(Section):
+    rank: int = setting(0, "number", "Train adapters of this rank alone. 0: all weights.", ge=0)
+    alpha: float = setting(32.0, "number", "An adapter's output is scaled by alpha / rank.", gt=0)
 
 
 class WeightsSettings(Section):
@@ -143,6 +168,7 @@ class Config(Section):
     batch: BatchSettings = Field(default_factory=BatchSettings)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
     algo: AlgoSettings = Field(default_factory=AlgoSettings)
     weights: WeightsSettings = Field(default_factory=WeightsSettings)
     staleness: StalenessSettings = Field(default_factory=StalenessSettings)

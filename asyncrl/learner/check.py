@@ -18,12 +18,22 @@ def check_learner(config: Config, model: Architecture) -> list[str]:
     """Raise if the ranks could not start. Returns warnings."""
     settings = config.learner
     check_tensor_parallel(model, "learner.tensor_parallel", settings.tensor_parallel)
-    sets_stages = any(key.startswith("num_layers_in_") for key in settings.megatron_args)
-    if model.layers % settings.pipeline_parallel and not sets_stages:
-        fitting = [size for size in range(1, model.layers + 1) if model.layers % size == 0]
+    if settings.pipeline_parallel > model.layers:
         raise ConfigError(
-            f"learner.pipeline_parallel={settings.pipeline_parallel} does not divide the model's "
-            f"{model.layers} layers. These do: {', '.join(map(str, fitting))}."
+            f"learner.pipeline_parallel={settings.pipeline_parallel} is more than the model's "
+            f"{model.layers} layers."
+        )
+    _check_experts(config, model)
+    if settings.kernels == "transformer_engine" and (
+        config.run.device == "cpu" or config.lora.rank
+    ):
+        raise ConfigError("learner.kernels=transformer_engine needs a GPU, and no LoRA.")
+    options = settings.megatron_args
+    can_offload = config.run.device == "cuda" and options.get("use_distributed_optimizer")
+    if options.get("optimizer_cpu_offload") and not (can_offload and settings.dtype == "bfloat16"):
+        raise ConfigError(
+            "learner.megatron_args.optimizer_cpu_offload needs a GPU, bfloat16, and "
+            "use_distributed_optimizer."
         )
     if settings.megatron_args:
         _check_megatron_args(config, model)
@@ -31,6 +41,25 @@ def check_learner(config: Config, model: Architecture) -> list[str]:
     if not version.startswith(TESTED_VERSIONS):
         return [f"megatron-core {version} is untested; asyncrl is made for 0.16.1 and 0.19."]
     return []
+
+
+def _check_experts(config: Config, model: Architecture) -> None:
+    settings = config.learner
+    if not model.experts and (settings.expert_parallel > 1 or settings.replay_routing):
+        key = "replay_routing" if settings.replay_routing else "expert_parallel"
+        raise ConfigError(f"learner.{key} is set, but the model has no experts.")
+    in_stage = settings.ranks // settings.pipeline_parallel
+    if model.experts % settings.expert_parallel or in_stage % settings.expert_parallel:
+        raise ConfigError(
+            f"learner.expert_parallel={settings.expert_parallel} must divide the model's "
+            f"{model.experts} experts, and the {in_stage} ranks of a pipeline stage."
+        )
+    if settings.replay_routing:
+        if config.rollout.engine != "sglang" or model.experts > 256:
+            raise ConfigError("learner.replay_routing needs SGLang, and at most 256 experts.")
+        recomputed = settings.megatron_args.get("recompute_modules")
+        if isinstance(recomputed, list) and "moe" in recomputed:
+            raise ConfigError("With learner.replay_routing, recompute whole layers, and not moe.")
 
 
 def _check_megatron_args(config: Config, model: Architecture) -> None:

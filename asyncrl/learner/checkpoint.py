@@ -1,5 +1,6 @@
 """The learner's part of a checkpoint, in Megatron's distributed format, which any layout loads."""
 
+import dataclasses
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
+from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.model import Policy
 from asyncrl.learner.trainer import Trainer
 
@@ -64,15 +66,17 @@ class BackgroundSaver(torch_dist.TorchDistSaveShardedStrategy):
         )
 
 
-def load_checkpoint(trainer: Trainer, folder: Path) -> None:
-    trainer.updates = dist_checkpointing.load_common_state_dict(str(folder))["updates"]
+def load_checkpoint(trainer: Trainer, folder: Path, version: int) -> None:
+    common = dist_checkpointing.load_common_state_dict(str(folder))
+    trainer.version, trainer.updates = version, common["updates"]
+    if trainer.loss_scale:
+        trainer.loss_scale = LossScale(**common["loss_scale"])
     if trainer.updates:
         _prepare_adam(trainer)
     state = dist_checkpointing.load(_sharded_state(trainer, is_loading=True), str(folder))
     trainer.policy.load_state_dict(state["model"])
     if trainer.updates:
         trainer.optimizer.load_state_dict(state["optimizer"])
-        trainer.apply_optimizer_settings()
         _set_adam_steps(trainer)
     else:
         trainer.optimizer.reload_model_params()
@@ -95,6 +99,8 @@ def _metadata() -> dict[str, Any]:
 def _sharded_state(trainer: Trainer, is_loading: bool) -> dict[str, Any]:
     model = trainer.policy.sharded_state_dict(metadata=_metadata())
     state = {"model": model, "updates": trainer.updates}
+    if trainer.loss_scale:
+        state["loss_scale"] = dataclasses.asdict(trainer.loss_scale)
     if trainer.updates:  # before that Adam has no state, and Megatron cannot describe that
         state["optimizer"] = trainer.optimizer.sharded_state_dict(
             {"model": model}, is_loading=is_loading, metadata=_metadata()

@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import sys
 import types
+import unittest.mock
 from collections.abc import Callable
 from typing import Any
 
@@ -29,10 +30,12 @@ MODULES = (
 @functools.cache
 def install() -> None:
     """Call before anything imports Megatron."""
-    torch._dynamo.config.disable = True  # Megatron's fused operations are torch.compile'd
     _stand_in_for_triton()
-    for name in MODULES:
-        importlib.import_module(name)
+    # Megatron's fused operations are torch.compile'd, and just importing the compiler is slow.
+    with unittest.mock.patch.object(torch, "compile", _uncompiled):
+        for name in MODULES:
+            importlib.import_module(name)
+    vars(sys.modules["megatron.core.jit"])["jit_fuser"] = _uncompiled
     private_torch = _private_torch()
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
@@ -42,7 +45,18 @@ def install() -> None:
     random = vars(sys.modules["megatron.core.tensor_parallel.random"])
     random["_get_cuda_rng_state"] = private_torch.cuda.get_rng_state
     random["_set_cuda_rng_state"] = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    # The sizes of the experts' exchange become numbers only on their way from a GPU.
+    dispatcher = vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"])
+    dispatcher["maybe_move_tensor_to_cpu"] = _as_on_host
     _patch_tensor_methods()
+
+
+def _uncompiled(function: Any = None, **_: Any) -> Any:
+    return function or _uncompiled
+
+
+def _as_on_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 def _stand_in_for_triton() -> None:
@@ -112,6 +126,9 @@ class _Stream:
 
     def wait_stream(self, other: "_Stream") -> None:
         pass
+
+    def record_event(self) -> "_Stream":
+        return self  # all that is done with an event is to wait for it
 
     def synchronize(self) -> None:
         pass

@@ -10,11 +10,13 @@ import torch.distributed as dist
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
 from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint, load_model_only
+from asyncrl.learner.mapping import speaks_for_experts, speaks_for_stage
 from asyncrl.learner.rounds import Round, RoundPlanner, share_round
 from asyncrl.learner.setup import collective_timeout
 from asyncrl.learner.trainer import Trainer
 from asyncrl.role import Role
 from asyncrl.store import checkpoints
+from asyncrl.store.samples import write_samples
 from asyncrl.weights.sender import BUCKET_BYTES, WeightSender
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
@@ -32,8 +34,9 @@ class Learner:
         self.saving: int | None = None
 
         self.pulse.doing = "loading the model"
-        self.sender = WeightSender(role.key, spec.ip) if publish.speaks_for_stage() else None
-        needs_first_weights = spec.resume_step is None or 0 in spec.unscored
+        speaks = speaks_for_stage() or speaks_for_experts(spec.model.architecture)
+        self.sender = WeightSender(role.key, spec.ip) if speaks else None
+        needs_first_weights = spec.resume_step is None or 0 in spec.unscored or config.algo.kl_coef
         weights = Path(spec.model.weights) if needs_first_weights else None
         self.trainer = Trainer(config, spec.model.architecture, weights, self.pulse.advance)
         self.unscored = spec.unscored
@@ -41,9 +44,8 @@ class Learner:
             if version > 0:
                 load_model_only(self.trainer.policy, self._checkpoint_of(version))
             self._offer(version)
-        self.version = spec.resume_step or 0
         if spec.resume_step is not None:
-            load_checkpoint(self.trainer, self._checkpoint_of(self.version))
+            load_checkpoint(self.trainer, self._checkpoint_of(spec.resume_step), spec.resume_step)
         self.saved = spec.resume_step
 
         addresses = self._gather(self.sender.address if self.sender else None)
@@ -53,6 +55,18 @@ class Learner:
         self.planner = RoundPlanner(config, self.queue) if self.queue else None
         self.busy = False
         self.done = False
+
+    @property
+    def version(self) -> int:
+        return self.trainer.version
+
+    def record_open_step(self) -> None:
+        """After an error, for `asyncrl replay`: the queue records only steps that have closed."""
+        if groups := [group for groups in self.trainer.rounds for group in groups]:
+            draft = self.folder.drafts / f"crash-{dist.get_rank()}"  # several ranks may fail
+            write_samples(draft, self.version + 1, groups)
+            self.folder.rejected.mkdir(exist_ok=True)
+            draft.replace(self.folder.crashed_step(self.version + 1))
 
     def serve(self) -> None:
         """Runs until the driver ends the process: after the last step, replicas still fetch."""
@@ -83,7 +97,6 @@ class Learner:
             self.pulse.advance()
         if planned.closes_step:
             result = self.trainer.close_step()
-            self.version += 1
             sent = sum(self._gather(self.sender.bytes_sent if self.sender else 0))
             metrics = result.metrics | {"weights/bytes_sent": sent - self.bytes_reported}
             self.bytes_reported = sent
@@ -98,13 +111,14 @@ class Learner:
     def _publish(self) -> None:
         self.pulse.doing = f"publishing version {self.version}"
         self._offer(self.version)
+        self.trainer.mark_published()
         dist.barrier(self.control)  # a version is announced only once every stage has it
         self._tell_queue(m.Published(self.version, self.sources))
         self.pulse.advance()
 
     def _offer(self, version: int) -> None:
-        trainer, dtype = self.trainer, self.config.weights.dtype
-        buckets = list(publish.buckets(trainer.policy, trainer.model, dtype, BUCKET_BYTES))
+        policy, dtype = self.trainer.policy, self.config.weights.dtype
+        buckets = list(publish.buckets(policy, dtype, BUCKET_BYTES))
         if self.sender:
             self.sender.offer(version, buckets, keep=is_evaluated(self.config, version))
 
@@ -144,8 +158,11 @@ class Learner:
     def _write_model(self, version: int) -> None:
         self.pulse.doing = "writing the final model"
         folder, dtype = self.folder, self.config.learner.dtype
-        files: Iterable[bytes] = publish.buckets(self.trainer.policy, self.trainer.model, dtype)
-        if version != self.version:  # training went on while it was evaluated
+        files: Iterable[bytes] = publish.buckets(self.trainer.policy, dtype)
+        if version == self.version:
+            adapter = folder.drafts / "model" / "adapter"
+            publish.write_adapter(self.trainer.policy, self.config, adapter)
+        else:  # training went on while it was evaluated
             files = self.sender.held(version) if self.sender else []
             dtype = self.config.weights.dtype
         publish.write_model(files, dtype, folder.model_files, folder.drafts / "model", folder.model)

@@ -1,5 +1,6 @@
 """The learner's entry points. Each gets Megatron ready before it imports what needs it."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 
@@ -19,7 +20,13 @@ def main(role: Role) -> None:
     role.pulse.doing = "waiting for the other learner ranks to join"
     join_ranks(role.config, role.spec.index, f"file://{role.spec.rendezvous}")
     form_layout(role.config)
-    Learner(role).serve()
+    learner = Learner(role)
+    try:
+        learner.serve()
+    except Exception:
+        with contextlib.suppress(OSError):
+            learner.record_open_step()
+        raise
 
 
 def export_checkpoint(
@@ -33,13 +40,14 @@ def export_checkpoint(
     from asyncrl.learner.checkpoint import load_model_only
     from asyncrl.learner.model import Policy
     from asyncrl.learner.options import megatron_options
-    from asyncrl.learner.publish import buckets, write_model
+    from asyncrl.learner.publish import buckets, write_adapter, write_model
 
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
         join_ranks(config, 0, f"file://{scratch}/rendezvous")
         form_layout(config)
-        policy = Policy(megatron_options(config, model).transformer, model, temperature=1.0)
+        policy = Policy(megatron_options(config, model).transformer, model, config)
         load_model_only(policy, checkpoint)
-        files = buckets(policy, model, config.learner.dtype)
+        write_adapter(policy, config, Path(scratch) / "model" / "adapter")
+        files = buckets(policy, config.learner.dtype)
         write_model(files, config.learner.dtype, model_files, Path(scratch) / "model", target)
         dist.destroy_process_group()

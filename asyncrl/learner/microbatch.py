@@ -1,15 +1,18 @@
-"""From groups to each data-parallel rank's micro-batches."""
+"""From groups to each rank's micro-batches."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
-from asyncrl.config.schema import LearnerSettings
-from asyncrl.packing.attention import Layout, layout_of
-from asyncrl.packing.pack import pack, split
+from asyncrl.algo.objective import needs_every_response
+from asyncrl.config import Config
+from asyncrl.models.architecture import Architecture
+from asyncrl.packing.attention import Layout, layout_of, places_of
+from asyncrl.packing.balance import deal
+from asyncrl.packing.pack import Pack, pack
 from asyncrl.trajectory import Group, Trajectory
 
 
@@ -22,74 +25,95 @@ class Example:
 @dataclass(frozen=True)
 class MicroBatch:
     responses: list[Trajectory]
+    # These have an entry for each token of this context-parallel rank's part of the pack.
     tokens: Tensor
     positions: Tensor
+    routes: Tensor | None  # [token, layer, choice]: the sampler's experts, or -1
     layout: Layout
-    # The rest have an entry for each sampled token, in the order of `responses`.
+    # The rest have an entry for each sampled token of the whole pack, in the order of `responses`.
     targets: Tensor
-    target_places: Tensor  # where in the pack the token stands that predicts it
+    target_places: Tensor  # which of `tokens` predicts it, or -1 if another rank has that
+    target_responses: Tensor
     advantages: Tensor
+    versions: Tensor
     sampler_logprobs: Tensor
 
 
-def examples_of(groups: list[Group]) -> list[Example]:
-    """The responses that need a pass. One without an advantage adds nothing to the gradient."""
-    return [
+def micro_batches(groups: list[Group], config: Config, model: Architecture) -> list[MicroBatch]:
+    """Every data-parallel rank gets equally many; the spare ones have no targets."""
+    settings, needs_all = config.learner, needs_every_response(config.algo)
+    examples = [
         Example(response, np.concatenate([response.prompt_in(group.prompt), response.tokens])[:-1])
         for group in groups
         for response in group.trajectories
-        if response.advantage != 0 and response.tokens
+        if response.loss_mask.any() and (needs_all or response.advantage != 0)
     ]
-
-
-def packs_of(examples: list[Example], settings: LearnerSettings) -> list[list[Example]]:
     inputs = [example.inputs for example in examples]
-    share, ranks = settings.share_prefixes, settings.data_parallel
-    packs = split(inputs, settings.micro_batch_tokens, share)
-    if 0 < len(packs) < ranks:
-        # Smaller packs, so that no rank idles.
-        total = sum(len(pack([inputs[i] for i in chosen], share).tokens) for chosen in packs)
-        packs = split(inputs, math.ceil(total / ranks) + max(map(len, inputs)) // 2, share)
-    return [[examples[index] for index in chosen] for chosen in packs]
-
-
-def micro_batches(
-    groups: list[Group], settings: LearnerSettings, rank: int, device: torch.device
-) -> list[MicroBatch]:
-    """Every data-parallel rank gets equally many; the spare ones have no targets."""
-    packs = packs_of(examples_of(groups), settings)
-    packs += [[] for _ in range(-len(packs) % settings.data_parallel)]
+    hands = deal(inputs, settings.micro_batch_tokens, settings.shares, settings.data_parallel)
     return [
-        _build(examples, settings, device) for examples in packs[rank :: settings.data_parallel]
+        _build([examples[index] for index in chosen], config, model)
+        for chosen in hands[parallel_state.get_data_parallel_rank()]
     ]
 
 
-def _build(examples: list[Example], settings: LearnerSettings, device: torch.device) -> MicroBatch:
-    inputs = [example.inputs for example in examples] or [np.zeros(1, np.int32)]
-    packed = pack(inputs, settings.share_prefixes)
-    if padding := -len(packed.tokens) % settings.tensor_parallel:
-        # Sequence parallelism needs an even split. No token that counts can see these.
-        inputs[-1] = np.pad(inputs[-1], (0, padding))
-        packed = pack(inputs, settings.share_prefixes)
+def _build(examples: list[Example], config: Config, model: Architecture) -> MicroBatch:
+    device = torch.device(config.run.device)
+    packed = _pack_evenly([example.inputs for example in examples], config)
+    part = (parallel_state.get_context_parallel_rank(), config.learner.context_parallel)
+    ours = places_of(len(packed.tokens), *part)
+    local_place = np.full(len(packed.tokens), -1)
+    local_place[ours] = np.arange(len(ours))
 
-    targets: list[int] = []
-    places: list[int] = []
-    advantages: list[float] = []
-    logprobs: list[float] = []
-    for example, path in zip(examples, packed.paths, strict=False):
-        response, end = example.response, len(example.inputs)
-        sampled = response.loss_mask
-        targets.extend(np.asarray(response.tokens)[sampled].tolist())
-        places.extend(path[end - len(response.tokens) : end][sampled].tolist())
-        advantages.extend([response.advantage] * int(sampled.sum()))
-        logprobs.extend(np.asarray(response.logprobs)[sampled].tolist())
+    responses = [example.response for example in examples]
+    places = [
+        local_place[path[len(example.inputs) - len(example.response.tokens) : len(example.inputs)]]
+        for example, path in zip(examples, packed.paths, strict=False)
+    ]
+
+    def sampled(values: list, dtype: torch.dtype) -> Tensor:
+        """From a value or an array for each response, one entry for each of its sampled tokens."""
+        pieces = [np.empty(0)]
+        for response, value in zip(responses, values, strict=True):
+            pieces.append(np.broadcast_to(value, len(response.tokens))[response.loss_mask])
+        return torch.from_numpy(np.concatenate(pieces)).to(device, dtype)
+
+    routes = None
+    if config.learner.replay_routing:
+        routes = torch.from_numpy(_routes(examples, packed, model)[ours]).to(device)
     return MicroBatch(
-        responses=[example.response for example in examples],
-        tokens=torch.from_numpy(packed.tokens).to(device),
-        positions=torch.from_numpy(packed.positions).to(device),
-        layout=layout_of(packed, device),
-        targets=torch.tensor(targets, dtype=torch.long, device=device),
-        target_places=torch.tensor(places, dtype=torch.long, device=device),
-        advantages=torch.tensor(advantages, dtype=torch.float32, device=device),
-        sampler_logprobs=torch.tensor(logprobs, dtype=torch.float32, device=device),
+        responses=responses,
+        tokens=torch.from_numpy(packed.tokens[ours]).to(device),
+        positions=torch.from_numpy(packed.positions[ours]).to(device),
+        routes=routes,
+        layout=layout_of(packed, device, *part),
+        targets=sampled([response.tokens for response in responses], torch.long),
+        target_places=sampled(places, torch.long),
+        target_responses=sampled(list(range(len(responses))), torch.long),
+        advantages=sampled([response.advantage for response in responses], torch.float32),
+        versions=sampled([response.versions for response in responses], torch.long),
+        sampler_logprobs=sampled([response.logprobs for response in responses], torch.float32),
     )
+
+
+def _pack_evenly(inputs: list[np.ndarray], config: Config) -> Pack:
+    """Padded for sequence and context parallelism, where no token that counts can see it."""
+    settings = config.learner
+    multiple = settings.tensor_parallel
+    if settings.context_parallel > 1:
+        multiple *= 2 * settings.context_parallel
+    inputs = inputs or [np.zeros(1, np.int32)]
+    packed = pack(inputs, settings.shares)
+    while padding := -len(packed.tokens) % multiple:
+        inputs[-1] = np.pad(inputs[-1], (0, padding))
+        packed = pack(inputs, settings.shares)
+    return packed
+
+
+def _routes(examples: list[Example], packed: Pack, model: Architecture) -> np.ndarray:
+    shape = (model.layers, model.experts_per_token)
+    routes = np.full((len(packed.tokens), *shape), -1, np.int16)
+    for example, path in zip(examples, packed.paths, strict=False):
+        known = np.frombuffer(example.response.routes, np.uint8)
+        tokens = min(len(known) // routes[0].size, len(example.inputs))
+        routes[path[:tokens]] = known[: tokens * routes[0].size].reshape(tokens, *shape)
+    return routes

@@ -23,6 +23,7 @@ PASSED_THROUGH: dict[str, Any] = {
     "recompute_method": str | None,
     "recompute_num_layers": int | None,
     "recompute_modules": list[str] | None,
+    "moe_permute_fusion": bool,
     "num_layers_in_first_pipeline_stage": int | None,
     "num_layers_in_last_pipeline_stage": int | None,
     "batch_p2p_comm": bool,
@@ -33,6 +34,9 @@ PASSED_THROUGH: dict[str, Any] = {
     "bias_dropout_fusion": bool,
     "adam_eps": float,
     "use_distributed_optimizer": bool,
+    "optimizer_cpu_offload": bool,
+    "optimizer_offload_fraction": float,
+    "overlap_cpu_optimizer_d2h_h2d": bool,
     "bucket_size": int | None,
 }
 
@@ -48,7 +52,18 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
     settings = config.learner
     extra = {key: _checked(key, value) for key, value in settings.megatron_args.items()}
     dtype = getattr(torch, settings.dtype)
-    precision = {"params_dtype": dtype, "bf16": dtype == torch.bfloat16}
+    precision = {
+        "params_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+    }
+    uses_engine = settings.kernels == "transformer_engine"
+    if model.experts and settings.tensor_parallel > 1:
+        extra["sequence_parallel"] = True  # or each of those ranks would route every token
+    if not any(key.startswith("num_layers_in_") for key in extra):
+        extra["pipeline_model_parallel_layout"] = _stages(model.layers, settings.pipeline_parallel)
+    if extra.get("optimizer_cpu_offload"):
+        extra = {"optimizer_offload_fraction": 1.0, "use_precision_aware_optimizer": True} | extra
 
     def passed_to(kind: type) -> dict[str, Any]:
         return {key: value for key, value in extra.items() if key in _fields(kind)}
@@ -57,14 +72,19 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
         transformer = TransformerConfig(
             tensor_model_parallel_size=settings.tensor_parallel,
             pipeline_model_parallel_size=settings.pipeline_parallel,
+            context_parallel_size=settings.context_parallel,
+            expert_model_parallel_size=settings.expert_parallel,
+            expert_tensor_parallel_size=1,
             pipeline_dtype=dtype,
             use_cpu_initialization=config.run.device == "cpu",
             perform_initialization=False,
-            transformer_impl="local",
+            transformer_impl="transformer_engine" if uses_engine else "local",
+            moe_grouped_gemm=uses_engine and model.experts > 0,
             calculate_per_token_loss=True,  # sums gradients; we divide when the step closes
             variable_seq_lengths=True,
             moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths
             **_shape(model),
+            **_experts(model),
             **precision,
             **passed_to(TransformerConfig),
         )
@@ -73,6 +93,7 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
             # The trainer sets the real rate. Megatron 0.19 finds a checkpoint's parameter groups
             # by this one, so it must be the same in every run.
             lr=0.0,
+            loss_scale=1.0 if precision["fp16"] else None,  # the trainer scales the loss
             **precision,
             **passed_to(OptimizerConfig),
         )
@@ -99,9 +120,36 @@ def _shape(model: Architecture) -> dict[str, Any]:
         "add_bias_linear": False,
         "add_qkv_bias": model.qkv_bias,
         "qk_layernorm": model.qk_norm,
+        "softmax_scale": model.rope_gain**2 / model.head_size**0.5,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
+
+
+def _experts(model: Architecture) -> dict[str, Any]:
+    if not model.experts:
+        return {}
+    return {
+        "num_moe_experts": model.experts,
+        "moe_ffn_hidden_size": model.mlp_size,
+        "moe_router_topk": model.experts_per_token,
+        "moe_router_pre_softmax": not model.normalizes_experts,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",  # its loss would depend on the packing
+    }
+
+
+def _stages(layers: int, stages: int) -> list[list[str]] | None:
+    """Unless they divide evenly. The ends, which also have the vocabulary, are the last to grow."""
+    each, spare = divmod(layers, stages)
+    if not spare:
+        return None
+    layout = [["decoder"] * each for _ in range(stages)]
+    for stage in [*range(1, stages - 1), 0][:spare]:
+        layout[stage].append("decoder")
+    layout[0].insert(0, "embedding")
+    layout[-1].append("loss")
+    return layout
 
 
 def _fields(*kinds: type) -> set[str]:

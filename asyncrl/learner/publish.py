@@ -1,46 +1,36 @@
 """The model under Hugging Face names: as buckets for the replicas, and as a folder."""
 
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
-from safetensors.torch import save
+from safetensors.torch import load_file, save, save_file
 
-from asyncrl.learner.mapping import export_weights
+from asyncrl.config import Config
+from asyncrl.learner.lora import adapter_tensors
+from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
-from asyncrl.models.architecture import Architecture
 from asyncrl.models.folder import complete_folder
 from asyncrl.store.files import replace_folder, sync
 
 FILE_BUCKET_BYTES = 2 * 2**30
+METADATA = {"format": "pt"}
 
 
-def speaks_for_stage() -> bool:
-    """True on one rank of each pipeline stage."""
-    is_first_copy = parallel_state.get_data_parallel_rank() == 0
-    return is_first_copy and parallel_state.get_tensor_model_parallel_rank() == 0
-
-
-def buckets(
-    policy: Policy, model: Architecture, dtype: str, size: int = FILE_BUCKET_BYTES
-) -> Iterator[bytes]:
-    """This stage's weights as safetensors files. All ranks iterate, and one a stage gets them."""
-    if parallel_state.get_data_parallel_rank() != 0:
-        return
+def buckets(policy: Policy, dtype: str, size: int = FILE_BUCKET_BYTES) -> Iterator[bytes]:
+    """Safetensors files of the weights that this rank speaks for. All ranks iterate."""
     bucket, filled = {}, 0
-    for name, tensor in export_weights(policy, model):
-        if not speaks_for_stage():
-            continue
+    for name, tensor in export_weights(policy):
         # Copied, because safetensors refuses views of one fused parameter.
         bucket[name] = tensor.to("cpu", getattr(torch, dtype), copy=True)
         filled += bucket[name].nbytes
         if filled >= size:
-            yield save(bucket, metadata={"format": "pt"})
+            yield save(bucket, METADATA)
             bucket, filled = {}, 0
     if bucket:
-        yield save(bucket, metadata={"format": "pt"})
+        yield save(bucket, METADATA)
 
 
 def write_model(
@@ -48,12 +38,42 @@ def write_model(
 ) -> None:
     """Every rank calls this, with the buckets that it has."""
     draft.mkdir(exist_ok=True)
-    stage = parallel_state.get_pipeline_model_parallel_rank()
     for index, content in enumerate(files):
-        file = draft / f"model-{stage:02d}-{index:03d}.safetensors"
+        file = draft / f"model-{dist.get_rank():04d}-{index:03d}.safetensors"
         file.write_bytes(content)
         sync(file)
     dist.barrier()
     if dist.get_rank() == 0:
         complete_folder(draft, model_files, dtype)
         replace_folder(draft, target)
+
+
+def write_adapter(policy: Policy, config: Config, folder: Path) -> None:
+    """In PEFT's format, which is one file. Every rank calls this; it does nothing without LoRA."""
+    if not config.lora.rank:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if speaks_for_stage():
+        ours = {
+            name: x.detach().to("cpu", copy=True) for name, x in adapter_tensors(policy).items()
+        }
+        save_file(ours, folder / f"part-{dist.get_rank()}")
+    dist.barrier()
+    if dist.get_rank() != 0:
+        return
+    tensors = {}
+    for part in folder.glob("part-*"):
+        tensors |= load_file(part)
+        part.unlink()
+    description = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": config.model.path,
+        "r": config.lora.rank,
+        "lora_alpha": config.lora.alpha,
+        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+    }
+    (folder / "adapter_model.safetensors").write_bytes(save(tensors, METADATA))
+    (folder / "adapter_config.json").write_text(json.dumps(description, indent=2))
+    for file in folder.iterdir():
+        sync(file)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 
+from asyncrl.algo.objective import needs_every_response
 from asyncrl.config import Config
 from asyncrl.trajectory import Group
 from asyncrl.wire import messages as m
@@ -32,6 +33,7 @@ class RoundPlanner:
         self._seats = config.batch.prompts
         self._free_seats = self._seats
         self._backlog: list[Group] = []
+        self._passes_all = needs_every_response(config.algo)
         self._is_pipelined = settings.pipeline_parallel > 1
         batches = MICRO_BATCHES_PER_STAGE * settings.pipeline_parallel * settings.data_parallel
         self._round_tokens = batches * settings.micro_batch_tokens
@@ -62,7 +64,9 @@ class RoundPlanner:
         """How many groups make the next round. It has a limit, since a stop waits for its end."""
         tokens = 0
         for count, group in enumerate(self._backlog, start=1):
-            responses = [len(t.tokens) for t in group.trajectories if t.advantage != 0]
+            responses = [
+                len(t.tokens) for t in group.trajectories if t.advantage or self._passes_all
+            ]
             tokens += len(group.prompt.tokens) + sum(responses) if responses else 0
             if tokens >= self._round_tokens:
                 return count

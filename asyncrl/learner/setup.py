@@ -16,6 +16,11 @@ def prepare_megatron(device: str) -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.")  # about optional packages
     if device == "cpu":
         cpu_compat.install()
+    from megatron.core.transformer.moe import moe_utils
+
+    vars(moe_utils).setdefault(
+        "te_general_gemm", None
+    )  # 0.16 forgets it without Transformer Engine
 
 
 def collective_timeout(config: Config) -> timedelta:
@@ -42,6 +47,9 @@ def form_layout(config: Config) -> None:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=config.learner.tensor_parallel,
         pipeline_model_parallel_size=config.learner.pipeline_parallel,
+        context_parallel_size=config.learner.context_parallel,
+        expert_model_parallel_size=config.learner.expert_parallel,
+        expert_tensor_parallel_size=1,
         distributed_timeout_minutes=collective_timeout(config) / timedelta(minutes=1),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(config.run.seed)

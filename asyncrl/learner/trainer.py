@@ -1,7 +1,9 @@
 """The arithmetic of a step: add up gradients over rounds, then reduce, clip and update once."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +16,23 @@ from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from asyncrl.algo.loss import policy_gradient, truncated_ratio
+from asyncrl.algo import diagnostics
+from asyncrl.algo.corrections import interpolate
+from asyncrl.algo.load import load_loss
+from asyncrl.algo.objective import denominator, objective
+from asyncrl.algo.tokens import Tokens
 from asyncrl.config import Config
+from asyncrl.config.schedule import learning_rate
+from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.mapping import load_weights
 from asyncrl.learner.microbatch import MicroBatch, micro_batches
 from asyncrl.learner.model import Policy
 from asyncrl.learner.options import megatron_options
+from asyncrl.learner.snapshot import Snapshot
 from asyncrl.models.architecture import Architecture
 from asyncrl.trajectory import Group
 
-SUMS = ("tokens", "packed", "loss", "gap", "capped")
+Ending = Callable[[Tensor], tuple[Tensor, int, Any]]  # from the last stage's scores to the loss
 
 
 @dataclass(frozen=True)
@@ -39,105 +48,167 @@ class Trainer:
         self,
         config: Config,
         model: Architecture,
-        weights: Path | None,  # None if a checkpoint is loaded next
+        weights: Path | None,  # None if a checkpoint is loaded next, and there is no KL term
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.config = config
         self.model = model
         self.device = torch.device(config.run.device)
-        self.updates = 0
+        self.version = 0
+        self.updates = 0  # the steps that were not skipped
+        self.loss_scale = LossScale() if config.learner.dtype == "float16" else None
+        self.rounds: list[list[Group]] = []  # of the open step
         self._on_progress = on_progress
         options = megatron_options(config, model)
-        self.policy = Policy(options.transformer, model, config.rollout.temperature)
-        self.policy.to(self.device)
+        self.policy = Policy(options.transformer, model, config).to(self.device)
         if weights is not None:
-            load_weights(self.policy, model, weights)
+            load_weights(self.policy, weights)
         self._ddp = DistributedDataParallel(options.transformer, options.data_parallel, self.policy)
         self.optimizer = get_megatron_optimizer(options.optimizer, [self._ddp])
-        self.apply_optimizer_settings()
-        self._response_tokens = 0
-        self._sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self.device)
+        self._loss = load_loss(config.algo.method.loss)
+        self._reference = Snapshot(self.policy) if config.algo.kl_coef else None
+        self._published: Snapshot | None = None
+        self._published_updates = 0
+        if config.algo.method.proximal == "published" and config.staleness.publish_every > 1:
+            self._published = Snapshot(self.policy)
+        self._sums: Counter[str] = Counter()
 
-    def apply_optimizer_settings(self) -> None:
-        """Also after loading a checkpoint, which brings its own."""
-        settings = self.config.learner
-        for group in self.optimizer.param_groups:
-            group["lr"] = settings.lr
-            group["betas"] = settings.betas
-            group["eps"] = self.optimizer.config.adam_eps
-            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-            group["fused"] = True
+    def mark_published(self) -> None:
+        if self._published is not None:
+            self._published.retake()
+            self._published_updates = self.updates
 
     def accumulate(self, groups: list[Group]) -> list[tuple[MicroBatch, Tensor]]:
         """One round of passes. On the last stage, returns each micro-batch's log-probabilities."""
-        self._response_tokens += sum(int(t.loss_mask.sum()) for g in groups for t in g.trajectories)
-        rank = parallel_state.get_data_parallel_rank()
-        batches = micro_batches(groups, self.config.learner, rank, self.device)
+        self.rounds.append(groups)
+        batches = micro_batches(groups, self.config, self.model)
         if not batches:
             return []
+        has_moved = self.updates > self._published_updates
+        published = self._logprobs_under(self._published if has_moved else None, batches)
+        reference = self._logprobs_under(self._reference, batches)
+        endings = [
+            functools.partial(self._end_with_loss, *inputs)
+            for inputs in zip(batches, published, reference, strict=True)
+        ]
+        return self._run(batches, endings, forward_only=False)
+
+    def close_step(self) -> StepResult:
+        norm = self._reduce()
+        while not math.isfinite(norm) and self.loss_scale and self.loss_scale.shrink():
+            for groups in self._clear():
+                self.accumulate(groups)
+            norm = self._reduce()
+        self.version += 1
+        responses = [t for groups in self.rounds for group in groups for t in group.trajectories]
+        lengths = [int(response.loss_mask.sum()) for response in responses]
+        aggregation = self.config.algo.method.aggregation
+        count = denominator(aggregation, lengths, self.config.rollout.max_new_tokens)
+        divisor = count * self._scale
+        metrics = self._metrics(norm / divisor, count)
+        if math.isfinite(norm):
+            limit = self.config.learner.max_grad_norm
+            clipping = min(1.0, limit / (norm / divisor + 1e-6)) if limit else 1.0
+            self._update(clipping / divisor)
+        self._clear()
+        return StepResult(not math.isfinite(norm), metrics)
+
+    @property
+    def _scale(self) -> float:
+        return self.loss_scale.value if self.loss_scale else 1.0
+
+    def _run(
+        self, batches: list[MicroBatch], endings: Sequence[Ending], forward_only: bool
+    ) -> list[Any]:
+        def forward(work: Iterator[tuple[MicroBatch, Ending]], model: Any) -> tuple[Tensor, Ending]:
+            batch, ending = next(work)
+            self._on_progress()
+            return model(batch), ending
+
         # Without a finalize_model_grads_func, the schedule leaves the gradients alone.
         return get_forward_backward_func()(
-            forward_step_func=self._forward,
-            data_iterator=iter(batches),
+            forward_step_func=forward,
+            data_iterator=zip(batches, endings, strict=True),
             model=self._ddp,
             num_microbatches=len(batches),
             seq_length=self.config.learner.micro_batch_tokens,  # stages send the real shapes
             micro_batch_size=1,
+            forward_only=forward_only,
         )
 
-    def close_step(self) -> StepResult:
+    def _logprobs_under(
+        self, snapshot: Snapshot | None, batches: list[MicroBatch]
+    ) -> Sequence[Tensor | None]:
+        found = []  # stays empty on all stages but the last
+        if snapshot is not None:
+            with snapshot.in_place():
+                endings = [lambda scores: (scores.sum(), 0, scores[0])] * len(batches)
+                found = self._run(batches, endings, forward_only=True)
+        return found or [None] * len(batches)
+
+    def _end_with_loss(
+        self, batch: MicroBatch, published: Tensor | None, reference: Tensor | None, scores: Tensor
+    ) -> tuple[Tensor, int, Any]:
+        logprobs, entropy = scores
+        sampler, lags = batch.sampler_logprobs, self.version - batch.versions
+        proximal = logprobs.detach() if published is None else published
+        if self.config.algo.method.proximal == "sampler":
+            proximal = sampler
+        elif self.config.algo.method.proximal == "interpolated":
+            proximal = interpolate(proximal, sampler, lags)
+        tokens = Tokens(
+            logprobs, entropy, sampler, proximal, batch.advantages, lags, batch.target_responses
+        )
+        result = objective(tokens, self._loss, self.config.algo, reference)
+        if parallel_state.get_tensor_model_parallel_rank() == 0 and batch.responses:
+            self._sums["packed"] += len(batch.tokens)
+            if parallel_state.get_context_parallel_rank() == 0:
+                self._sums.update(diagnostics.sums_of(tokens, result))
+        return result.total * self._scale, len(logprobs), (batch, logprobs.detach())
+
+    def _reduce(self) -> float:
+        """Returns the summed gradient's norm. All ranks get the same, so they skip together."""
         finalize_model_grads([self._ddp])
         self.optimizer.prepare_grads()
-        tokens = max(self._response_tokens, 1)
-        # Reduced over all ranks, so they agree on whether to skip.
-        norm = float(self.optimizer.get_grad_norm()) / tokens
-        skipped = not math.isfinite(norm)
-        if not skipped:
-            limit = self.config.learner.max_grad_norm
-            clipping = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
-            for parameter in self.optimizer.get_parameters():
-                parameter.grad.mul_(clipping / tokens)
-            self.optimizer.step_with_ready_grads()
-            self.updates += 1
-        metrics = self._metrics(norm, tokens)
+        return float(self.optimizer.get_grad_norm())
+
+    def _update(self, factor: float) -> None:
+        settings = self.config.learner
+        for group in self.optimizer.param_groups:  # each time, since a checkpoint brings its own
+            group["lr"] = learning_rate(self.config, self.version)
+            group["betas"] = settings.betas
+            group["eps"] = self.optimizer.config.adam_eps
+            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
+            group["fused"] = True
+        parts = self.optimizer.chained_optimizers  # experts have their own
+        for parameter in [each for part in parts for each in part.get_parameters()]:
+            # An offloading optimizer has no float32 parameter here to hang the gradient on.
+            getattr(parameter, "decoupled_grad", parameter.grad).mul_(factor)
+        self.optimizer.step_with_ready_grads()
+        self.updates += 1
+        if self.loss_scale:
+            self.loss_scale.count_good_step()
+
+    def _clear(self) -> list[list[Group]]:
+        """Forget the open step, and return its rounds."""
         self._ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
-        self._response_tokens = 0
-        self._sums.zero_()
-        return StepResult(skipped, metrics)
+        self._sums.clear()
+        rounds, self.rounds = self.rounds, []
+        return rounds
 
-    def _forward(self, batches: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
-        batch = next(batches)
-        self._on_progress()
-        return model(batch), lambda logprobs: self._loss(batch, logprobs)
-
-    def _loss(self, batch: MicroBatch, logprobs: Tensor) -> tuple[Tensor, int, Any]:
-        cap = self.config.algo.ratio_cap
-        weights = truncated_ratio(logprobs, batch.sampler_logprobs, cap)
-        loss = policy_gradient(logprobs, batch.advantages, weights).sum()
-        if parallel_state.get_tensor_model_parallel_rank() == 0:
-            sums: dict[str, Tensor | int] = {
-                "tokens": len(logprobs),
-                "packed": len(batch.tokens) if batch.responses else 0,
-                "loss": loss.detach(),
-                "gap": (logprobs.detach() - batch.sampler_logprobs).abs().sum(),
-                "capped": (weights >= cap).sum(),
-            }
-            for index, name in enumerate(SUMS):
-                self._sums[index] += sums[name]
-        return loss, len(logprobs), (batch, logprobs.detach())
-
-    def _metrics(self, norm: float, response_tokens: int) -> dict[str, float | None]:
-        dist.all_reduce(self._sums)
-        sums = dict(zip(SUMS, self._sums.tolist(), strict=True))
-        scored = sums["tokens"] or math.nan
+    def _metrics(self, norm: float, count: int) -> dict[str, float | None]:
+        by_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(by_rank, self._sums)
+        sums: Counter[str] = Counter()
+        for part in by_rank:
+            sums.update(part)
         metrics = {
-            "lr": self.config.learner.lr,
+            "lr": learning_rate(self.config, self.version),
             "grad_norm": norm,
-            "loss": sums["loss"] / response_tokens,
-            "mismatch/abs_logprob_gap": sums["gap"] / scored,
-            "ratio/capped": sums["capped"] / scored,
-            "tokens/trained": sums["tokens"],
+            "loss": sums["loss"] / count,
+            "loss/scale": self._scale,
             "tokens/packed": sums["packed"],
+            **diagnostics.metrics_of(sums),
         }
         return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

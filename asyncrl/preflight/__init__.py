@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from asyncrl.algo.load import check_algo
 from asyncrl.config import Config
+from asyncrl.config.algo import ADVANTAGES
 from asyncrl.config.placement import check_local_gpus
 from asyncrl.data.prepare import Prepared
 from asyncrl.errors import ConfigError
@@ -45,6 +47,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> Plan:
     folder = RunFolder(str(config.run.dir))
     folder.check_usable()
     check_reward(config.reward)
+    check_algo(config.algo, config.batch.samples_per_prompt)
 
     source = open_source(config.model)
     # A container has its own packages, which the job checks when it starts.
@@ -61,7 +64,8 @@ def preflight(given: Config, purpose: Purpose = "train") -> Plan:
                 f"The reward takes an answer, and {about.label} has no column for one, so it gets "
                 "None. Set data.answer_key."
             )
-    if config.batch.samples_per_prompt == 1 and config.learner.ranks:
+    is_centred = config.algo.method.advantage in ADVANTAGES
+    if config.batch.samples_per_prompt == 1 and config.learner.ranks and is_centred:
         warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
 
     fetch_weights(config.model, source)

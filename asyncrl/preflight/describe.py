@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from asyncrl.config import Config
+from asyncrl.config.algo import AlgoSettings
 from asyncrl.config.placement import Share, planned_nodes
 from asyncrl.data.columns import value_at
 from asyncrl.data.prepare import Prepared
@@ -81,12 +82,34 @@ def _layout(config: Config) -> Topics:
     ranks = (
         f"TP{learner.tensor_parallel} x PP{learner.pipeline_parallel} x DP{learner.data_parallel}"
     )
+    if learner.context_parallel > 1:
+        ranks += f" x CP{learner.context_parallel}"
+    if learner.expert_parallel > 1:
+        ranks += f" with EP{learner.expert_parallel}"
+    details = [ranks, f"{learner.dtype} on {device}"]
+    if learner.kernels == "transformer_engine":
+        details.append("Transformer Engine")
+    if config.lora.rank:
+        details.append(f"LoRA of rank {config.lora.rank}")
+    if not learner.shares:
+        details.append("prefixes not shared")
     return [
         ("steps", steps),
         *topics,
-        ("learner", f"{ranks}, {learner.dtype} on {device}"),
+        ("learner", ", ".join(details)),
+        ("algo", _algo(config.algo)),
         ("lag", f"at most {staleness.max_lag}, with publish_every={staleness.publish_every}"),
     ]
+
+
+def _algo(settings: AlgoSettings) -> str:
+    method = settings.method
+    parts = [f"{method.advantage} advantages", f"{method.loss} loss"]
+    if method.proximal != "current":
+        parts[-1] += f" (-{method.clip_low:g}, +{method.clip_high:g}, {method.proximal} proximal)"
+    if method.proximal != "sampler":
+        parts.append(f"correction: {settings.correction}")
+    return ", ".join([*parts, method.aggregation])
 
 
 def _placement(config: Config) -> Topics:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from asyncrl.config import Config
 from asyncrl.models.architecture import Architecture, tensor_shapes
 
-BYTES = {"float32": 4, "bfloat16": 2}
+BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 LOGIT_ROWS = 1024
 
 
@@ -24,14 +24,14 @@ class Memory:
 
 def estimate_memory(config: Config, model: Architecture, longest_prompt: int) -> Memory:
     rollout = config.rollout
-    sizes = {name: math.prod(shape) for name, shape in tensor_shapes(model).items()}
-    parameters = sum(sizes.values())
+    shapes = tensor_shapes(model)
+    parameters = sum(map(math.prod, shapes.values()))
     sequence = longest_prompt + rollout.max_new_tokens
     kv_heads = math.ceil(model.kv_heads / rollout.tensor_parallel)
     token_cache = 2 * model.layers * kv_heads * model.head_size * BYTES[rollout.dtype]
     published = parameters * BYTES[config.weights.dtype]
     return Memory(
-        learner_state=_learner_state(config, sizes),
+        learner_state=_learner_state(config, shapes),
         learner_activations=_learner_activations(config, model, sequence),
         rollout_weights=parameters * BYTES[rollout.dtype] // rollout.tensor_parallel,
         rollout_cache=token_cache * sequence * rollout.max_running,
@@ -40,16 +40,35 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
     )
 
 
-def _learner_state(config: Config, sizes: dict[str, int]) -> int:
-    learner = config.learner
-    in_layers = sum(size for name, size in sizes.items() if ".layers." in name)
-    in_stage = in_layers / learner.pipeline_parallel + sizes["model.embed_tokens.weight"]
-    if learner.pipeline_parallel == 1:
-        in_stage = sum(sizes.values())
+def _learner_state(config: Config, shapes: dict[str, tuple[int, ...]]) -> int:
+    learner, total = config.learner, 0.0
+    stages, width = learner.pipeline_parallel, BYTES[learner.dtype]
+    for name, shape in shapes.items():
+        if name == "lm_head.weight" and stages > 1:
+            continue  # on another stage than the embedding
+        is_expert, in_layer = ".experts." in name, ".layers." in name
+        split = learner.expert_parallel if is_expert else learner.tensor_parallel
+        held = trained = math.prod(shape) / split
+        if config.lora.rank:
+            is_adapted = name.endswith("_proj.weight") and not is_expert
+            trained = config.lora.rank * sum(shape) * is_adapted
+        copies = max(learner.ranks // stages // split, 1)
+        size = held * width + trained * _bytes_to_train(config, copies)
+        total += size / stages if in_layer else size
+    return int(total)
+
+
+def _bytes_to_train(config: Config, copies: int) -> float:
+    """For one parameter, of which so many ranks have a copy."""
+    learner, options = config.learner, config.learner.megatron_args
     adam = 8.0 if learner.dtype == "float32" else 12.0  # two moments, and a float32 master copy
-    if learner.megatron_args.get("use_distributed_optimizer"):
-        adam /= learner.data_parallel
-    return int(in_stage / learner.tensor_parallel * (BYTES[learner.dtype] + 4 + adam))
+    if options.get("use_distributed_optimizer"):
+        adam /= copies
+    if options.get("optimizer_cpu_offload"):
+        adam *= 1 - float(str(options.get("optimizer_offload_fraction", 1)))
+    keeps_published = config.algo.method.proximal == "published"
+    snapshots = bool(config.algo.kl_coef) + (keeps_published and config.staleness.publish_every > 1)
+    return 4 + adam + snapshots * BYTES[learner.dtype]
 
 
 def _learner_activations(config: Config, model: Architecture, sequence: int) -> int:
@@ -57,11 +76,14 @@ def _learner_activations(config: Config, model: Architecture, sequence: int) -> 
     split = learner.tensor_parallel
     stream = model.hidden_size / (split if options.get("sequence_parallel") else 1)
     attention = 2 * (model.heads + model.kv_heads) * model.head_size
-    layer = 6 * stream + (2 * attention + 4 * model.mlp_size) / split
+    mlp = 4 * model.mlp_size
+    if model.experts:  # each chosen expert also gets a copy of the token
+        mlp = model.experts_per_token * (mlp + 2 * model.hidden_size)
+    layer = 6 * stream + (2 * attention + mlp) / split
     # The first stage has 1/PP of the layers and PP micro-batches in flight, so PP cancels out.
     kept = model.layers * layer
     if options.get("recompute_granularity") == "full":
         kept = model.layers * stream + layer
-    tokens = max(learner.micro_batch_tokens, sequence)
+    tokens = max(learner.micro_batch_tokens, sequence) / learner.context_parallel
     logits = 3 * 4 * LOGIT_ROWS * model.vocab_size / split
     return int(tokens * kept * BYTES[learner.dtype] + logits)

@@ -1,5 +1,6 @@
 """Settings that depend on the machine, the working directory or each other, made definite."""
 
+import importlib.util
 import os
 import secrets
 import time
@@ -22,6 +23,7 @@ def resolve_names(given: Config, data: bool = True) -> Config:
     if "/" in (config.rollout.sglang_python or ""):
         config.rollout.sglang_python = _absolute(str(config.rollout.sglang_python))
     _resolve_code(config)
+    resolve_algo(config)
     config.data.prompt_template = _template("prompt_template", config.data.prompt_template)
     if config.data.chat_template != "none":
         config.data.chat_template = _template("chat_template", config.data.chat_template)
@@ -56,6 +58,17 @@ def resolve_device(config: Config, has_gpus: bool) -> None:
             section.dtype = "bfloat16" if config.run.device == "cuda" else "float32"
     if config.weights.dtype == "auto":
         config.weights.dtype = config.rollout.dtype
+    if config.learner.kernels == "auto":
+        has_engine = importlib.util.find_spec("transformer_engine") is not None
+        can_use_it = has_engine and config.run.device == "cuda" and not config.lora.rank
+        config.learner.kernels = "transformer_engine" if can_use_it else "torch"
+
+
+def resolve_algo(config: Config) -> None:
+    """What a preset fills in stays unset, so that another preset can take its place."""
+    for key in ("advantage", "loss"):
+        if ".py:" in (name := getattr(config.algo, key) or ""):
+            setattr(config.algo, key, resolve_name(f"algo.{key}", name))
 
 
 def _resolve_code(config: Config) -> None:

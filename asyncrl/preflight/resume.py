@@ -16,6 +16,7 @@ from asyncrl.store.folder import RunFolder
 from asyncrl.store.state import read_state
 
 SAMPLED_BYTES = 2**20
+UNLESS_STORED = {"lora.rank": 0, "lora.alpha": None}
 
 # These are compared by content, so the files may move.
 CHANGED_CONTENT = {
@@ -28,20 +29,41 @@ CHANGED_CONTENT = {
 
 def identity_of(config: Config, source: Source, train: list[Prepared]) -> dict[str, Any]:
     """What must stay the same for a checkpoint to make sense."""
-    with weight_files(source.folder)[0].open("rb") as file:
-        weights = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
-    distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
     return {
         "batch.prompts": config.batch.prompts,
         "batch.samples_per_prompt": config.batch.samples_per_prompt,
         "run.seed": config.run.seed,
-        "learner.dtype": config.learner.dtype,
-        "learner.megatron_args.use_distributed_optimizer": distributed,
-        "model.architecture": msgspec.to_builtins(source.architecture),
-        "model.weights": weights,
+        **learner_identity(config, source),
         "data.rows": [prepared.fingerprint for prepared in train],
         "data.weights": [entry.weight for entry in config.data.train_sources()],
     }
+
+
+def learner_identity(config: Config, source: Source) -> dict[str, Any]:
+    with weight_files(source.folder)[0].open("rb") as file:
+        weights = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
+    distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
+    # Without what was computed, which another machine may round differently.
+    shape = msgspec.structs.replace(source.architecture, rope_frequencies=None, rope_gain=1.0)
+    return {
+        "learner.dtype": config.learner.dtype,
+        "learner.megatron_args.use_distributed_optimizer": distributed,
+        "lora.rank": config.lora.rank,
+        "lora.alpha": config.lora.alpha if config.lora.rank else None,
+        "model.architecture": msgspec.to_builtins(shape),
+        "model.weights": weights,
+    }
+
+
+def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
+    stored = UNLESS_STORED | json.loads(folder.marker.read_text())["identity"]
+    for key, value in identity.items():
+        if value != stored[key]:
+            change = CHANGED_CONTENT.get(key, f"{key} was {stored[key]} and is now {value}")
+            raise ConfigError(
+                f"Cannot resume {folder.root}: {change}, and that cannot change on resume. "
+                "Set it back, or choose another run.dir."
+            )
 
 
 def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) -> int | None:
@@ -54,13 +76,7 @@ def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) ->
                 "starting over would erase its records. Choose another."
             )
         return None
-    for key, stored in json.loads(folder.marker.read_text())["identity"].items():
-        if identity[key] != stored:
-            change = CHANGED_CONTENT.get(key, f"{key} was {stored} and is now {identity[key]}")
-            raise ConfigError(
-                f"Cannot resume {folder.root}: {change}, and that cannot change on resume. "
-                "Set it back, or choose another run.dir."
-            )
+    check_same(folder, identity)
     books = read_state(folder, step).books
     claimed_steps = -(-(books.admitted - books.set_aside) // config.batch.prompts)
     if config.run.steps < claimed_steps:

@@ -27,6 +27,8 @@ def check_versions(config: Config) -> list[str]:
                 f"Transformer Engine {engine} is unsupported, and Megatron imports it. "
                 "Install 2.21 or a later 2.x, or none."
             )
+    elif config.learner.kernels == "transformer_engine":
+        raise ConfigError("learner.kernels=transformer_engine, but asyncrl's te extra is missing.")
     return warnings
 
 

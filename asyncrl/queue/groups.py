@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from asyncrl.algo.advantages import grpo
 from asyncrl.algo.filters import passes
+from asyncrl.algo.load import load_advantage
 from asyncrl.config import Config
 from asyncrl.data.table import BadPrompt
 from asyncrl.queue.prompts import Drawn
 from asyncrl.scheduler import Lease, Limits, Scheduler
 from asyncrl.store.state import QueueState
 from asyncrl.trajectory import Group, Trajectory
-from asyncrl.wire.messages import Begin, Chunk, Sampling, Scored, Task
+from asyncrl.wire.messages import Begin, Chunk, Routes, Sampling, Scored, Task
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Groups:
         self.events: Counter[str] = Counter()  # and this
         self._draw = draw
         self._filter = config.filter
+        self._advantage = load_advantage(config.algo.method.advantage)
         self._sampling = Sampling(config.rollout.max_new_tokens, config.rollout.temperature)
 
     def dispatch(self) -> list[tuple[str, Task]]:
@@ -76,6 +77,12 @@ class Groups:
             return
         chunk.add_to(trajectory)
         self.scheduler.tokens_sampled(lease.id, chunk.version)
+
+    def add_routes(self, part: Routes) -> None:
+        if lease := self.scheduler.leases.get(part.lease):
+            trajectory = self._trajectory(lease)
+            if part.offset <= len(trajectory.routes):
+                trajectory.routes = trajectory.routes[: part.offset] + part.routes
 
     def add_score(self, scored: Scored) -> Finished | None:
         lease = self.scheduler.leases.get(scored.lease)
@@ -134,7 +141,9 @@ class Groups:
         if not passes(judged, self._filter):
             self.events["filter/groups"] += 1
             return self._set_aside(group, "filtered", "")
-        for trajectory, advantage in zip(group.trajectories, grpo(rewards), strict=True):
+        lengths = [int(trajectory.loss_mask.sum()) for trajectory in group.trajectories]
+        advantages = self._advantage(rewards, lengths)
+        for trajectory, advantage in zip(group.trajectories, advantages, strict=True):
             trajectory.advantage = advantage
         self.scheduler.make_ready(group.id)
         return Finished(group)

@@ -92,6 +92,8 @@ class Queue:
                     self._from_replica(replica.name, message)
                 elif peer not in self.replicas.greeted:  # it reconnected, so messages may be lost
                     self.listener.send(peer, m.Evict("", 0))
+            case m.Routes() if peer in self.replicas.by_identity:
+                self.groups.add_routes(message)
             case m.ReplicaHello():
                 self._evict(message.name, message.attempt - 1)
                 self.replicas.join(peer, message)

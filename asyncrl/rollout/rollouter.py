@@ -91,6 +91,7 @@ class Rollouter:
     def _sample(self, stream: Stream, max_tokens: int) -> None:
         number, sampling = next(self.request_ids), stream.task.sampling
         request = Request(number, stream.context, max_tokens, sampling.temperature, sampling.top_p)
+        request.wants_routes = self.config.learner.replay_routing and stream.task.group is not None
         self.engine.submit(request)
         self.sampling[number] = stream
 
@@ -135,6 +136,7 @@ class Rollouter:
     def _finish(self, stream: Stream, reason: str, error: str | None = None) -> None:
         task, trajectory = stream.task, stream.trajectory
         trajectory.finish = reason
+        stream.send_routes()
         stream.send(self.version)
         if error is not None:
             self.queue.send(m.Scored(task.lease, stream.sent, None, error))

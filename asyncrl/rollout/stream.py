@@ -12,6 +12,7 @@ from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
 MAX_CHUNK_AGE_S = 2.0  # so that the queue hears of slow responses too
+ROUTES_PART_BYTES = 2**22
 
 
 @dataclass
@@ -64,10 +65,17 @@ class Stream:
         if len(trajectory.tokens) > self.sent and trajectory.versions[-1] != output.version:
             self.send(output.version)  # a chunk holds one version
         trajectory.extend(output.tokens, output.logprobs, output.version)
+        trajectory.routes = output.routes or trajectory.routes
         is_full = len(trajectory.tokens) - self.sent >= chunk_tokens
         is_old = time.monotonic() - self.sent_at > MAX_CHUNK_AGE_S
         if output.finish is None and (is_full or is_old):
             self.send(output.version)
+
+    def send_routes(self) -> None:
+        routes = self.trajectory.routes
+        for start in range(0, len(routes), ROUTES_PART_BYTES):
+            part = routes[start : start + ROUTES_PART_BYTES]
+            self.queue.send(m.Routes(self.task.lease, start, part))
 
     def send(self, serving: int, observed: bool = False) -> None:
         """Send what the queue lacks. `serving` is the version of a chunk without tokens."""

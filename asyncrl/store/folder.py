@@ -43,6 +43,9 @@ class RunFolder:
         self.prompts = self.live / "prompts"
         self.drafts = self.live / "drafts"
 
+    def crashed_step(self, step: int) -> Path:
+        return self.rejected / f"crash-in-step-{step:06d}.parquet"
+
     def check_usable(self) -> None:
         """Raise unless this is a run that we can read, or a place where we overwrite nothing."""
         if self.marker.exists():

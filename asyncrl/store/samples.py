@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from asyncrl.store.files import write_atomically
-from asyncrl.trajectory import Group, Prompt, Trajectory
+from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
 
 RESPONSE = {
     "row": pa.int64(),
@@ -29,6 +29,7 @@ TRAINED = {
     "source": pa.string(),
     "max_lag": pa.int64(),
     "advantage": pa.float64(),
+    "routes": pa.large_binary(),
 }
 EVALUATED = {"version": pa.int64(), "set": pa.string(), "text": pa.string(), "error": pa.string()}
 
@@ -39,8 +40,29 @@ def write_samples(path: Path, step: int, groups: list[Group]) -> None:
         shared = {"step": step, "group": group.id, "epoch": group.epoch, "max_lag": group.max_lag}
         for trajectory in group.trajectories:
             own = {"source": group.prompt.source, "advantage": trajectory.advantage}
+            own["routes"] = trajectory.routes or None
             rows.append(shared | own | _response(group.prompt, trajectory))
     _write(path, rows, TRAINED | RESPONSE)
+
+
+def read_groups(path: Path) -> list[Group]:
+    """As much of what `write_samples` was given as the learner needs."""
+    groups: dict[int, Group] = {}
+    for row in pq.read_table(path).to_pylist():
+        prompt = Prompt(row["source"], row["row"], Ints(row["prompt_tokens"]), "{}")
+        group = Group(row["group"], row["epoch"], row["max_lag"], prompt, [])
+        response = Trajectory(
+            tokens=Ints(row["tokens"]),
+            logprobs=Floats(row["logprobs"]),
+            versions=Ints(row["versions"]),
+            observations=[(at, at + 1) for at, own in enumerate(row["loss_mask"]) if not own],
+            prompt=prompt.tokens,
+            scores=dict(row["scores"]),
+            routes=row.get("routes") or b"",
+            **{key: row[key] for key in ("finish", "reward", "advantage", "turns")},
+        )
+        groups.setdefault(group.id, group).trajectories.append(response)
+    return list(groups.values())
 
 
 def write_eval_samples(

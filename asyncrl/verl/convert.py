@@ -9,32 +9,25 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from asyncrl.verl.algorithm import ACTOR, algo_settings
 from asyncrl.verl.overrides import Overrides
 from asyncrl.verl.words import UNKNOWN
 
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+ROLLOUT = "actor_rollout_ref.rollout"
 MISSING = "???"  # where the script did not say
 
 # What asyncrl does anyway.
 SAME: dict[str, tuple[Any, ...]] = {
-    "algorithm.adv_estimator": ("grpo",),
-    "algorithm.norm_adv_by_std_in_grpo": (True,),
     "algorithm.use_kl_in_reward": (False,),
     "algorithm.kl_ctrl.kl_coef": (0,),
-    "algorithm.rollout_correction.rollout_is": ("token",),
     "async_training.partial_rollout": (True,),
     "data.filter_overlong_prompts": (True,),
     "data.reward_fn_key": ("data_source",),
     "data.shuffle": (True,),
     "trainer.resume_mode": ("auto",),
     "trainer.val_before_train": (True,),
-    f"{ACTOR}.entropy_coeff": (0,),
-    f"{ACTOR}.kl_loss_coef": (0,),
-    f"{ACTOR}.loss_agg_mode": ("token-mean",),
-    f"{ACTOR}.optim.lr_warmup_steps": (0, -1),
     f"{ACTOR}.ppo_epochs": (1,),
     f"{ACTOR}.use_dynamic_bsz": (True,),
-    f"{ACTOR}.use_kl_loss": (False,),
     f"{ROLLOUT}.calculate_log_probs": (True,),
     f"{ROLLOUT}.name": ("sglang",),
     f"{ROLLOUT}.top_k": (-1, 0),
@@ -51,7 +44,6 @@ RENAMED = {
     "data.max_response_length": ("rollout.max_new_tokens", 512),
     "data.seed": ("run.seed", None),
     "trainer.max_actor_ckpt_to_keep": ("checkpoint.keep_last", None),
-    "algorithm.rollout_correction.rollout_is_threshold": ("algo.ratio_cap", None),
     f"{ROLLOUT}.n": ("batch.samples_per_prompt", 1),
     f"{ROLLOUT}.temperature": ("rollout.temperature", None),
     f"{ACTOR}.optim.lr": ("learner.lr", None),
@@ -87,7 +79,11 @@ def convert(words: list[str]) -> Conversion:
         given.take_if(key, *values)
     result.set("model.overrides", given.take_below("actor_rollout_ref.model.override_config"))
     result.set("data.chat_template_args", given.take_below("data.apply_chat_template_kwargs"))
-    updates = _convert_staleness(given, result, any("one_step_off" in word for word in words))
+    is_fully_async = given.has("async_training.") or given.has("rollout.total_rollout_steps")
+    for key, value in algo_settings(given, is_fully_async).items():
+        result.set(f"algo.{key}", value)
+    is_one_step_off = any("one_step_off" in word for word in words)
+    updates = _convert_staleness(given, result, is_fully_async, is_one_step_off)
     _convert_length(given, result, updates)
     _convert_intervals(given, result, updates)
     _convert_reward(given, result)
@@ -100,13 +96,15 @@ def convert(words: list[str]) -> Conversion:
     return result
 
 
-def _convert_staleness(given: Overrides, result: Conversion, is_one_step_off: bool) -> int:
+def _convert_staleness(
+    given: Overrides, result: Conversion, is_fully_async: bool, is_one_step_off: bool
+) -> int:
     """Returns the optimizer updates between two of verl's weight versions."""
     prompts = max(1, given.take_number(f"{ACTOR}.ppo_mini_batch_size", default=256))
     result.notes.append(
         f"A step here is one optimizer update, so batch.prompts = ppo_mini_batch_size = {prompts}."
     )
-    if given.has("async_training.") or given.has("rollout.total_rollout_steps"):
+    if is_fully_async:
         batches = given.take_number("async_training.require_batches", default=1)
         fetches = given.take_number("async_training.trigger_parameter_sync_step", default=4)
         extra = given.take_number("async_training.staleness_threshold", default=0.1, kind=float)
@@ -166,8 +164,10 @@ def _convert_intervals(given: Overrides, result: Conversion, updates: int) -> No
     save = max(0, given.take_number("trainer.save_freq", default=0))
     result.set("eval.every_steps", test * updates if result.get("data.eval") else 0)
     result.set("checkpoint.every_steps", save * updates or None)
-    if test or save:
-        result.notes.append(f"test_freq and save_freq count versions: they are taken x {updates}.")
+    warmup = max(0, given.take_number(f"{ACTOR}.optim.lr_warmup_steps", default=0))
+    result.set("learner.warmup_steps", warmup * updates or None)
+    if test or save or warmup:
+        result.notes.append(f"test_freq, save_freq and lr_warmup_steps are taken x {updates}.")
     result.set("eval.samples", given.take(f"{ROLLOUT}.val_kwargs.n"))
     if given.take(f"{ROLLOUT}.val_kwargs.do_sample", default=False):
         result.set("eval.temperature", given.take(f"{ROLLOUT}.val_kwargs.temperature"))
@@ -221,7 +221,11 @@ def _convert_layout(given: Overrides, result: Conversion) -> None:
     tensor = given.take_number(f"{ACTOR}.megatron.tensor_model_parallel_size", default=1)
     stages = given.take_number(f"{ACTOR}.megatron.pipeline_model_parallel_size", default=1)
     engine = given.take_number(f"{ROLLOUT}.tensor_model_parallel_size", default=2)
-    copies = max(1, learner // max(1, tensor * stages))
+    context = given.take_number(f"{ACTOR}.megatron.context_parallel_size", default=1)
+    experts = given.take_number(f"{ACTOR}.megatron.expert_model_parallel_size")
+    copies = max(1, learner // max(1, tensor * stages * context))
+    result.set("learner.context_parallel", context if context > 1 else None)
+    result.set("learner.expert_parallel", experts or None)
     result.set("learner.tensor_parallel", tensor)
     result.set("learner.pipeline_parallel", stages)
     result.set("learner.data_parallel", copies)

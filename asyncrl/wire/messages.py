@@ -53,6 +53,14 @@ class Chunk(Base):
             raise ValueError("a chunk needs one log-probability for each token")
 
 
+class Routes(Base):
+    """The next part of a trajectory's routes, which may be too large for one message."""
+
+    lease: int
+    offset: int
+    routes: bytes
+
+
 class Scored(Base):
     lease: int
     length: int  # of the response that was scored
@@ -222,6 +230,7 @@ Message = (
     | Serving
     | Begin
     | Chunk
+    | Routes
     | Scored
     | Sample
     | Serve

@@ -15,7 +15,7 @@ from pathlib import Path
 
 PHASES = {
     "asyncrl.rollout.rollouter": ("sampling", "Rollouter", "_add_output"),
-    "asyncrl.learner.trainer": ("training", "Trainer", "_loss"),
+    "asyncrl.learner.trainer": ("training", "Trainer", "_end_with_loss"),
     "asyncrl.weights.sender": ("publishing", "WeightSender", "_answer"),
     "torch.distributed.checkpoint.filesystem": ("saving", "_FileSystemWriter", "write_data"),
     "asyncrl.store.checkpoints": ("committing", None, "replace_folder"),
@@ -27,6 +27,8 @@ def strike(order: dict, trigger: Path, owner: object) -> None:
         os.kill(order["pid"], order["signal"])
     elif order["action"] == "hang":
         time.sleep(10**6)
+    elif order["action"] == "raise":
+        raise MemoryError("as ordered")
     elif order["action"] == "fill_disk":
         with contextlib.suppress(OSError), open(order["file"], "wb", buffering=0) as filler:
             for _ in range(order["at_most_mib"]):

@@ -1,5 +1,6 @@
 """An engine inside the rollouter's process: continuous batching on a transformers model."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ class EmbeddedEngine:
     def load(self, folder: Path, version: int) -> None:
         for file in weight_files(folder):
             for name, tensor in load_file(file).items():
-                self._model.get_parameter(name).copy_(tensor)
+                self._place_of(name).copy_(tensor)
         self._version = version
         self._waiting, self._running = self._running + self._waiting, []
 
@@ -75,6 +76,15 @@ class EmbeddedEngine:
 
     def close(self) -> None:
         pass
+
+    def _place_of(self, name: str) -> Tensor:
+        """Files name each expert's weights, and transformers holds a layer's in two tensors."""
+        expert = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
+        if expert is None:
+            return self._model.get_parameter(name)
+        experts, number = self._model.get_submodule(expert[1]), int(expert[2])
+        gate, up = experts.gate_up_proj[number].chunk(2)
+        return {"gate": gate, "up": up, "down": experts.down_proj[number]}[expert[3]]
 
     def _prefill(self) -> tuple[list[Request], Tensor]:
         """Start one pack of waiting requests. What they have in common is computed once."""

@@ -14,6 +14,7 @@ class Request:
     max_tokens: int  # still to be sampled
     temperature: float  # 0 is greedy
     top_p: float = 1.0  # only for evaluation, where log-probabilities do not matter
+    wants_routes: bool = False
 
     def extend(self, tokens: list[int]) -> None:
         self.context.extend(tokens)
@@ -27,6 +28,7 @@ class Output:
     logprobs: list[float]  # under the distribution that they were drawn from
     version: int
     finish: str | None  # "stop" or "length" with a request's last tokens
+    routes: bytes = b""  # with those too, for its whole context
 
 
 class Engine(Protocol):

@@ -6,6 +6,7 @@ server's only client, so nothing can run on half-loaded weights, and no pause is
 """
 
 import asyncio
+import base64
 import json
 import math
 import uuid
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import numpy as np
 
 from asyncrl.errors import RunError
 from asyncrl.role import ModelFacts
@@ -145,6 +147,7 @@ class SglangEngine:
             "cache_salt": f"version-{self._version}",  # no cache of other weights can match
             "stream": True,
             "return_logprob": True,
+            "return_routed_experts": request.wants_routes,
             "sampling_params": {
                 "max_new_tokens": request.max_tokens,
                 "temperature": request.temperature,
@@ -184,8 +187,16 @@ class SglangEngine:
                 "more memory (max_total_tokens, mem_fraction_static), or lower max_new_tokens."
             )
         logprobs = [math.nan if row[0] is None else row[0] for row in scored]  # JSON has no NaN
-        self._outputs.append(Output(request.id, tokens, logprobs, self._version, finish))
+        routes = self._routes(request, meta) if finish and request.wants_routes else b""
+        self._outputs.append(Output(request.id, tokens, logprobs, self._version, finish, routes))
         return finish is not None
+
+    def _routes(self, request: Request, meta: dict[str, Any]) -> bytes:
+        model = self._model.architecture
+        experts = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), np.int32)
+        if len(experts) != (len(request.context) - 1) * model.layers * model.experts_per_token:
+            raise self._server.error("did not send the experts of each of a request's tokens")
+        return experts.astype(np.uint8).tobytes()
 
     async def _close_session(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}
@@ -203,9 +214,12 @@ async def _open_session(url: str) -> aiohttp.ClientSession:
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
     """Server-sent events. aiohttp's own line reader refuses lines as long as these can be."""
-    unfinished = b""
+    unfinished = bytearray()
     async for data in response.content.iter_any():
-        *lines, unfinished = (unfinished + data).split(b"\n")
+        unfinished += data
+        if b"\n" not in data:
+            continue
+        *lines, unfinished = unfinished.split(b"\n")
         for line in lines:
             if line.startswith(b"data: {"):
                 yield json.loads(line.removeprefix(b"data: "))

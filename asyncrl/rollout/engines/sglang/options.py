@@ -23,7 +23,8 @@ REFUSED = {
     "asyncrl sets it": (
         "model_path tokenizer host port nccl_port dist_init_addr device dtype tp_size config "
         "api_key admin_api_key random_seed weight_version load_format skip_tokenizer_init "
-        "incremental_streaming_output json_model_override_args context_length"
+        "incremental_streaming_output json_model_override_args context_length "
+        "enable_return_routed_experts"
     ),
     "asyncrl lays out the servers; use rollout.replicas and rollout.tensor_parallel": (
         "dp_size pp_size nnodes node_rank use_ray grpc_mode disaggregation encoder_only"
@@ -59,6 +60,7 @@ def server_options(
         "max_running_requests": rollout.max_running,
         "sleep_on_idle": True,  # or an idle server spins on a core
         "skip_server_warmup": True,
+        "enable_return_routed_experts": config.learner.replay_routing,
         "log_level_http": "warning",
     }
     if config.run.device == "cpu":

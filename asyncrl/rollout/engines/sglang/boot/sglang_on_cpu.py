@@ -30,6 +30,11 @@ def install() -> None:
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
 
+    # It registers its buffer of routed experts with CUDA, unless the device has its own way.
+    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
+
+    ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
+
 
 def _absent_kernel(name: str) -> Callable[..., NoReturn]:
     if not name.endswith("_cpu"):

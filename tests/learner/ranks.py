@@ -34,6 +34,7 @@ class Ranks:
             results = pipe.recv()
             assert not isinstance(results, str), results
             for total, result in zip(merged, results, strict=True):
+                assert not total["weights"].keys() & result["weights"].keys(), "published twice"
                 for kind in ("logprobs", "gradients", "weights"):
                     total[kind] |= {key: torch.tensor(x) for key, x in result[kind].items()}
                 assert total.setdefault("result", result["result"]) == result["result"]
@@ -45,6 +46,7 @@ class Ranks:
 
 
 def serve(pipe, rank, count, rendezvous, megatron_path):
+    gc.set_threshold(100_000)
     if megatron_path:
         sys.path.insert(0, megatron_path)
     from asyncrl.learner.setup import form_layout, prepare_megatron
@@ -54,36 +56,51 @@ def serve(pipe, rank, count, rendezvous, megatron_path):
 
     assert not megatron_path or megatron.core.__version__.startswith("0.19")
     torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=count)
+    gc.freeze()  # or every collection would walk through all that was imported
+    formed = None
     while True:
         settings, model, steps, options = pipe.recv()
         try:
             config = Config.model_validate(settings)
-            form_layout(config)
+            layout = [size for key, size in settings["learner"].items() if key.endswith("parallel")]
+            if layout != formed:
+                megatron.core.parallel_state.destroy_model_parallel()
+                # Megatron only forgets its groups, and each has a thread that keeps polling.
+                for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:
+                    torch.distributed.destroy_process_group(group)
+                gc.collect()
+                form_layout(config)
+                formed = layout
             pipe.send(train(config, model, steps, **options))
-            megatron.core.parallel_state.destroy_model_parallel()
-            # Megatron only forgets its groups, and each has a thread that keeps polling.
-            for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:
-                torch.distributed.destroy_process_group(group)
-            gc.collect()
         except BaseException:
             pipe.send(traceback.format_exc())
 
 
-def train(config, model, steps, load=None, save=None, chunk_rows=7, poisoned_step=None):
-    from asyncrl.learner import logprobs
+def train(
+    config, model, steps, load=None, save=None, chunk_rows=7, poisoned_step=None, export=None
+):
+    from asyncrl.config.schedule import is_published
+    from asyncrl.learner import logprobs, publish
     from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint
     from asyncrl.learner.trainer import Trainer
     from asyncrl.trajectory import Group
     from asyncrl.wire.codec import unpack
 
-    logprobs.CHUNK_ROWS = chunk_rows
-    trainer = Trainer(config, model, None if load else Path(config.model.path))
+    logprobs.CHUNK_ROWS, source = chunk_rows, Path(config.model.path)
+    trainer = Trainer(config, model, None if load and not config.algo.kl_coef else source)
     if load:
-        load_checkpoint(trainer, load)
+        load_checkpoint(trainer, load, 0)
     results = []
     for index, rounds in enumerate(unpack(steps, list[list[list[Group]]])):
+        if is_published(config, trainer.version):
+            trainer.mark_published()
         is_last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
         results.append(train_step(trainer, rounds, index == poisoned_step and is_last_rank))
+    if export:
+        draft, dtype = export.with_name("draft"), config.learner.dtype
+        publish.write_adapter(trainer.policy, config, draft / "adapter")
+        files = publish.buckets(trainer.policy, dtype)
+        publish.write_model(files, dtype, export.with_name("model_files"), draft, export)
     if save:
         saver = BackgroundSaver(torch.distributed.new_group(backend="gloo"))
         saver.start(trainer, save)
@@ -97,14 +114,14 @@ def train_step(trainer, rounds, poison):
     from asyncrl.learner.mapping import export_weights
 
     def export(take):
-        pairs = export_weights(trainer.policy, trainer.model, take)
+        pairs = export_weights(trainer.policy, take)
         return {name: tensor.float().numpy().copy() for name, tensor in pairs}
 
     logprobs, gradients = {}, {}
     for groups in rounds:
         keys = {id(t): (g.id, i) for g in groups for i, t in enumerate(g.trajectories)}
         for batch, values in trainer.accumulate(groups):
-            pieces = values.split([len(response.tokens) for response in batch.responses])
+            pieces = values.split([int(response.loss_mask.sum()) for response in batch.responses])
             for response, piece in zip(batch.responses, pieces, strict=True):
                 logprobs[keys[id(response)]] = piece.numpy()
     if poison:
@@ -114,7 +131,8 @@ def train_step(trainer, rounds, poison):
     update = type(trainer.optimizer).step_with_ready_grads
 
     def look_then_update():
-        gradients.update(export(lambda parameter: parameter.main_grad))
+        if not trainer.config.lora.rank:
+            gradients.update(export(lambda parameter: parameter.main_grad))
         return update(trainer.optimizer)
 
     trainer.optimizer.step_with_ready_grads = look_then_update

@@ -1,0 +1,43 @@
+"""Making up for the sampler being another policy than the one that the loss starts from."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from asyncrl.algo.tokens import Tokens, ratio_of
+from asyncrl.config.algo import AlgoSettings
+
+
+class Correction(NamedTuple):
+    weights: Tensor
+    capped: Tensor
+    masked: Tensor  # out of the loss altogether
+
+
+def correct(tokens: Tokens, settings: AlgoSettings) -> Correction:
+    log_ratio = tokens.proximal_logprobs - tokens.sampler_logprobs
+    if settings.correction == "sequence":
+        log_ratio = tokens.response_sum(log_ratio)
+    elif settings.correction == "none":
+        log_ratio = torch.zeros_like(log_ratio)
+    ratio, masked = ratio_of(log_ratio), _rejected(tokens, settings)
+    if settings.correction == "band":
+        masked |= (ratio < settings.ratio_floor) | (ratio > settings.ratio_cap)
+    capped = (ratio > settings.ratio_cap) & ~masked
+    return Correction(ratio.clamp(max=settings.ratio_cap), capped, masked)
+
+
+def interpolate(logprobs: Tensor, sampler_logprobs: Tensor, lags: Tensor) -> Tensor:
+    """A guess at the version before this one, on the line from the sampler to this one."""
+    share = (lags - 1).clamp(min=0) / lags.clamp(min=1)
+    return sampler_logprobs + share * (logprobs - sampler_logprobs)
+
+
+def _rejected(tokens: Tokens, settings: AlgoSettings) -> Tensor:
+    judged = tokens.proximal_logprobs
+    if settings.method.proximal == "sampler":  # which would always agree with itself
+        judged = tokens.logprobs.detach()
+    limit = math.log(settings.reject_beyond or math.inf)
+    return tokens.response_mean(judged - tokens.sampler_logprobs).abs() > limit

@@ -1,0 +1,58 @@
+"""Figures about a step's tokens, kept as sums so that micro-batches and ranks add up."""
+
+import math
+from collections import Counter
+
+import torch
+
+from asyncrl.algo.objective import Objective, k3
+from asyncrl.algo.tokens import Tokens
+
+MEANS = (
+    "entropy",
+    "mismatch/abs_logprob_gap",
+    "mismatch/kl",
+    "ratio/capped",
+    "loss/clipped",
+    "loss/masked",
+    "kl/reference",
+)
+LOG_LIMIT = 300.0  # whose exponential, squared, still fits a float64
+
+
+@torch.no_grad()
+def sums_of(tokens: Tokens, result: Objective) -> dict[str, float]:
+    log_ratio = (tokens.logprobs - tokens.sampler_logprobs).double()
+    gaps = log_ratio.abs()
+    by_token = result.by_token | {
+        "entropy": tokens.entropy,
+        "mismatch/abs_logprob_gap": gaps,
+        "mismatch/kl": k3(log_ratio),
+    }
+    sums = {name: values.sum() for name, values in by_token.items()} | {"loss": result.total}
+    by_response = log_ratio.new_zeros(len(tokens.responses.unique()))
+    by_response.index_add_(0, tokens.responses, log_ratio)
+    for unit, logs in (("tokens", log_ratio), ("responses", by_response)):
+        ratios = logs.clamp(-LOG_LIMIT, LOG_LIMIT).exp()
+        sums[unit] = ratios.new_tensor(len(ratios))
+        sums[f"ratios of {unit}"] = ratios.sum()
+        sums[f"squares of {unit}"] = ratios.square().sum()
+    for lag in tokens.lags.unique().tolist():
+        sums[f"tokens at lag {lag}"] = (tokens.lags == lag).sum()
+        sums[f"gaps at lag {lag}"] = gaps[tokens.lags == lag].sum()
+    values = torch.stack([value.double() for value in sums.values()])  # one wait for the device
+    return dict(zip(sums, values.tolist(), strict=True))
+
+
+def metrics_of(sums: Counter[str]) -> dict[str, float]:
+    """NaN where there is nothing behind a figure."""
+    metrics = {name: sums.get(name, math.nan) / (sums["tokens"] or math.nan) for name in MEANS}
+    for unit in ("tokens", "responses"):
+        mean = sums[f"ratios of {unit}"] / (sums[unit] or math.nan)
+        mean_square = sums[f"squares of {unit}"] / (sums[unit] or math.nan)
+        metrics[f"ratio/ess_{unit}"] = mean * mean / mean_square
+    lags = [int(name.split()[-1]) for name in sums if name.startswith("tokens at lag")]
+    for lag in sorted(lags):
+        gap = sums[f"gaps at lag {lag}"] / sums[f"tokens at lag {lag}"]
+        metrics[f"mismatch/gap_at_lag_{lag}"] = gap
+    return metrics | {"tokens/trained": sums["tokens"]}

@@ -1,0 +1,60 @@
+"""What a step minimises: a sum over its micro-batches, divided by one number when it closes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from asyncrl.algo.corrections import correct
+from asyncrl.algo.losses import Loss
+from asyncrl.algo.tokens import Tokens, ratio_of
+from asyncrl.config.algo import LOSSES, Aggregation, AlgoSettings
+
+KL_LIMIT = 10.0
+
+
+class Objective(NamedTuple):
+    total: Tensor
+    by_token: dict[str, Tensor]  # figures whose means are metrics
+
+
+def objective(
+    tokens: Tokens, loss: Loss, settings: AlgoSettings, reference_logprobs: Tensor | None = None
+) -> Objective:
+    method = settings.method
+    own, correction = loss(tokens, method), correct(tokens, settings)
+    by_token = {
+        "loss/clipped": own.clipped,
+        "loss/masked": correction.masked,
+        "ratio/capped": correction.capped,
+    }
+    losses = correction.weights * own.loss
+    if settings.entropy_coef:
+        losses = losses - settings.entropy_coef * tokens.entropy
+    if reference_logprobs is not None:
+        by_token["kl/reference"] = k3(reference_logprobs - tokens.logprobs).clamp(max=KL_LIMIT)
+        losses = losses + settings.kl_coef * by_token["kl/reference"]
+    if method.aggregation == "sequence_mean":
+        losses = losses / tokens.response_sum(torch.ones_like(losses))
+    return Objective((losses * ~correction.masked).sum(), by_token)
+
+
+def denominator(aggregation: Aggregation, lengths: list[int], max_new_tokens: int) -> int:
+    """From all of a step's responses, so it is the same however they are masked or split up."""
+    responses = sum(length > 0 for length in lengths)
+    counts = {
+        "token_mean": sum(lengths),
+        "sequence_mean": responses,
+        "constant": responses * max_new_tokens,
+    }
+    return max(counts[aggregation], 1)
+
+
+def needs_every_response(settings: AlgoSettings) -> bool:
+    """Whether one without an advantage can have a gradient."""
+    return bool(settings.kl_coef or settings.entropy_coef) or settings.method.loss not in LOSSES
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """For tokens drawn from q and log(p / q): never negative, and KL(q, p) on average."""
+    return ratio_of(log_ratio) - 1 - log_ratio

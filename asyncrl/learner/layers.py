@@ -1,0 +1,96 @@
+"""What a transformer layer is made of: Megatron's torch modules, or Transformer Engine's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from torch import Tensor
+
+from asyncrl.learner.microbatch import MicroBatch
+from asyncrl.packing.attention import packed_attention
+
+
+@dataclass
+class PackParams(PackedSeqParams):
+    """Carries a micro-batch to each layer. Unless its format is "thd", Megatron ignores it."""
+
+    batch: MicroBatch | None = None
+
+
+class PackedAttention(torch.nn.Module):
+    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        self.scale = config.softmax_scale
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
+    ) -> Tensor:
+        group = parallel_state.get_context_parallel_group()
+        if group.size() > 1:  # keys and values have few heads, so every rank can hold them all
+            both = torch.stack([key, value], dim=1)
+            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=group)
+            key, value = both.unbind(dim=1)
+        layout = options["packed_seq_params"].batch.layout
+        output = packed_attention(query[:, 0], key[:, 0], value[:, 0], layout, self.scale)
+        return output.flatten(1).unsqueeze(1)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """Megatron's own torch norm refuses sequence parallelism, which needs only this flag."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+    if config.transformer_impl == "transformer_engine":
+        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+            config.num_moe_experts, config.moe_grouped_gemm, config.qk_layernorm
+        )
+    else:
+        layer = _torch_layer(config)
+    if not _attends_with_transformer_engine(config):
+        layer.submodules.self_attention.submodules.core_attention = PackedAttention
+    layers = [layer] * get_num_layers_to_build(config)
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
+
+
+def pack_params(config: TransformerConfig, batch: MicroBatch) -> PackParams:
+    if not _attends_with_transformer_engine(config):
+        return PackParams(batch=batch)
+    lengths = batch.layout.query_lengths  # whole sequences, because nothing is shared
+    starts = torch.tensor([0, *lengths], device=batch.tokens.device).cumsum(0, dtype=torch.int32)
+    return PackParams(
+        qkv_format="thd",
+        cu_seqlens_q=starts,
+        cu_seqlens_kv=starts,
+        max_seqlen_q=max(lengths),
+        max_seqlen_kv=max(lengths),
+        batch=batch,
+    )
+
+
+def _attends_with_transformer_engine(config: TransformerConfig) -> bool:
+    # Its context parallelism splits each sequence, where ours splits the pack.
+    return config.transformer_impl == "transformer_engine" and config.context_parallel_size == 1
+
+
+def _torch_layer(config: TransformerConfig) -> Any:
+    layer = gpt_layer_specs.get_gpt_layer_local_spec(
+        config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"
+    )
+    layer.submodules.input_layernorm = RMSNorm
+    layer.submodules.pre_mlp_layernorm = RMSNorm
+    if config.qk_layernorm:
+        attention = layer.submodules.self_attention.submodules
+        attention.q_layernorm = attention.k_layernorm = RMSNorm
+    return layer

@@ -1,0 +1,103 @@
+"""LoRA beside Megatron's linear layers.
+
+Adapters are small, so every tensor-parallel rank holds them whole, as PEFT stores them, and uses
+the part that goes with its shard. Wrapping a tensor in `copy` sums the ranks' gradients for it.
+"""
+
+from typing import Any
+
+import torch
+import xxhash
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from asyncrl.config import Config
+from asyncrl.learner.names import LAYER_MODULES, Split, unfuse
+from asyncrl.models.architecture import Architecture, tensor_shapes
+
+ADAPTER = "adapter"
+copy = tensor_parallel.copy_to_tensor_model_parallel_region
+
+
+class Adapter(torch.nn.Module):
+    """B A for each of the Hugging Face modules that one linear layer fuses."""
+
+    def __init__(self, names: list[str], split: Split, model: Architecture, config: Config) -> None:
+        super().__init__()
+        self.names, self.split, self.model = names, split, model
+        self.scale = config.lora.alpha / config.lora.rank
+        self.a, self.b = torch.nn.ParameterList(), torch.nn.ParameterList()
+        dtype, shapes = getattr(torch, config.learner.dtype), tensor_shapes(model)
+        for name in names:
+            outputs, inputs = shapes[f"{name}.weight"]
+            # Seeded by name, so that every layout starts from the same values.
+            seed = xxhash.xxh32_intdigest(name.encode(), config.run.seed)
+            a = torch.rand(config.lora.rank, inputs, generator=torch.Generator().manual_seed(seed))
+            self.a.append(((2 * a - 1) / inputs**0.5).to(dtype))
+            self.b.append(torch.zeros(outputs, config.lora.rank, dtype=dtype))
+
+    def add_to_output(self, linear: Any, inputs: tuple[Tensor], result: Any) -> Any:
+        by_sequence = linear.config.sequence_parallel
+        if self.split == "rows":
+            extra = self._through_rows(inputs[0], by_sequence)
+        else:
+            extra = self._through_columns(inputs[0], by_sequence)
+        return result[0] + self.scale * extra, result[1]
+
+    def merged_into(self, shard: Tensor) -> Tensor:
+        merged = shard.to(torch.float32, copy=True)
+        views = unfuse(merged, len(self.names), self.model)
+        for view, a, b in zip(views, self.a, self.b, strict=True):
+            a, b = (a, _ours(b, 0)) if self.split == "rows" else (_ours(a, 1), b)
+            view.add_((b.float() @ a.float()).view(view.shape), alpha=self.scale)
+        return merged
+
+    def _through_rows(self, hidden: Tensor, by_sequence: bool) -> Tensor:
+        a = torch.cat(list(self.a))
+        if by_sequence:
+            narrow = tensor_parallel.gather_from_sequence_parallel_region(hidden @ copy(a).T)
+        else:
+            narrow = copy(hidden @ a.T)
+        pairs = zip(narrow.chunk(len(self.b), dim=-1), self.b, strict=True)
+        parts = [part @ _ours(copy(b), 0).T for part, b in pairs]
+        if len(parts) != 3:
+            return torch.cat(parts, dim=-1)
+        key_heads = parts[1].shape[-1] // self.model.head_size
+        by_head = [part.unflatten(-1, (key_heads, -1)) for part in parts]
+        return torch.cat(by_head, dim=-1).flatten(-2)
+
+    def _through_columns(self, hidden: Tensor, by_sequence: bool) -> Tensor:
+        narrow = hidden @ _ours(copy(self.a[0]), 1).T
+        if by_sequence:
+            narrow = tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow)
+            return narrow @ copy(self.b[0]).T
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(narrow) @ self.b[0].T
+
+
+def add_adapters(policy: Any, model: Architecture, config: Config) -> None:
+    """Freezes the model. Experts get none."""
+    policy.requires_grad_(False)
+    for layer in policy.decoder.layers:
+        for path, linear in list(layer.named_modules()):
+            split, modules = LAYER_MODULES.get(path, ("none", []))
+            if split != "none":
+                names = [f"model.layers.{layer.layer_number - 1}.{module}" for module in modules]
+                adapter = Adapter(names, split, model, config)
+                linear.add_module(ADAPTER, adapter)
+                linear.register_forward_hook(adapter.add_to_output)
+
+
+def adapter_tensors(policy: torch.nn.Module) -> dict[str, Tensor]:
+    """This stage's, under PEFT's names."""
+    tensors = {}
+    for adapter in policy.modules():
+        if isinstance(adapter, Adapter):
+            for name, a, b in zip(adapter.names, adapter.a, adapter.b, strict=True):
+                tensors[f"base_model.model.{name}.lora_A.weight"] = a
+                tensors[f"base_model.model.{name}.lora_B.weight"] = b
+    return tensors
+
+
+def _ours(tensor: Tensor, dimension: int) -> Tensor:
+    group = parallel_state.get_tensor_model_parallel_group()
+    return tensor.chunk(group.size(), dimension)[group.rank()]

@@ -1,0 +1,70 @@
+"""The learner alone, on the samples that a run recorded. This is also each rank's program."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from msgspec import Struct
+
+from asyncrl.config import load_config
+from asyncrl.config.schedule import is_published
+from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
+from asyncrl.metrics.step import batch_metrics
+from asyncrl.models.architecture import Architecture
+from asyncrl.store.files import append_rows
+from asyncrl.store.samples import read_groups
+
+
+class Replay(Struct, frozen=True):
+    settings: dict[str, Any]
+    model: Architecture
+    weights: str
+    model_files: str
+    checkpoint: str | None
+    start: int
+    files: list[str]  # one for each step after `start`
+    out: str
+    profile: bool
+
+
+def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
+    config, out = load_config(replay.settings), Path(replay.out)
+    prepare_megatron(config.run.device)
+    from asyncrl.learner import publish
+    from asyncrl.learner.checkpoint import load_checkpoint
+    from asyncrl.learner.trainer import Trainer
+
+    join_ranks(config, rank, rendezvous)
+    form_layout(config)
+    trainer = Trainer(config, replay.model, Path(replay.weights))
+    if replay.checkpoint is not None:
+        load_checkpoint(trainer, Path(replay.checkpoint), replay.start)
+    with torch.profiler.profile() if replay.profile else contextlib.nullcontext() as profiler:
+        for file in replay.files:
+            if trainer.version == replay.start or is_published(config, trainer.version):
+                trainer.mark_published()
+            groups = read_groups(Path(file))
+            trainer.accumulate(groups)
+            result = trainer.close_step()
+            if rank == 0:
+                row = {"step": trainer.version, "skipped": result.skipped}
+                row |= batch_metrics(trainer.version, groups) | result.metrics
+                append_rows(out / "metrics.jsonl", [row])
+                print(f"step {row['step']} | loss {row['loss']} | grad_norm {row['grad_norm']}")
+    if profiler is not None:
+        profiler.export_chrome_trace(str(out / f"trace-{rank}.json"))
+    dtype, draft = config.learner.dtype, out / ".model"
+    publish.write_adapter(trainer.policy, config, draft / "adapter")
+    files = publish.buckets(trainer.policy, dtype)
+    publish.write_model(files, dtype, Path(replay.model_files), draft, out / "model")
+    torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Replay)
+    run_rank(plan, int(sys.argv[1]), sys.argv[2])
+    os._exit(0)  # a normal exit can wait on the collectives' threads

@@ -1,0 +1,31 @@
+"""An earlier state of the weights, to run the same model with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Snapshot:
+    """Copies only what is trained, so with LoRA it is tiny."""
+
+    def __init__(self, policy: torch.nn.Module) -> None:
+        self._parameters = [p for p in policy.parameters() if p.requires_grad]
+        self._copies = [parameter.detach().clone() for parameter in self._parameters]
+
+    def retake(self) -> None:
+        for parameter, copy in zip(self._parameters, self._copies, strict=True):
+            copy.copy_(parameter.data)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, parameter in enumerate(self._parameters):
+            parameter.data, self._copies[index] = self._copies[index], parameter.data

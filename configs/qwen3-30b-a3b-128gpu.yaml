@@ -1,0 +1,59 @@
+# Qwen3-30B-A3B on DAPO's problems, with responses of up to 8,192 tokens.
+# Hardware: 16 nodes, each with 8 GPUs of 80 GB; 4 nodes train and 12 sample. A sampling node stages
+# two copies of the model (122 GB) in /dev/shm. Checked, but never run on GPUs.
+#   asyncrl slurm configs/qwen3-30b-a3b-128gpu.yaml slurm.partition=... --submit
+run:
+  steps: 1600
+  launcher: ray
+  device: cuda
+model:
+  path: Qwen/Qwen3-30B-A3B-Base
+data:
+  train: BytedTsinghua-SIA/DAPO-Math-17k
+  eval: math-ai/aime25
+  max_prompt_tokens: 2048
+reward:
+  workers: 4
+batch:
+  prompts: 128
+  samples_per_prompt: 16
+rollout:
+  engine: sglang
+  replicas: 24
+  tensor_parallel: 4
+  max_new_tokens: 8192
+  max_running: 256
+  chunk_tokens: 256
+learner:
+  tensor_parallel: 2
+  pipeline_parallel: 2
+  data_parallel: 8
+  expert_parallel: 8
+  replay_routing: true
+  lr: 1.0e-6
+  warmup_steps: 40
+  weight_decay: 0.1
+  micro_batch_tokens: 20480
+  megatron_args:
+    use_distributed_optimizer: true
+    optimizer_cpu_offload: true  # Adam's state takes about 90 GB of each training node's memory
+    recompute_granularity: full
+    recompute_method: uniform
+    recompute_num_layers: 1
+algo:
+  preset: dapo
+staleness:
+  max_lag: 5
+  publish_every: 4
+eval:
+  every_steps: 80
+  temperature: 1.0
+  top_p: 0.7
+  samples: 32
+cluster:
+  gpus_per_node: 8
+slurm:
+  time: "24:00:00"
+  lead_s: 1200
+  cpus_per_gpu: 8
+  sbatch: [--exclusive, --mem=0]

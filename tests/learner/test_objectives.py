@@ -1,0 +1,110 @@
+"""Losses and corrections in the real learner: no layout changes their gradient."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import reference
+from tests.learner.common import ADAM, CP2, DP2, PP2, TEMPERATURE, TP2, as_samples, make_step
+
+OWN = Path(__file__).parents[2] / "examples" / "own_loss.py"
+REGULARISED = "kl_coef: 0.3, entropy_coef: 0.1"
+METHODS = [
+    "correction: sequence, aggregation: sequence_mean",
+    "correction: band, reject_beyond: 1.5, aggregation: constant",
+    f"preset: dapo, {REGULARISED}",
+    "preset: gspo, clip_low: 0.3, clip_high: 0.3",
+    "preset: cispo, proximal: interpolated, correction: none",
+    "loss: dppo, clip_low: 0.01, clip_high: 0.01, reject_beyond: 2",
+    "loss: ppo, proximal: published, clip_low: 0.02, clip_high: 0.02",
+    f"loss: '{OWN}:soft_gate'",
+]
+LAYOUTS = [
+    ["learner.micro_batch_tokens=4096"],
+    [DP2],
+    [CP2, "learner.micro_batch_tokens=64"],
+]
+
+
+def steps_with_gaps():
+    """With observations, and at the end a step that has fewer responses than there are ranks."""
+    steps = [make_step(1), make_step(2), [make_step(3)[0][:1]]]
+    for rounds in steps[:2]:
+        rounds[0][0].trajectories[-1].observations.append((3, 9))
+    del steps[2][0][0].trajectories[:-1]
+    return steps
+
+
+def figures(step):
+    metrics = step["result"][1]
+    return {key: x for key, x in metrics.items() if x is not None and key != "tokens/packed"}
+
+
+@pytest.mark.parametrize("method", METHODS, ids=lambda text: text[:24])
+def test_any_packing_gives_the_same_gradient(train, models, method):
+    settings = [f"algo={{{method}}}", "staleness={max_lag: 2, publish_every: 3}"]
+    alone = ["learner.micro_batch_tokens=1", "learner.share_prefixes=false"]
+    expected = train(models["qwen3"], [*settings, *alone], steps_with_gaps())
+    assert all(step["result"][1]["grad_norm"] > 0 for step in expected[:2])
+    for layout in LAYOUTS:
+        results = train(models["qwen3"], [*settings, *layout], steps_with_gaps())
+        for ours, theirs in zip(results, expected, strict=True):
+            assert reference.largest_difference(ours["gradients"], theirs["gradients"]) < 2e-6
+            assert figures(ours) == pytest.approx(figures(theirs), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("layout", [[], [DP2]], ids=str)
+def test_a_wholly_masked_batch_has_no_gradient(train, models, layout):
+    settings = [f"algo={{reject_beyond: 1.000001, {REGULARISED}}}", *layout]
+    (result,) = train(models["qwen3"], settings, [make_step(1)])
+    skipped, metrics = result["result"]
+    assert (skipped, metrics["grad_norm"], metrics["loss/masked"]) == (False, 0, 1)
+
+
+def distributions(model, sample):
+    ids = torch.tensor([[*sample["prompt_tokens"], *sample["tokens"]]])
+    logits = model(ids).logits[0, len(sample["prompt_tokens"]) - 1 : -1] / TEMPERATURE
+    return torch.distributions.Categorical(logits=logits)
+
+
+@pytest.mark.parametrize("layout", [[TP2], [PP2], [DP2]], ids=str)
+def test_decoupled_ppo_with_kl_and_entropy_matches_transformers(train, models, tmp_path, layout):
+    """The last step has no advantage at all, and follows a resume."""
+    method = f"loss: ppo, proximal: published, clip_low: 0.05, clip_high: 0.05, {REGULARISED}"
+    settings = [f"algo={{{method}}}", "staleness={max_lag: 1, publish_every: 2}", *layout]
+    steps = [*(make_step(seed) for seed in range(4)), make_step(4)[1:2]]
+    results = train(models["mistral"], settings, steps[:4], save=tmp_path)
+    results += train(models["mistral"], settings, steps[4:], load=tmp_path)
+
+    model, first = reference.load(models["mistral"]), reference.load(models["mistral"])
+    optimizer = reference.adamw(model, **ADAM)
+    for version, (rounds, ours) in enumerate(zip(steps, results, strict=True)):
+        if version % 2 == 0:
+            published = copy.deepcopy(model)
+        losses, entropies = [], []
+        for sample in as_samples(rounds).values():
+            tokens, advantage = torch.tensor(sample["tokens"]), sample["advantage"]
+            with torch.no_grad():
+                old, initial = (
+                    distributions(m, sample).log_prob(tokens) for m in (published, first)
+                )
+            now = distributions(model, sample)
+            ratio, to_first = (now.log_prob(tokens) - old).exp(), initial - now.log_prob(tokens)
+            loss = torch.max(-advantage * ratio, -advantage * ratio.clamp(0.95, 1.05))
+            loss = loss.clamp(max=-3 * advantage) if advantage < 0 else loss
+            weight = (old - torch.tensor(sample["logprobs"])).exp().clamp(max=2)
+            entropies.append(now.entropy())
+            losses.append(
+                weight * loss + 0.3 * (to_first.exp() - 1 - to_first) - 0.1 * entropies[-1]
+            )
+        optimizer.zero_grad()
+        torch.cat(losses).mean().backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        metrics = ours["result"][1]
+        assert metrics["grad_norm"] == pytest.approx(float(norm), rel=1e-4)
+        assert metrics["entropy"] == pytest.approx(torch.cat(entropies).mean().item(), rel=1e-5)
+        assert (metrics["loss/clipped"] > 0) == (version % 2 == 1)
+        assert reference.largest_difference(ours["weights"], reference.weights_of(model)) < 1e-5

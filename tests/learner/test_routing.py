@@ -1,0 +1,54 @@
+"""Routing replay, against a transformers model whose routers are told the same experts."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import reference
+from tests.learner.common import (
+    CP2,
+    EP2,
+    PP2,
+    RECOMPUTE,
+    TP2,
+    as_samples,
+    assert_matches_reference,
+    make_step,
+)
+
+
+def follow(model, routes_by_input):
+    current = {}
+
+    def look_up(_, inputs):
+        current["routes"] = routes_by_input[tuple(inputs[0][0].tolist())]
+
+    def route(router, _, output, layer):
+        logits, _, chosen = output
+        told = torch.from_numpy(current["routes"][:, layer]).long()
+        chosen = torch.cat([told, chosen[len(told) :]])
+        weights = logits.softmax(dim=1).gather(1, chosen)
+        if router.norm_topk_prob:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        return logits, weights, chosen
+
+    model.register_forward_pre_hook(look_up)
+    for number, layer in enumerate(model.model.layers):
+        layer.mlp.gate.register_forward_hook(lambda *args, layer=number: route(*args, layer))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("moe", [TP2, EP2]), ("raw-moe", [PP2, *RECOMPUTE]), ("moe", [CP2])]
+)
+def test_tokens_go_to_the_samplers_experts(train, models, family, layout):
+    rounds, chance, routes = make_step(1), np.random.default_rng(0), {}
+    responses = [t for groups in rounds for group in groups for t in group.trajectories]
+    for response, sample in zip(responses, as_samples(rounds).values(), strict=True):
+        ids = (*sample["prompt_tokens"], *sample["tokens"])
+        known = min(len(ids) - 1, 20)  # the end of a long one is left to the learner
+        drawn = chance.random((known, 2, 4)).argsort()[..., :2].astype(np.uint8)
+        response.routes = routes.setdefault(ids, drawn).tobytes()
+    results = train(models[family], [*layout, "learner.replay_routing=true"], [rounds])
+    told = follow(reference.load(models[family]), routes)
+    assert_matches_reference(models[family], [rounds], results, model=told)

@@ -1,0 +1,208 @@
+"""Advantages, losses, corrections and diagnostics, on cases worked by hand."""
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncrl import ConfigError, load_config
+from asyncrl.algo import advantages, diagnostics
+from asyncrl.algo.corrections import interpolate
+from asyncrl.algo.load import check_algo, load_loss
+from asyncrl.algo.objective import denominator, objective
+from asyncrl.algo.tokens import Tokens
+from asyncrl.config.algo import AlgoSettings
+from asyncrl.config.load import as_overrides
+from asyncrl.config.schedule import learning_rate
+from asyncrl.packing.balance import deal
+
+# Two responses: two tokens with advantage 2, and three with advantage -1.
+ADVANTAGES, RESPONSES = [2.0, 2, -1, -1, -1], [0, 0, 1, 1, 1]
+NOW = [0.6, 0.2, 0.1, 0.4, 0.8]
+SAMPLER = [0.4, 0.4, 0.2, 0.4, 0.1]  # so the ratios are 1.5, 0.5, 0.5, 1 and 8
+MEAN_RATIOS = 0.75 ** (1 / 2), 4 ** (1 / 3)
+
+
+def work_out(proximal=None, reference=None, **settings):
+    settings = AlgoSettings(**settings)
+    proximal = proximal or (SAMPLER if settings.method.proximal == "sampler" else NOW)
+    logprobs, entropy = torch.tensor(NOW).log().requires_grad_(), torch.ones(5, requires_grad=True)
+    others = [torch.tensor(SAMPLER).log(), torch.tensor(proximal).log(), torch.tensor(ADVANTAGES)]
+    lags = torch.tensor([2, 0, 2, 2, 0])
+    tokens = Tokens(logprobs, entropy, *others, lags, torch.tensor(RESPONSES))
+    reference = reference and torch.tensor(reference).log()
+    result = objective(tokens, load_loss(settings.method.loss), settings, reference)
+    result.total.backward()
+    return tokens, result
+
+
+@pytest.mark.parametrize(
+    ("settings", "gradient"),
+    [
+        ({}, [-3, -1, 0.5, 1, 2]),
+        ({"correction": "none"}, [-2, -2, 1, 1, 1]),
+        ({"correction": "sequence"}, [-1.5, -1.5, 2, 2, 2]),
+        ({"correction": "band", "ratio_floor": 0.6}, [-3, 0, 0, 1, 0]),
+        ({"reject_beyond": 1.3}, [-3, -1, 0, 0, 0]),
+        ({"reject_beyond": 1.1}, [0, 0, 0, 0, 0]),
+        ({"aggregation": "sequence_mean"}, [-3 / 2, -1 / 2, 0.5 / 3, 1 / 3, 2 / 3]),
+        ({"loss": "ppo"}, [0, -1, 0, 1, 0]),
+        ({"loss": "ppo", "dual_clip": 0}, [0, -1, 0, 1, 8]),
+        ({"loss": "ppo", "clip_high": 0.6}, [-3, -1, 0, 1, 0]),
+        ({"loss": "ppo", "reject_beyond": 1.3}, [0, -1, 0, 0, 0]),
+        ({"loss": "gspo"}, [-MEAN_RATIOS[0]] * 2 + [MEAN_RATIOS[1] / 3] * 3),
+        ({"loss": "gspo", "dual_clip": 1.5}, [-MEAN_RATIOS[0]] * 2 + [0] * 3),
+        ({"loss": "cispo"}, [-2.4, -1, 0.5, 1, 1.2]),
+        ({"loss": "dppo"}, [0, -1, 0.5, 1, 8]),
+        ({"loss": "dppo", "clip_low": 0.05, "clip_high": 0.25}, [-3, -1, 0, 1, 8]),
+    ],
+    ids=str,
+)
+def test_the_gradient_by_each_logprob(settings, gradient):
+    tokens, _ = work_out(**settings)
+    assert tokens.logprobs.grad.tolist() == pytest.approx(gradient, abs=1e-5)
+
+
+def test_ppo_and_gspo_values():
+    _, result = work_out(loss="ppo")
+    assert result.total.item() == pytest.approx(-2 * 1.2 - 2 * 0.5 + 0.8 + 1 + 3)
+    assert result.by_token["loss/clipped"].tolist() == [True, False, True, False, True]
+    # Against this proximal policy the first response's ratio is 2, and the second's 1/2.
+    tokens, result = work_out([0.3, 0.1, 0.2, 0.8, 1.6], loss="gspo", correction="none")
+    assert result.total.item() == pytest.approx(-2 * 1.0004 + 0.9997)
+    assert not tokens.logprobs.grad.any()
+
+
+def test_decoupled_ppo_weighs_by_one_ratio_and_clips_the_other():
+    settings = AlgoSettings(loss="ppo", proximal="published")
+    logprobs = torch.tensor([0.33, 0.6]).log().requires_grad_()
+    sampler, proximal = torch.tensor([0.2, 0.2]).log(), torch.tensor([0.3, 0.3]).log()
+    zeros = torch.zeros(2, dtype=torch.long)
+    tokens = Tokens(logprobs, zeros, sampler, proximal, torch.ones(2), zeros, zeros)
+    total = objective(tokens, load_loss("ppo"), settings).total
+    total.backward()
+    assert total.item() == pytest.approx(-1.5 * (1.1 + 1.2))
+    assert logprobs.grad.tolist() == pytest.approx([-1.5 * 1.1, 0])
+    between = interpolate(torch.full([4], -1.0), torch.full([4], -5.0), torch.tensor([0, 1, 2, 4]))
+    assert between.tolist() == [-5, -5, -3, -2]
+
+
+def test_kl_and_entropy_terms():
+    tokens, result = work_out(reference=[0.3, 0.4, 0.1, 0.4, 0.8], kl_coef=2, entropy_coef=0.1)
+    kl = [0.5 - 1 + math.log(2), 2 - 1 - math.log(2), 0, 0, 0]
+    assert result.by_token["kl/reference"].tolist() == pytest.approx(kl, abs=1e-6)
+    assert tokens.logprobs.grad.tolist() == pytest.approx([-3 + 1, -1 - 2, 0.5, 1, 2])
+    assert tokens.entropy.grad.tolist() == pytest.approx([-0.1] * 5)
+
+
+def test_denominators_and_advantages():
+    kinds = ("token_mean", "sequence_mean", "constant")
+    assert [denominator(kind, [2, 3, 0], 10) for kind in kinds] == [5, 2, 20]
+    assert advantages.dr_grpo([1, 0, 0, 0]) == [0.75, -0.25, -0.25, -0.25]
+    assert advantages.grpo([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], rel=1e-5)
+    assert advantages.rloo([1, 0, 0, 0]) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
+    for function in advantages.BUILT_IN.values():
+        assert (function([0.1] * 3), function([0.7])) == ([0, 0, 0], [0])
+
+
+def test_diagnostics_come_from_ratios_before_truncation():
+    metrics = diagnostics.metrics_of(Counter(diagnostics.sums_of(*work_out())))
+    expected = {
+        "ratio/ess_tokens": 11.5**2 / (5 * 67.75),
+        "ratio/ess_responses": 4.75**2 / (2 * 16.5625),
+        "ratio/capped": 0.2,
+        "mismatch/kl": (11.5 - 5 - math.log(3)) / 5,
+        "mismatch/gap_at_lag_0": math.log(2 * 8) / 2,
+        "mismatch/gap_at_lag_2": math.log(1.5 * 2) / 3,
+    }
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_sequence_weights_from_a_stale_sampler_give_the_on_policy_gradient():
+    """Every response of three tokens out of three, with a logit for each prefix and token."""
+    torch.manual_seed(0)
+    logits = torch.randn(13, 3, dtype=torch.float64, requires_grad=True)
+    stale = logits.detach() + torch.randn(13, 3)
+    rewards, zeros = torch.randn(27, dtype=torch.float64), torch.zeros(3, dtype=torch.long)
+
+    def logprobs_of(table, response):
+        first, second, _ = response
+        return table.log_softmax(1)[[0, 1 + first, 4 + 3 * first + second], list(response)]
+
+    def expected_gradient(correction):
+        settings, total = AlgoSettings(correction=correction, ratio_cap=1e9), 0
+        for response, reward in zip(responses, rewards, strict=True):
+            now, then = logprobs_of(logits, response), logprobs_of(stale, response)
+            tokens = Tokens(now, zeros, then, now.detach(), reward.expand(3), zeros, zeros)
+            total += then.sum().exp() * objective(tokens, load_loss("pg"), settings).total
+        return torch.autograd.grad(total, logits)[0]
+
+    responses = list(itertools.product(range(3), repeat=3))
+    chances = torch.stack([logprobs_of(logits, response).sum().exp() for response in responses])
+    (on_policy,) = torch.autograd.grad(-(chances * rewards).sum(), logits)
+    assert (expected_gradient("sequence") - on_policy).abs().max() < 1e-12
+    for biased in ("token", "none"):
+        assert (expected_gradient(biased) - on_policy).abs().max() > 0.01
+
+
+def test_a_setting_beats_the_preset_also_in_a_slurm_script():
+    config = load_config(None, ["algo.preset=dapo", "algo.clip_high=0.2"])
+    method = load_config(None, as_overrides(config)).algo.method
+    assert (method.loss, method.clip_high, method.dual_clip) == ("ppo", 0.2, 10)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("loss: pop", "loss is pg, ppo"),
+        ("proximal: published", "needs a loss that clips"),
+        ("preset: dapo, correction: band", "would do nothing"),
+        ("loss: ppo, dual_clip: 0.5", "0 or above 1"),
+        ("loss: 'OWN:summed'", "an entry for each token"),
+        ("loss: 'OWN:constant'", "must depend on"),
+        ("loss: 'OWN:absent'", "has no function absent"),
+        ("advantage: 'OWN:summed'", "TypeError"),
+        ("advantage: 'OWN:short'", "a finite number for each"),
+    ],
+)
+def test_what_cannot_work_is_refused(tmp_path, settings, message):
+    (tmp_path / "own.py").write_text(
+        "summed = lambda tokens: tokens.logprobs.sum()\n"
+        "constant = lambda tokens: tokens.advantages\n"
+        "short = lambda rewards, lengths: rewards[1:]\n"
+    )
+    override = f"algo={{{settings}}}".replace("OWN", str(tmp_path / "own.py"))
+    with pytest.raises(ConfigError, match=message):
+        check_algo(load_config(None, [override]).algo, group_size=4)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("constant", [1, 1, 1]), ("linear", [1, 0.8, 0.6]), ("cosine", [1, 0.85, 0.55])],
+)
+def test_learning_rates(schedule, rates):
+    learner = f"learner={{lr: 1, warmup_steps: 2, lr_schedule: {schedule}, min_lr_ratio: 0.4}}"
+    config = load_config(None, ["run.steps=5", learner])
+    assert [learning_rate(config, n) for n in range(1, 6)] == pytest.approx([0.5, 1, *rates])
+
+
+@given(st.lists(st.integers(1, 40), max_size=60), st.integers(40, 200), st.integers(1, 5))
+def test_ranks_get_equally_many_packs_and_every_sequence_once(lengths, budget, ranks):
+    sequences = [np.full(length, number, np.int32) for number, length in enumerate(lengths)]
+    hands = deal(sequences, budget, True, ranks)
+    packs = [chosen for hand in hands for chosen in hand]
+    assert sorted(index for chosen in packs for index in chosen) == list(range(len(lengths)))
+    assert {len(hand) for hand in hands} == {len(packs) // ranks}
+    assert all(sum(lengths[index] for index in chosen) <= budget for chosen in packs)
+
+
+def test_ranks_get_about_equally_many_tokens():
+    lengths = np.random.default_rng(0).integers(10, 400, 100)
+    hands = deal([np.full(n, i, np.int32) for i, n in enumerate(lengths)], 4096, True, 4)
+    loads = [sum(lengths[chosen].sum() for chosen in hand) for hand in hands]
+    assert max(loads) < 1.1 * np.mean(loads)
