@@ -43,14 +43,15 @@ def learner_identity(config: Config, source: Source) -> dict[str, Any]:
     with weight_files(source.folder)[0].open("rb") as file:
         weights = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
     distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
-    # Without what was computed, which another machine may round differently.
-    shape = msgspec.structs.replace(source.architecture, rope_frequencies=None, rope_gain=1.0)
+    shape = msgspec.to_builtins(source.architecture)
+    for computed in ("rope_frequencies", "rope_gain"):  # another machine may round differently
+        shape.pop(computed, None)
     return {
         "learner.dtype": config.learner.dtype,
         "learner.megatron_args.use_distributed_optimizer": distributed,
         "lora.rank": config.lora.rank,
         "lora.alpha": config.lora.alpha if config.lora.rank else None,
-        "model.architecture": msgspec.to_builtins(shape),
+        "model.architecture": shape,
         "model.weights": weights,
     }
 
