@@ -63,7 +63,7 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
     if not any(key.startswith("num_layers_in_") for key in extra):
         extra["pipeline_model_parallel_layout"] = _stages(model.layers, settings.pipeline_parallel)
     if extra.get("optimizer_cpu_offload"):
-        extra = {"optimizer_offload_fraction": 1.0, "use_precision_aware_optimizer": True} | extra
+        extra.setdefault("optimizer_offload_fraction", 1.0)
 
     def passed_to(kind: type) -> dict[str, Any]:
         return {key: value for key, value in extra.items() if key in _fields(kind)}
@@ -102,6 +102,10 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
         )
     except (AssertionError, ValueError) as error:
         raise ConfigError(f"learner.megatron_args: Megatron refuses them: {error}") from None
+    if optimizer.optimizer_cpu_offload:
+        # Offloading goes by the code of this option, whose check fails without Transformer Engine.
+        optimizer.use_precision_aware_optimizer = True
+        optimizer.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
     return MegatronOptions(transformer, optimizer, data_parallel)
 
 
