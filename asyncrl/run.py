@@ -5,7 +5,7 @@ import secrets
 import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from asyncrl.config import Config, dump_config
@@ -14,6 +14,7 @@ from asyncrl.errors import RunError
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.local import LocalLauncher
+from asyncrl.launch.loggers import Logger, logger_names
 from asyncrl.launch.ray.connect import connected
 from asyncrl.launch.signals import stop_on_signals
 from asyncrl.launch.supervisor import Supervisor
@@ -60,6 +61,7 @@ def carry_out(plan: Plan, display: Display) -> bool:
         folder.lock() as lock,
         stop_on_signals() as stop_signal,
         closing(Janitor(lock)) as janitor,  # the folder stays locked until nothing can write to it
+        ExitStack() as loggers,
     ):
         display.say("\n".join(describe(plan)))
         janitor.watch(str(folder.live))
@@ -67,6 +69,9 @@ def carry_out(plan: Plan, display: Display) -> bool:
             lay_out(plan)
         except OSError as error:
             raise RunError(f"Cannot write to {folder.root}: {error}") from None
+        for name in logger_names(config):
+            logger = loggers.enter_context(closing(Logger(name, folder, janitor, display.say)))
+            display.loggers.append(logger.log)
         with open_launcher(config, folder, janitor) as launcher:
             return Supervisor(config, plan.model, folder, launcher, display, stop_signal).run()
 

@@ -47,6 +47,8 @@ class Trajectory(Struct):
     turns: int = 1
     env_reward: float | None = None
     routes: bytes = b""  # the sampler's experts: [token from the prompt's first, layer, choice]
+    straggler: bool = False  # it was still running when its group was split
+    too_old: int = 0  # so many of a straggler's first tokens are beyond the bound: context only
 
     def extend(
         self, tokens: Iterable[int], logprobs: Iterable[float], version: int, observed: bool = False
@@ -62,9 +64,14 @@ class Trajectory(Struct):
         return Ints(self.tokens[offset:]), Floats(self.logprobs[offset:])
 
     @property
+    def sampled(self) -> int:
+        return len(self.tokens) - sum(end - start for start, end in self.observations)
+
+    @property
     def loss_mask(self) -> np.ndarray:
-        """True for the tokens that were sampled."""
+        """True for the tokens that were sampled, and are within the bound."""
         mask = np.ones(len(self.tokens), bool)
+        mask[: self.too_old] = False
         for start, end in self.observations:
             mask[start:end] = False
         return mask
@@ -81,3 +88,8 @@ class Group(Struct):
     max_lag: int  # the bound at which it was admitted
     prompt: Prompt
     trajectories: list[Trajectory]
+
+    @property
+    def takes_seat(self) -> bool:
+        """Of one that was handed to the learner: False if it is a straggler alone."""
+        return not self.trajectories[0].straggler

@@ -35,20 +35,39 @@ def audit(run: Path, rows: int) -> dict[str, int]:
     expected = Counter()
     for entry in seated:
         expected[entry["step"], entry["epoch"], entry["row"]] += batch["samples_per_prompt"]
-    found = Counter((sample["step"], sample["epoch"], sample["row"]) for sample in samples)
+    # A straggler counts in its group's step. One that never ended is missing, and may be.
+    step_of = {entry["group"]: entry["step"] for entry in seated}
+    found, punctual = Counter(), Counter()
+    for sample in samples:
+        step = step_of.get(sample["group"]) if sample.get("straggler") else sample["step"]
+        found[step, sample["epoch"], sample["row"]] += 1
+        punctual[step, sample["epoch"], sample["row"]] += not sample.get("straggler")
+    missing = expected - found
     seats = Counter(entry["step"] for entry in seated)
     lags = [sample["step"] - 1 - version for sample in samples for version in sample["versions"]]
-    logged = [row["step"] for row in read_jsonl(run / "metrics.jsonl")]
+    metrics = read_jsonl(run / "metrics.jsonl")
+    allows = any(row.get("staleness/overdue") == "allow" for row in metrics)
+    logged = [row["step"] for row in metrics]
+    if any(row.get("staleness/overdue") == "split" for row in metrics):
+        missing = Counter(
+            {key: n for key, n in missing.items() if 2 * punctual[key] < expected[key]}
+        )
     return {
         "rows lost": lost,
         "rows with two fates in an epoch": sum(count > 1 for count in fates.values()),
-        "samples that differ from the ledger": ((found - expected) + (expected - found)).total(),
+        "samples that differ from the ledger": ((found - expected) + missing).total(),
         "steps without their groups": sum(seats[n + 1] != batch["prompts"] for n in range(steps)),
-        "tokens over the bound": sum(lag > config["staleness"]["max_lag"] for lag in lags),
+        "tokens over the bound": 0 if allows else sum(map(_over_the_bound, samples)),
         "tokens from a rolled-back version": sum(lag < 0 for lag in lags),
         "malformed responses": sum(not _is_well_formed(sample) for sample in samples),
         "metrics out of order": int(logged != list(range(1, steps + 1))),
     }
+
+
+def _over_the_bound(sample: dict[str, Any]) -> int:
+    oldest = sample["step"] - 1 - sample["max_lag"]
+    pairs = zip(sample["versions"], sample["loss_mask"], strict=False)
+    return sum(version < oldest and is_trained for version, is_trained in pairs)
 
 
 def _is_well_formed(sample: dict[str, Any]) -> bool:

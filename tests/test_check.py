@@ -107,6 +107,15 @@ def test_bad_sglang_args(refused, sglang_python, argument, message):
     assert message in refused("rollout.engine=sglang", f"rollout.sglang_args.{argument}")
 
 
+@pytest.mark.parametrize(
+    "other", ["filter.keep=varied", "algo.preset=gspo", "algo.reject_beyond=2"]
+)
+def test_split_is_refused_with_what_needs_whole_groups(refused, other):
+    assert "error: staleness.overdue=split trains on parts" in refused(
+        "staleness.overdue=split", other
+    )
+
+
 def test_an_interpreter_without_sglang(refused):
     assert "has no SGLang" in refused("rollout.engine=sglang", "rollout.sglang_python=/no/python")
 

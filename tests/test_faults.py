@@ -91,7 +91,7 @@ def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
     assert run.status()["step"] > killed_at + 3, "the learner waited for the restart"
     assert run.pid("learner-0") == learner
 
-    assert command("set", run.folder, "learner.lr=1").returncode == 2
+    assert command("set", run.folder, "batch.prompts=1").returncode == 2
     command("set", run.folder, "rollout.replicas=1").check_returncode()
     run.wait_until(lambda: len(run.status()["roles"]) == 3)
     run.wait_for_step(run.status()["step"] + 3)

@@ -132,6 +132,107 @@ def test_an_evicted_replica_cannot_come_back_but_its_successor_can():
     assert list(replicas.by_identity) == [b"new"]
 
 
+def test_a_new_version_is_made_known_once_the_other_replicas_have_it(monkeypatch):
+    replicas, clock = Replicas(), [10.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    for name in "abc":
+        replicas.join(name.encode(), ReplicaHello(name, 0))
+        replicas.by_name[name].told_to_serve, replicas.by_name[name].told_at = 1, 8.0
+    replicas.serves(replicas.by_name["a"], 1)
+    replicas.serves(replicas.by_name["b"], 1)
+    assert replicas.take_news() == {}
+    clock[0] = 12.5  # but a slow one is not waited for
+    assert replicas.take_news() == {"a": 1, "b": 1}
+
+
+class Overdue:
+    """One seat a step, and a first group whose last response is slow."""
+
+    def __init__(self, rule):
+        settings = ["batch={prompts: 1, samples_per_prompt: 3}", "algo.advantage=dr_grpo"]
+        self.config = load_config(CONFIG.model_dump(), [*settings, f"staleness.overdue={rule}"])
+        self.groups, tasks = serving(QueueState(), config=self.config)
+        self.version, self.slow = 0, tasks.pop(2)
+        self.groups.add_chunk(chunk(self.slow.lease, 0, [5, 5]))
+        self.finish(tasks)
+        assert self.step() == [(1, 3)]
+
+    def finish(self, tasks):
+        for reward, task in enumerate(tasks):
+            self.groups.add_chunk(chunk(task.lease, 0, [6], self.version, "stop"))
+            self.groups.add_score(Scored(task.lease, 1, float(reward), None))
+
+    def finish_the_slow_one(self, reward=8.0):
+        self.groups.add_chunk(chunk(self.slow.lease, 2, [7], self.version, "stop"))
+        self.groups.add_score(Scored(self.slow.lease, 3, reward, None))
+
+    def step(self):
+        """The groups that it trained, and their sizes. New groups finish at once."""
+        self.groups.take_seats()
+        if self.groups.scheduler.free_seats:
+            return None
+        self.trained = self.groups.commit_step(skipped=False)
+        self.version += 1
+        self.groups.scheduler.replica_serves("replica", self.version)
+        self.finish([task for _, task in self.groups.dispatch()])
+        return [(group.id, len(group.trajectories)) for group in self.trained]
+
+    def restart(self):
+        state = decode_state(encode_state(snapshot(self.groups)))
+        self.groups, tasks = serving(state, self.version, self.config)
+        self.slow = tasks[0] if tasks else None
+
+
+def test_overdue_wait():
+    run = Overdue("wait")
+    assert run.step() is None
+    run.finish_the_slow_one()
+    assert (run.step(), run.groups.events["overdue/groups"]) == ([(0, 3)], 1)
+
+
+def test_overdue_drop():
+    run = Overdue("drop")
+    assert run.step() == [(2, 3)]
+    assert [(each.group.id, each.reason) for each in run.groups.withdrawn] == [(0, "overdue")]
+    assert [lease.id for lease in run.groups.void_leases] == [run.slow.lease]
+    assert run.groups.events["overdue/tokens_wasted"] == 4
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_overdue_allow(restarts):
+    run = Overdue("allow")
+    assert [run.step(), run.step()] == [[(2, 3)], [(3, 3)]]
+    if restarts:
+        run.restart()
+    run.finish_the_slow_one()
+    assert run.step() == [(0, 3)]
+    assert run.trained[0].trajectories[2].loss_mask.all()
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_overdue_split(restarts):
+    run = Overdue("split")
+    assert run.step() == [(0, 2)]
+    assert [response.advantage for response in run.trained[0].trajectories] == [-0.5, 0.5]
+    if restarts:
+        run.restart()
+    run.finish_the_slow_one()
+    if restarts:
+        run.groups.take_seats()  # handed out, and then handed out again
+        run.restart()
+    assert run.step() == [(0, 1), (2, 3)]
+    (straggler,) = run.trained[0].trajectories
+    assert (straggler.advantage, list(straggler.loss_mask)) == (5.0, [False, False, True])
+    assert 0 not in run.groups.by_id
+
+
+def test_a_straggler_with_a_bad_reward_is_lost_alone():
+    run = Overdue("split")
+    run.step()
+    run.finish_the_slow_one(reward=math.nan)
+    assert (run.step(), run.groups.events["overdue/stragglers_lost"]) == ([(2, 3)], 1)
+
+
 class CheckpointAtAnyMoment(RuleBasedStateMachine):
     """However often the queue is rebuilt from a checkpoint, each token is trained exactly once."""
 

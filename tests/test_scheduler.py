@@ -1,5 +1,6 @@
 """The scheduler under random finishes, failures, restarts and publish delays."""
 
+import dataclasses
 import random
 from collections import Counter
 
@@ -7,17 +8,18 @@ import msgspec
 import pytest
 
 from asyncrl.scheduler import Books, Limits, Scheduler
+from asyncrl.scheduler.records import Ticket
 
 
 class World:
     """Replicas and a learner that act in any order, and keep their own record of what happened."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, rules):
         self.chance = chance = random.Random(seed)
         self.limits = Limits(
             steps=chance.choice([1, 2, 7]),
             prompts=chance.randint(1, 4),
-            samples=chance.randint(1, 4),
+            samples=chance.randint(1, 5),
             max_lag=chance.randint(0, 4),
             max_running=chance.choice([1, 3, 8, 64]),
         )
@@ -32,6 +34,12 @@ class World:
         self.fates = {}
         self.largest_lag = 0
         self.faults_left = 12
+        self.rules, self.rule = rules, chance.choice(rules)
+        self.bounds = {}  # by group, as admitted
+        self.stragglers = set()  # until they are trained
+        self.joined = []
+        self.excused = set()
+        self.acted = 0
 
     def run(self):
         while self.scheduler.books.step <= self.limits.steps:
@@ -46,14 +54,43 @@ class World:
             self.chance.choices(choices, weights)[0]()
 
     def take_decisions(self):
+        self.joined += self.scheduler.take_stragglers()
+        self.scheduler.take_seats()
+        for group in self.scheduler.overdue():
+            self.settle_overdue(group)
+        self.scheduler.take_seats()
         for lease in self.scheduler.dispatch():
             key = (lease.group, lease.index)
             assert key not in self.leases.values(), "leased twice"
             assert self.versions[lease.replica] >= max(self.tokens.setdefault(key, []), default=0)
             self.leases[lease] = key
+            self.bounds.setdefault(lease.group, self.limits.max_lag)
             if self.chance.random() < 0.1:
                 self.slow.add(key)
-        self.scheduler.take_seats()
+
+    def settle_overdue(self, group):
+        assert self.bounds[group] > 0 or len(self.rules) > 1
+        if self.rule == "allow":
+            self.scheduler.excuse(group)
+            self.excused.add(group)
+        elif self.rule == "drop":
+            self.withdraw(group)
+        elif self.rule == "split" and self.scheduler.can_split(group):
+            late = self.scheduler.split(group)
+            assert self.limits.samples - len(late) >= max(2, len(late))
+            if self.chance.random() < 0.1:  # one of the others has a bad reward
+                self.withdraw(group)
+            else:
+                self.stragglers.update((group, index) for index in late)
+                self.scheduler.make_ready(group)
+        else:
+            return
+        self.acted += 1
+
+    def withdraw(self, group):
+        for lease in self.scheduler.withdraw(group):
+            del self.leases[lease]
+        self.settle(group, "set_aside")
 
     def possible_actions(self):
         actions = [
@@ -72,8 +109,10 @@ class World:
         self.tokens[self.leases[lease]].append(version)
         self.scheduler.tokens_sampled(lease.id, version)
         if self.chance.random() < 0.5:
-            del self.leases[lease]
+            key = self.leases.pop(lease)
             if not self.scheduler.trajectory_done(lease.id):
+                if key in self.stragglers:
+                    self.scheduler.make_straggler_ready(*key)
                 return
             if self.chance.random() < 0.15:
                 self.scheduler.set_aside(lease.group)
@@ -92,12 +131,24 @@ class World:
         assert len(groups) == self.limits.prompts
         for group in groups:
             self.settle(group, "set_aside" if skipped else "trained")
-            for index in range(self.limits.samples):
-                lags = [step - 1 - version for version in self.tokens[group, index]]
-                assert 0 <= min(lags) <= max(lags) <= self.limits.max_lag
+            for key in {(group, index) for index in range(self.limits.samples)} - self.stragglers:
+                assert key not in self.leases.values()
+                lags = [step - 1 - version for version in self.tokens[key]]
+                assert min(lags) >= 0
+                assert max(lags) <= self.bounds[group] or group in self.excused
                 self.largest_lag = max(self.largest_lag, *lags)
+        while self.joined:
+            self.stragglers.remove(self.joined.pop())  # so each is trained once
         if step % self.publish_every == 0:
             self.published = step
+        if len(self.rules) > 1 and self.chance.random() < 0.3:
+            self.retune()
+
+    def retune(self):
+        self.rule, self.published = self.chance.choice(self.rules), self.scheduler.books.step - 1
+        self.limits = dataclasses.replace(self.limits, max_lag=self.chance.randint(0, 4))
+        self.scheduler.limits = self.limits
+        self.publish_every = self.chance.randint(1, self.limits.max_lag + 1)
 
     def kill_replica(self):
         name = self.chance.choice(self.names)
@@ -109,6 +160,7 @@ class World:
         books = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.books), type=Books)
         self.scheduler = Scheduler(self.limits, books)
         self.versions, self.leases, self.published = {}, {}, books.step - 1
+        self.joined = []
 
     def settle(self, group, fate):
         assert group not in self.fates, "two fates"
@@ -119,23 +171,31 @@ class World:
         assert counts["admitted"] == len({group for group, _ in self.tokens})
         assert (counts["trained"], counts["set_aside"]) == (fates["trained"], fates["set_aside"])
         assert counts["admitted"] == counts["running"] + counts["ready"] + len(self.fates)
-        assert (
-            counts["running"] + counts["ready"] <= (self.limits.max_lag + 1) * self.limits.prompts
-        )
+        most = (max(self.bounds.values(), default=0) + 1) * self.limits.prompts
+        assert counts["running"] + counts["ready"] <= most
+        books = self.scheduler.books
+        running = [(g, index) for g, late in books.stragglers.items() for index in late.unfinished]
+        assert sorted(running + books.joining) == sorted(self.stragglers)
         loads = Counter(lease.replica for lease in self.leases)
         assert max(loads.values(), default=0) <= self.limits.max_running
 
 
-@pytest.mark.parametrize("first_seed", range(0, 2000, 500))
-def test_the_bound_holds_the_books_balance_and_nothing_stalls(first_seed):
-    bounds_reached = set()
-    for seed in range(first_seed, first_seed + 500):
-        world = World(seed)
+RULES = ["wait", "split", "drop", "allow"]
+
+
+@pytest.mark.parametrize("rules", [*([rule] for rule in RULES), RULES], ids="+".join)
+def test_the_bound_holds_the_books_balance_and_nothing_stalls(rules):
+    """With several rules, rule and bound change at random between steps."""
+    bounds_reached, acted = set(), 0
+    for seed in range(600):
+        world = World(seed, rules)
         world.run()
         assert len(world.fates) == world.scheduler.books.admitted, "admitted more than it needed"
+        acted += world.acted
         if world.largest_lag == world.limits.max_lag:
             bounds_reached.add(world.largest_lag)
     assert bounds_reached == {0, 1, 2, 3, 4}
+    assert acted > 50 or rules == ["wait"]
 
 
 def finish(scheduler, lease):
@@ -173,3 +233,11 @@ def test_the_least_loaded_replica_goes_first():
     scheduler.replica_serves("a", 0)
     scheduler.replica_serves("b", 0)
     assert "".join(lease.replica for lease in scheduler.dispatch()) == "aabbaabb"
+
+
+def test_the_earliest_deadline_is_leased_again_first():
+    limits = Limits(steps=9, prompts=1, samples=1, max_lag=0, max_running=1)
+    tickets = {0: Ticket(deadline=5, unfinished={0: 0}), 1: Ticket(deadline=2, unfinished={0: 0})}
+    scheduler = Scheduler(limits, Books(admitted=2, tickets=tickets))
+    scheduler.replica_serves("a", 0)
+    assert [lease.group for lease in scheduler.dispatch()] == [1]

@@ -8,7 +8,7 @@ from torch import Tensor
 from asyncrl.algo.corrections import correct
 from asyncrl.algo.losses import Loss
 from asyncrl.algo.tokens import Tokens, ratio_of
-from asyncrl.config.algo import LOSSES, Aggregation, AlgoSettings
+from asyncrl.config.algo import Aggregation, AlgoSettings
 
 KL_LIMIT = 10.0
 
@@ -48,11 +48,6 @@ def denominator(aggregation: Aggregation, lengths: list[int], max_new_tokens: in
         "constant": responses * max_new_tokens,
     }
     return max(counts[aggregation], 1)
-
-
-def needs_every_response(settings: AlgoSettings) -> bool:
-    """Whether one without an advantage can have a gradient."""
-    return bool(settings.kl_coef or settings.entropy_coef) or settings.method.loss not in LOSSES
 
 
 def k3(log_ratio: Tensor) -> Tensor:

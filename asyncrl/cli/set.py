@@ -13,10 +13,10 @@ ANSWER_S = 120
 def set_live(
     run: Run,
     changes: Annotated[
-        list[str], typer.Argument(metavar="KEY=VALUE...", help="Such as `rollout.replicas=4`.")
+        list[str], typer.Argument(metavar="KEY=VALUE...", help="Such as `staleness.max_lag=4`.")
     ],
 ) -> None:
-    """Change a live run. Replicas are added where there is room, or finish their work and go."""
+    """Change the replicas of a live run, or from its next step, its staleness or learning rate."""
     folder = folder_from(run)
     if not folder.is_live() or not folder.config.exists():
         raise ConfigError(f"{folder.root} is not running. Give the settings when you resume it.")

@@ -93,3 +93,8 @@ class AlgoSettings(Section):
                 "proximal policy. Set algo.proximal to published or interpolated"
             )
         return self
+
+
+def needs_every_response(settings: AlgoSettings) -> bool:
+    """Whether one without an advantage can have a gradient."""
+    return bool(settings.kl_coef or settings.entropy_coef) or settings.method.loss not in LOSSES

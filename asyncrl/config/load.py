@@ -137,7 +137,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return _explain_unknown(key, problem["input"])
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}."
+        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
     if problem["type"] == "model_type":
         return f"{key} is a section of settings, not {problem['input']!r}."
     return f"{key}: {problem['msg']}, not {problem['input']!r}."

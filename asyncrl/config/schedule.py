@@ -2,7 +2,9 @@
 
 import math
 
-from asyncrl.config.schema import Config
+from asyncrl.config.schema import Config, LearnerSettings
+
+MICRO_BATCHES_PER_STAGE = 4
 
 
 def is_evaluated(config: Config, version: int) -> bool:
@@ -22,6 +24,12 @@ def is_saved(config: Config, version: int, seconds_since_save: float) -> bool:
     by_time = 0 < settings.every_minutes * 60 <= seconds_since_save
     # An evaluation needs its checkpoint: it may be the best, or be cut off and run again.
     return by_steps or by_time or is_evaluated(config, version) or version == config.run.steps
+
+
+def round_tokens(settings: LearnerSettings) -> int:
+    """How many make a full round of the learner's passes."""
+    batches = MICRO_BATCHES_PER_STAGE * settings.pipeline_parallel * settings.data_parallel
+    return batches * settings.micro_batch_tokens
 
 
 def learning_rate(config: Config, step: int) -> float:

@@ -16,6 +16,7 @@ from asyncrl.config.task import (
 )
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Overdue = Literal["wait", "split", "drop", "allow"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -72,7 +73,7 @@ class LearnerSettings(Section):
     kernels: Literal["auto", "torch", "transformer_engine"] = setting(
         "auto", "choice", "`auto`: Transformer Engine on a GPU that has it, unless with LoRA."
     )
-    lr: float = setting(1e-6, "number", "AdamW's learning rate, at its peak.", ge=0)
+    lr: float = setting(1e-6, "number", "AdamW's learning rate, at its peak. Live.", ge=0)
     warmup_steps: int = setting(0, "steps", "Over which the rate rises to its peak.", ge=0)
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "choice", "How it falls from there, over the rest of `run.steps`."
@@ -123,9 +124,9 @@ class WeightsSettings(Section):
 
 
 class StalenessSettings(Section):
-    max_lag: int = setting(1, "versions", "The hard bound on lag. 0 is synchronous.", ge=0)
-    overdue: Literal["wait"] = setting("wait", "choice", "What a step does about a late group.")
-    publish_every: int = setting(1, "steps", "How often weights go to the replicas.", ge=1)
+    max_lag: int = setting(1, "versions", "The hard bound on lag. 0: synchronous. Live.", ge=0)
+    overdue: Overdue = setting("wait", "choice", "What a step does about a late group. Live.")
+    publish_every: int = setting(1, "steps", "How often weights go to the replicas. Live.", ge=1)
 
     @model_validator(mode="after")
     def _can_make_progress(self) -> Self:
@@ -156,6 +157,13 @@ class FaultSettings(Section):
     start_s: float = setting(1800.0, "seconds", "The time that a role has to get ready.", ge=1)
 
 
+class LogSettings(Section):
+    wandb_project: str | None = setting(
+        None, "name", "Log to this wandb project, as the `WANDB_*` variables say.", min_length=1
+    )
+    tensorboard: bool = setting(False, "switch", "Log to `tensorboard/` in the run's folder.")
+
+
 class Config(Section):
     """All the settings of a run."""
 
@@ -174,9 +182,29 @@ class Config(Section):
     staleness: StalenessSettings = Field(default_factory=StalenessSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
+    log: LogSettings = Field(default_factory=LogSettings)
     faults: FaultSettings = Field(default_factory=FaultSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
     slurm: SlurmSettings = Field(default_factory=SlurmSettings)
+
+    @model_validator(mode="after")
+    def _can_split(self) -> Self:
+        if self.staleness.overdue == "split" and (obstacle := obstacle_to_split(self)):
+            raise ValueError(
+                f"staleness.overdue=split trains on parts of groups and of responses, and "
+                f"{obstacle} needs whole ones"
+            )
+        return self
+
+
+def obstacle_to_split(config: Config) -> str | None:
+    obstacles = {
+        "filter.keep": config.filter.keep != "all",
+        "algo.correction=sequence": config.algo.correction == "sequence",
+        "algo.reject_beyond": config.algo.reject_beyond is not None,
+        "the gspo loss": config.algo.method.loss == "gspo",
+    }
+    return next((name for name, is_set in obstacles.items() if is_set), None)
 
 
 def longest_response(config: Config) -> int:

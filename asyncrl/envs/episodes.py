@@ -72,14 +72,18 @@ class Episodes:
             load_driver(settings) if settings.fn else ToolLoop(settings, renderer, start_s)
         )
         self._events: queue.SimpleQueue[TurnWanted | Ended] = queue.SimpleQueue()
-        self._running: set[Future[None]] = set()  # asyncio itself does not keep a task alive
+        self._running: dict[int, Future[None]] = {}  # asyncio itself does not keep a task alive
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True).start()
 
     def start(self, episode: int, prompt: Prompt, budget: Budget) -> None:
         running = asyncio.run_coroutine_threadsafe(self._run(episode, prompt, budget), self._loop)
-        self._running.add(running)
-        running.add_done_callback(self._running.discard)
+        self._running[episode] = running
+        running.add_done_callback(lambda _: self._running.pop(episode, None))
+
+    def cancel(self, episode: int) -> None:
+        if running := self._running.get(episode):
+            running.cancel()
 
     def events(self) -> list[TurnWanted | Ended]:
         return [self._events.get() for _ in range(self._events.qsize())]

@@ -18,7 +18,7 @@ from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.stall import explain_stall
 from asyncrl.metrics.display import Display
 from asyncrl.role import ModelFacts, RoleSpec, role_name
-from asyncrl.store import checkpoints
+from asyncrl.store import changes, checkpoints
 from asyncrl.store.files import append_rows, write_atomically
 from asyncrl.store.folder import RunFolder
 from asyncrl.wire import messages as m
@@ -39,6 +39,7 @@ class Supervisor:
         stop_signal: threading.Event,
     ) -> None:
         self.config, self.model, self.folder = config, model, folder
+        self.config_at_start = config.model_copy(deep=True)
         self.launcher = launcher
         self.display = display
         self.stop_signal = stop_signal
@@ -51,7 +52,7 @@ class Supervisor:
         self.restarts = 0
         self.attempt = 0
         self.reserved = config.rollout.replicas
-        self.resized = False  # and the queue has yet to be told
+        self.news: list[m.Message] = []  # that the queue has yet to be told
         self.first_error: str | None = None
         self.stopping = False
         self.status_written_at = 0.0
@@ -90,6 +91,8 @@ class Supervisor:
             if not self.config.learner.ranks:
                 self._start("weights", 0)
         if self.queue is not None and not self.stopping:
+            while self.news:
+                self.queue.send(self.news.pop(0))
             self._match_replicas(self.queue)
         if not self.stopping and self._is_asked_to_stop():
             self.stopping = True
@@ -142,23 +145,30 @@ class Supervisor:
             )
             self.fleet.start(spec)
 
-    def _change(self, changes: dict[str, Any]) -> None:
-        replicas = changes["rollout.replicas"]
+    def _change(self, values: dict[str, Any]) -> None:
+        wanted = changes.changed(self.config, values)
+        if "rollout.replicas" in values:
+            self._resize(wanted.rollout.replicas)
+        if values.keys() - {"rollout.replicas"}:
+            retune = m.Retune(lr=wanted.learner.lr, **wanted.staleness.model_dump())
+            retune.apply_to(self.config)
+            self.news.append(retune)
+        for key, value in values.items():
+            self.display.say(f"{key} is now {value}.")
+        changes.record(self.folder, self._step(), values, self.config_at_start)
+        write_atomically(self.folder.config, dump_config(self.config).encode())
+
+    def _resize(self, replicas: int) -> None:
         if replicas > self.reserved:
             self.launcher.reserve(replicas)
             self.reserved = replicas
         self.config.rollout.replicas = replicas
-        self.resized = True
+        self.news.append(m.Resize(replicas))
         self.attempt += 1  # so that a new replica that fails is no mistake in the first set-up
-        self.display.say(f"rollout.replicas is now {replicas}.")
-        write_atomically(self.folder.config, dump_config(self.config).encode())
 
     def _match_replicas(self, queue: Connection) -> None:
         """End the replicas that the queue has drained, and start those that are missing."""
         wanted = self.config.rollout.replicas
-        if self.resized:
-            queue.send(m.Resize(wanted))
-            self.resized = False
         evicted = self.queue_details["evicted"]
         for index, names in self.fleet.replicas().items():
             leader = self.fleet.members[names[0]]

@@ -14,6 +14,7 @@ from asyncrl.learner.mapping import speaks_for_experts, speaks_for_stage
 from asyncrl.learner.rounds import Round, RoundPlanner, share_round
 from asyncrl.learner.setup import collective_timeout
 from asyncrl.learner.trainer import Trainer
+from asyncrl.metrics.spans import timed
 from asyncrl.role import Role
 from asyncrl.store import checkpoints
 from asyncrl.store.samples import write_samples
@@ -53,6 +54,7 @@ class Learner:
         self.bytes_reported = 0
         self.queue = Connection(spec.queue, role.key) if spec.index == 0 else None
         self.planner = RoundPlanner(config, self.queue) if self.queue else None
+        self.published: int | None = None
         self.busy = False
         self.done = False
 
@@ -91,12 +93,19 @@ class Learner:
                     self.sender.release(version)
 
     def _train(self, planned: Round) -> None:
+        if planned.retune:
+            planned.retune.apply_to(self.config)
+            self._publish()  # a lower bound may admit nothing at the last version published
         if planned.groups:
             self.pulse.doing = f"training step {self.version + 1}"
-            self.trainer.accumulate(planned.groups)
+            sizes = list(map(self.planner.size_of, planned.groups)) if self.planner else []
+            tokens, pairs = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
+            with timed(self._tell_queue, "training", tokens=tokens, pairs=pairs):
+                self.trainer.accumulate(planned.groups)
             self.pulse.advance()
         if planned.closes_step:
-            result = self.trainer.close_step()
+            with timed(self._tell_queue, "updating"):
+                result = self.trainer.close_step()
             sent = sum(self._gather(self.sender.bytes_sent if self.sender else 0))
             metrics = result.metrics | {"weights/bytes_sent": sent - self.bytes_reported}
             self.bytes_reported = sent
@@ -104,15 +113,20 @@ class Learner:
             if is_published(self.config, self.version):
                 self._publish()
             if is_saved(self.config, self.version, planned.seconds_since_save):
-                self._start_save()
+                with timed(self._tell_queue, "saving"):
+                    self._start_save()
         if not (self.planner and self.planner.has_work):
             self._report_busy(False)
 
     def _publish(self) -> None:
-        self.pulse.doing = f"publishing version {self.version}"
-        self._offer(self.version)
         self.trainer.mark_published()
-        dist.barrier(self.control)  # a version is announced only once every stage has it
+        if self.published == self.version:
+            return
+        self.pulse.doing = f"publishing version {self.version}"
+        with timed(self._tell_queue, "publishing"):
+            self._offer(self.version)
+            dist.barrier(self.control)  # a version is announced only once every stage has it
+        self.published = self.version
         self._tell_queue(m.Published(self.version, self.sources))
         self.pulse.advance()
 

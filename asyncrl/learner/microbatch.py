@@ -7,8 +7,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from asyncrl.algo.objective import needs_every_response
 from asyncrl.config import Config
+from asyncrl.config.algo import needs_every_response
 from asyncrl.models.architecture import Architecture
 from asyncrl.packing.attention import Layout, layout_of, places_of
 from asyncrl.packing.balance import deal

@@ -61,7 +61,7 @@ def write_adapter(policy: Policy, config: Config, folder: Path) -> None:
     dist.barrier()
     if dist.get_rank() != 0:
         return
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for part in folder.glob("part-*"):
         tensors |= load_file(part)
         part.unlink()

@@ -51,7 +51,7 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
             trainer.accumulate(groups)
             result = trainer.close_step()
             if rank == 0:
-                row = {"step": trainer.version, "skipped": result.skipped}
+                row: dict[str, Any] = {"step": trainer.version, "skipped": result.skipped}
                 row |= batch_metrics(trainer.version, groups) | result.metrics
                 append_rows(out / "metrics.jsonl", [row])
                 print(f"step {row['step']} | loss {row['loss']} | grad_norm {row['grad_norm']}")

@@ -6,14 +6,15 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 
-from asyncrl.algo.objective import needs_every_response
 from asyncrl.config import Config
+from asyncrl.config.algo import needs_every_response
+from asyncrl.config.schedule import round_tokens
+from asyncrl.metrics.spans import pass_size
 from asyncrl.trajectory import Group
 from asyncrl.wire import messages as m
 from asyncrl.wire.codec import pack, unpack
 from asyncrl.wire.sockets import Connection
 
-MICRO_BATCHES_PER_STAGE = 4
 IDLE_S = 0.1  # even an idle rank 0 sends rounds, so that no rank waits in a collective for long
 
 
@@ -22,6 +23,7 @@ class Round(Struct):
     closes_step: bool = False
     seconds_since_save: float = 0.0  # on rank 0's clock, so that all ranks decide alike
     released: list[int] = []  # versions
+    retune: m.Retune | None = None
     halt: m.Halt | None = None
 
 
@@ -29,14 +31,13 @@ class RoundPlanner:
     def __init__(self, config: Config, queue: Connection) -> None:
         settings = config.learner
         self.last_save = time.monotonic()
+        self._passes_all, self._shares = needs_every_response(config.algo), settings.shares
         self._queue = queue
         self._seats = config.batch.prompts
         self._free_seats = self._seats
         self._backlog: list[Group] = []
-        self._passes_all = needs_every_response(config.algo)
         self._is_pipelined = settings.pipeline_parallel > 1
-        batches = MICRO_BATCHES_PER_STAGE * settings.pipeline_parallel * settings.data_parallel
-        self._round_tokens = batches * settings.micro_batch_tokens
+        self._round_tokens = round_tokens(settings)
 
     @property
     def has_work(self) -> bool:
@@ -49,29 +50,32 @@ class RoundPlanner:
                 self._backlog.append(message.group)
             elif isinstance(message, m.Release):
                 planned.released.append(message.version)
+            elif isinstance(message, m.Retune):
+                planned.retune = message
             elif isinstance(message, m.Halt):
                 return Round(halt=message)
         count = self._ready_count()
         planned.groups, self._backlog = self._backlog[:count], self._backlog[count:]
-        self._free_seats -= count
+        self._free_seats -= sum(group.takes_seat for group in planned.groups)
         if self._free_seats == 0:
             self._free_seats = self._seats
             planned.closes_step = True
             planned.seconds_since_save = time.monotonic() - self.last_save
         return planned
 
+    def size_of(self, group: Group) -> tuple[int, float]:
+        lengths = [len(x.tokens) for x in group.trajectories if x.advantage or self._passes_all]
+        return pass_size(len(group.prompt.tokens), lengths, self._shares)
+
     def _ready_count(self) -> int:
         """How many groups make the next round. It has a limit, since a stop waits for its end."""
         tokens = 0
         for count, group in enumerate(self._backlog, start=1):
-            responses = [
-                len(t.tokens) for t in group.trajectories if t.advantage or self._passes_all
-            ]
-            tokens += len(group.prompt.tokens) + sum(responses) if responses else 0
+            tokens += self.size_of(group)[0]
             if tokens >= self._round_tokens:
                 return count
         # Each round drains the pipeline, so a pipeline waits for a full one unless it is the last.
-        is_last = len(self._backlog) == self._free_seats
+        is_last = sum(group.takes_seat for group in self._backlog) == self._free_seats
         return len(self._backlog) if is_last or not self._is_pipelined else 0
 
 

@@ -13,10 +13,6 @@ class Snapshot:
         self._parameters = [p for p in policy.parameters() if p.requires_grad]
         self._copies = [parameter.detach().clone() for parameter in self._parameters]
 
-    def retake(self) -> None:
-        for parameter, copy in zip(self._parameters, self._copies, strict=True):
-            copy.copy_(parameter.data)
-
     @contextmanager
     def in_place(self) -> Iterator[None]:
         self._swap()

@@ -69,14 +69,13 @@ class Trainer:
         self._reference = Snapshot(self.policy) if config.algo.kl_coef else None
         self._published: Snapshot | None = None
         self._published_updates = 0
-        if config.algo.method.proximal == "published" and config.staleness.publish_every > 1:
-            self._published = Snapshot(self.policy)
         self._sums: Counter[str] = Counter()
 
     def mark_published(self) -> None:
-        if self._published is not None:
-            self._published.retake()
-            self._published_updates = self.updates
+        self._published, self._published_updates = None, self.updates
+        is_proximal = self.config.algo.method.proximal == "published"
+        if is_proximal and self.config.staleness.publish_every > 1:
+            self._published = Snapshot(self.policy)
 
     def accumulate(self, groups: list[Group]) -> list[tuple[MicroBatch, Tensor]]:
         """One round of passes. On the last stage, returns each micro-batch's log-probabilities."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
@@ -15,6 +16,7 @@ from rich.text import Text
 
 class Display:
     def __init__(self, steps: int, score_name: str) -> None:
+        self.loggers: list[Callable[[str, dict[str, Any]], None]] = []  # get steps and evaluations
         self._steps = steps
         self._score_name = score_name
         self._recent_step_s: deque[float] = deque(maxlen=10)
@@ -43,7 +45,10 @@ class Display:
     def show(self, kind: str, row: dict[str, Any]) -> None:
         if kind == "note":
             self.say(row["text"])
-        elif kind == "eval":
+            return
+        for log in self.loggers:
+            log(kind, row)
+        if kind == "eval":
             score = _figure(row["reward/mean"], ".3f")
             line = f"eval at step {row['version']}: {self._score_name} {score}"
             if (samples := row["samples"]) > 1:

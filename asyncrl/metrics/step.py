@@ -12,13 +12,14 @@ from asyncrl.trajectory import Group
 def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
     responses = [trajectory for group in groups for trajectory in group.trajectories]
     lags = step - 1 - np.concatenate([np.asarray(r.versions)[r.loss_mask] for r in responses])
-    observed = sum(len(response.tokens) for response in responses) - len(lags)
+    sampled = sum(response.sampled for response in responses)
+    observed = sum(len(response.tokens) for response in responses) - sampled
     spanning = [r for r in responses if r.versions and r.versions[0] != r.versions[-1]]
     return {
         "reward/mean": sum(r.reward or 0.0 for r in responses) / len(responses),
         "lag/max": int(lags.max()) if len(lags) else None,
         "lag/mean": float(lags.mean()) if len(lags) else None,
-        "tokens/response": len(lags) / len(responses),
+        "tokens/response": sampled / len(responses),
         "responses/truncated": sum(r.finish == "length" for r in responses) / len(responses),
         "responses/multi_version": len(spanning) / len(responses),
         "tokens/observed": observed / len(responses),
@@ -36,6 +37,10 @@ class Meter:
         self._last_update: float | None = None
         self._sampling = self._training = False
         self._seconds: dict[str, float] = defaultdict(float)
+
+    @property
+    def now(self) -> float:
+        return self.time_s + (time.monotonic() - self._last_update if self._last_update else 0.0)
 
     def start(self) -> None:
         if self._last_update is None:

@@ -33,6 +33,10 @@ def open_source(settings: ModelSettings) -> Source:
     return Source(folder, hf_config, tokenizer, architecture, _stops(folder, hf_config, tokenizer))
 
 
+def open_architecture(settings: ModelSettings) -> Architecture:
+    return architecture_of(_read_config(_locate(settings.path, ["config.json"]), settings))
+
+
 def open_tokenizer(settings: ModelSettings) -> Any:
     return _read_tokenizer(_locate(settings.path, SMALL_FILES))
 

@@ -21,6 +21,7 @@ from asyncrl.preflight.versions import check_versions
 from asyncrl.rewards.load import asks_for_answer, check_reward
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import check_sglang
+from asyncrl.store import changes
 from asyncrl.store.folder import RunFolder
 
 # With "check" and "submit", the run may be meant for other machines than this one.
@@ -46,6 +47,9 @@ def preflight(given: Config, purpose: Purpose = "train") -> Plan:
     warnings = _check_devices(config, purpose)
     folder = RunFolder(str(config.run.dir))
     folder.check_usable()
+    if kept := changes.kept_values(folder, config):
+        config = changes.changed(config, kept)
+        warnings += [f"{key} stays {value}, as asyncrl set left it." for key, value in kept.items()]
     check_reward(config.reward)
     check_algo(config.algo, config.batch.samples_per_prompt)
 

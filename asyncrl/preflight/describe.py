@@ -98,7 +98,7 @@ def _layout(config: Config) -> Topics:
         *topics,
         ("learner", ", ".join(details)),
         ("algo", _algo(config.algo)),
-        ("lag", f"at most {staleness.max_lag}, with publish_every={staleness.publish_every}"),
+        ("lag", ", ".join(f"{name}={value}" for name, value in staleness)),
     ]
 
 

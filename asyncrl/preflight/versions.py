@@ -20,6 +20,12 @@ def check_versions(config: Config) -> list[str]:
                 f"The ray launcher needs Ray {RAY}x, and there is {found}. "
                 "Install asyncrl's ray extra."
             )
+    for package, extra, is_used in [
+        ("wandb", "wandb", config.log.wandb_project),
+        ("tensorboardX", "tensorboard", config.log.tensorboard),
+    ]:
+        if is_used and _version_of(package) is None:
+            raise ConfigError(f"Logging to {extra} needs asyncrl's {extra} extra. Install it.")
     if engine := _version_of("transformer-engine"):
         numbers = tuple(int(part) for part in engine.split(".")[:2])
         if not TRANSFORMER_ENGINE[0] <= numbers < TRANSFORMER_ENGINE[1]:

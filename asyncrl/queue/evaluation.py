@@ -42,7 +42,7 @@ class Evaluator:
             self._last_lease -= 1
             job = self._todo.popleft()
             prompt, sampling = self._tables[job[0]][job[1]], self._sampling(job[0])
-            task = Task(self._last_lease, prompt, Trajectory(), sampling, group=None)
+            task = Task(self._last_lease, prompt, Trajectory(), sampling, None, self.pending[0])
             self._running[task.lease] = job, task
             replica.reserved += 1
             tasks.append((self.replica, task))

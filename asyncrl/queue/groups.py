@@ -1,14 +1,18 @@
 """The groups in flight: the scheduler's decisions, joined with the tokens they are about."""
 
-import math
+import bisect
+import dataclasses
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from asyncrl.algo.filters import passes
+from msgspec.structs import replace
+
 from asyncrl.algo.load import load_advantage
 from asyncrl.config import Config
+from asyncrl.config.schema import StalenessSettings
 from asyncrl.data.table import BadPrompt
+from asyncrl.queue.judge import Flaw, first_flaw
 from asyncrl.queue.prompts import Drawn
 from asyncrl.scheduler import Lease, Limits, Scheduler
 from asyncrl.store.state import QueueState
@@ -18,7 +22,7 @@ from asyncrl.wire.messages import Begin, Chunk, Routes, Sampling, Scored, Task
 
 @dataclass(frozen=True)
 class Finished:
-    """A group whose last response has been scored."""
+    """A group that is ready, or was set aside."""
 
     group: Group
     reason: str | None = None  # why it was set aside, if it was
@@ -38,12 +42,22 @@ class Groups:
         )
         self.scheduler = Scheduler(limits, state.books)
         self.by_id = {group.id: group for group in state.groups}
-        self.withdrawn: list[Finished] = []  # for their prompts; the caller empties this
-        self.events: Counter[str] = Counter()  # and this
+        # The caller empties these three.
+        self.withdrawn: list[Finished] = []  # or split: they ended before their last score
+        self.void_leases: list[Lease] = []  # whose replicas should stop sampling
+        self.events: Counter[str] = Counter()
         self._draw = draw
         self._filter = config.filter
+        self._rule = config.staleness.overdue
         self._advantage = load_advantage(config.algo.method.advantage)
         self._sampling = Sampling(config.rollout.max_new_tokens, config.rollout.temperature)
+        self._handed_out: list[Group] = []  # for the open step
+        self._overdue: set[int] = set()  # in the open step
+
+    def retune(self, settings: StalenessSettings) -> None:
+        """Groups that were admitted keep their deadlines."""
+        self.scheduler.limits = dataclasses.replace(self.scheduler.limits, max_lag=settings.max_lag)
+        self._rule = settings.overdue
 
     def dispatch(self) -> list[tuple[str, Task]]:
         """New work, each with the replica that is to do it."""
@@ -52,16 +66,20 @@ class Groups:
             if lease.id in self.scheduler.leases and lease.group not in self.by_id:
                 self._add_group(lease.group)
             if group := self.by_id.get(lease.group):
-                task = Task(
-                    lease.id, group.prompt, self._trajectory(lease), self._sampling, group.id
+                so_far, deadline = (
+                    self._trajectory(lease),
+                    self.scheduler.ticket_of(group.id).deadline,
                 )
+                task = Task(lease.id, group.prompt, so_far, self._sampling, group.id, deadline)
                 tasks.append((lease.replica, task))
         return tasks
 
     def begin(self, begin: Begin) -> None:
         if lease := self.scheduler.leases.get(begin.lease):
-            self.events["episodes/restarted"] += bool(self._trajectory(lease).tokens)
-            self.by_id[lease.group].trajectories[lease.index] = Trajectory(prompt=begin.prompt)
+            before = self._trajectory(lease)
+            self.events["episodes/restarted"] += bool(before.tokens)
+            afresh = Trajectory(prompt=begin.prompt, straggler=before.straggler)
+            self.by_id[lease.group].trajectories[lease.index] = afresh
 
     def add_chunk(self, chunk: Chunk) -> None:
         """A resend, or a chunk under a void lease, changes nothing."""
@@ -97,13 +115,28 @@ class Groups:
         self.events["reward/errors"] += scored.error is not None
         if self.scheduler.trajectory_done(lease.id):
             return self._finish(self.by_id[lease.group])
+        if trajectory.straggler:
+            self._finish_straggler(self.by_id[lease.group], lease.index)
         return None
 
     def take_seats(self) -> list[Group]:
-        return [self.by_id[group] for group in self.scheduler.take_seats()]
+        """More for the open step. A straggler comes as a group of its own, which takes no seat."""
+        groups = [self._straggler(*place) for place in self.scheduler.take_stragglers()]
+        seated = self.scheduler.take_seats()
+        for number in self.scheduler.overdue():
+            self._settle_overdue(self.by_id[number])
+        for number in seated + self.scheduler.take_seats():
+            groups.append(replace(self.by_id[number], trajectories=_punctual(self.by_id[number])))
+        self._handed_out += groups
+        return groups
 
     def commit_step(self, skipped: bool) -> list[Group]:
-        return [self.by_id.pop(group) for group in self.scheduler.commit_step(skipped)]
+        self.scheduler.commit_step(skipped)
+        live = self.scheduler.live_groups()
+        self.by_id = {number: group for number, group in self.by_id.items() if number in live}
+        self.events["overdue/groups"] += len(self._overdue)
+        groups, self._handed_out, self._overdue = self._handed_out, [], set()
+        return groups
 
     def _add_group(self, number: int) -> None:
         limits = self.scheduler.limits
@@ -119,36 +152,54 @@ class Groups:
     def _trajectory(self, lease: Lease) -> Trajectory:
         return self.by_id[lease.group].trajectories[lease.index]
 
+    def _settle_overdue(self, group: Group) -> None:
+        self._overdue.add(group.id)
+        if self._rule == "allow":
+            self.scheduler.excuse(group.id)
+        elif self._rule == "drop":
+            self.events["overdue/tokens_wasted"] += sum(t.sampled for t in group.trajectories)
+            self.withdrawn.append(self._set_aside(group, Flaw("overdue", "")))
+        elif self._rule == "split" and self.scheduler.can_split(group.id):
+            for index in self.scheduler.split(group.id):
+                group.trajectories[index].straggler = True
+            self.withdrawn.append(self._finish(group))
+
     def _finish(self, group: Group) -> Finished:
-        rewards = []
-        for trajectory in group.trajectories:
-            if not math.isfinite(sum(trajectory.logprobs)):
-                detail = "The engine returned a log-probability that is not finite."
-                return self._set_aside(group, "non_finite_logprob", detail)
-            if trajectory.reward is None:
-                reason = "env_error" if trajectory.finish == "error" else "reward_error"
-                return self._set_aside(group, reason, trajectory.reward_error or "")
-            if not math.isfinite(trajectory.reward):
-                detail = f"The reward was {trajectory.reward}."
-                return self._set_aside(group, "non_finite_reward", detail)
-            rewards.append(trajectory.reward)
-        name = self._filter.score
-        if name is not None and any(name not in each.scores for each in group.trajectories):
-            has = ", ".join(group.trajectories[0].scores) or "none"
-            detail = f"The reward has no sub-score {name} for filter.score. It has: {has}."
-            return self._set_aside(group, "reward_error", detail)
-        judged = rewards if name is None else [each.scores[name] for each in group.trajectories]
-        if not passes(judged, self._filter):
-            self.events["filter/groups"] += 1
-            return self._set_aside(group, "filtered", "")
-        lengths = [int(trajectory.loss_mask.sum()) for trajectory in group.trajectories]
-        advantages = self._advantage(rewards, lengths)
-        for trajectory, advantage in zip(group.trajectories, advantages, strict=True):
-            trajectory.advantage = advantage
+        responses = _punctual(group)
+        if flaw := first_flaw(responses, self._filter):
+            self.events["filter/groups"] += flaw.reason == "filtered"
+            return self._set_aside(group, flaw)
+        for response, advantage in zip(responses, self._advantages(responses), strict=True):
+            response.advantage = advantage
         self.scheduler.make_ready(group.id)
         return Finished(group)
 
-    def _set_aside(self, group: Group, reason: str, detail: str) -> Finished:
-        self.scheduler.set_aside(group.id)
+    def _finish_straggler(self, group: Group, index: int) -> None:
+        straggler = group.trajectories[index]
+        if first_flaw([straggler], self._filter):  # its group has had its fate already
+            self.events["overdue/stragglers_lost"] += 1
+        else:
+            straggler.advantage = self._advantages([*_punctual(group), straggler])[-1]
+            self.scheduler.make_straggler_ready(group.id, index)
+
+    def _straggler(self, number: int, index: int) -> Group:
+        group = self.by_id[number]
+        straggler = group.trajectories[index]
+        oldest_version = self.scheduler.books.step - 1 - group.max_lag
+        straggler.too_old = bisect.bisect_left(straggler.versions, oldest_version)
+        self.events["overdue/stragglers"] += 1
+        self.events["overdue/tokens_wasted"] += straggler.sampled - int(straggler.loss_mask.sum())
+        return replace(group, trajectories=[straggler])
+
+    def _advantages(self, responses: list[Trajectory]) -> list[float]:
+        rewards = [response.reward or 0.0 for response in responses]
+        return self._advantage(rewards, [response.sampled for response in responses])
+
+    def _set_aside(self, group: Group, flaw: Flaw) -> Finished:
+        self.void_leases += self.scheduler.withdraw(group.id)
         del self.by_id[group.id]
-        return Finished(group, reason, detail)
+        return Finished(group, *flaw)
+
+
+def _punctual(group: Group) -> list[Trajectory]:
+    return [response for response in group.trajectories if not response.straggler]

@@ -16,8 +16,10 @@ from asyncrl.store.samples import write_eval_samples, write_samples
 from asyncrl.store.state import QueueState, encode_state
 from asyncrl.trajectory import Group, Ints
 from asyncrl.wire.codec import pack, unpack
+from asyncrl.wire.messages import Span
 
-MAX_BACKLOG = 16  # writes; beyond this the queue holds the next step back
+BY_CHOICE = ("filtered", "overdue")  # reasons to set a group aside that are common, and no fault
+MAX_BACKLOG = 20  # writes; beyond this the queue holds the next step back
 
 
 class Records:
@@ -27,6 +29,7 @@ class Records:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="records")
         self._writes: deque[Future[None]] = deque()
         self._has_failed = False
+        self._spans: list[dict[str, Any]] = []  # of the open step
 
     @property
     def backlog(self) -> int:
@@ -42,14 +45,23 @@ class Records:
         self._later(write_samples, self._folder.samples / name, step, groups)
         if skipped:
             self._later(write_samples, self._folder.rejected / name, step, groups)
-        self._later(append_rows, self._folder.ledger, [_fate(g, step, reason) for g in groups])
+        fates = [_fate(group, step, reason) for group in groups if group.takes_seat]
+        spans, self._spans = self._spans, []
+        self._later(append_rows, self._folder.ledger, fates)
+        self._later(append_rows, self._folder.timeline, spans)
         self._later(append_rows, self._folder.metrics, [row])
+
+    def add_span(self, role: str, span: Span, end_s: float) -> None:
+        figures = span.counts | {"end_s": end_s, "seconds": span.seconds}
+        rounded = {name: round(value, 5) for name, value in figures.items()}
+        self._spans.append({"role": role, "activity": span.activity} | rounded)
 
     def add_set_aside(self, finished: Finished, step: int) -> None:
         group = finished.group
         path = self._folder.rejected / f"group-{group.id:08d}.parquet"
         row = _fate(group, step, finished.reason) | {"detail": finished.detail}
-        if group.trajectories and finished.reason != "filtered":  # those are many, and no fault
+        row["lengths"] = [response.sampled for response in group.trajectories]
+        if group.trajectories and finished.reason not in BY_CHOICE:
             self._later(write_samples, path, step, [group])
         self._later(append_rows, self._folder.ledger, [row])
 
@@ -89,6 +101,7 @@ class Records:
             sync(path)
         state.metrics_bytes = self._folder.metrics.stat().st_size
         state.ledger_bytes = self._folder.ledger.stat().st_size
+        state.timeline_bytes = self._folder.timeline.stat().st_size
         draft.mkdir(exist_ok=True)
         (draft / checkpoints.QUEUE).write_bytes(encode_state(state))
         sync(draft / checkpoints.QUEUE)

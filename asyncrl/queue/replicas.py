@@ -1,5 +1,6 @@
 """The rollouters that the queue knows: who is who on the wire, and what each was told to serve."""
 
+import time
 from dataclasses import dataclass
 
 from asyncrl.wire.messages import ReplicaHello
@@ -10,7 +11,9 @@ class Peer:
     name: str
     attempt: int
     identity: bytes
-    told_to_serve: int | None = None
+    told_to_serve: int = -1
+    told_at: float = 0.0
+    serves: int = -1
 
 
 class Replicas:
@@ -21,6 +24,9 @@ class Replicas:
         self.by_identity: dict[bytes, Peer] = {}
         self.evicted: dict[str, int] = {}  # the last attempt that was
         self.greeted: set[bytes] = set()  # every connection that began with a hello
+        self._news: dict[str, int] = {}
+        self._newest = -1
+        self._patient_until = 0.0
 
     def join(self, identity: bytes, hello: ReplicaHello) -> None:
         self.greeted.add(identity)
@@ -35,4 +41,24 @@ class Replicas:
         if peer is None or peer.attempt > attempt:
             return False
         del self.by_name[name], self.by_identity[peer.identity]
+        self._news.pop(name, None)
         return True
+
+    def serves(self, peer: Peer, version: int) -> None:
+        if version > self._newest and not self._news:
+            self._patient_until = 2 * time.monotonic() - peer.told_at
+        self._newest = max(self._newest, version)
+        self._news[peer.name] = peer.serves = version
+
+    def take_news(self) -> dict[str, int]:
+        """Who serves what now.
+
+        The first replica with a new version would get all the groups that it admits, and leave the
+        others idle. So its news waits for theirs, for at most as long again as it took itself.
+        """
+        if self._news and time.monotonic() < self._patient_until:
+            for peer in self.by_name.values():
+                if peer.serves < self._newest <= peer.told_to_serve:
+                    return {}
+        news, self._news = self._news, {}
+        return news

@@ -1,5 +1,6 @@
 """The queue's loop: take in messages, then send out whatever has become possible."""
 
+import time
 from collections import defaultdict
 from typing import Any
 
@@ -11,8 +12,8 @@ from asyncrl.metrics.step import Meter, batch_metrics
 from asyncrl.queue.evaluation import Evaluated, Evaluator
 from asyncrl.queue.groups import Finished, Groups
 from asyncrl.queue.prompts import Prompts
-from asyncrl.queue.records import MAX_BACKLOG, Records
-from asyncrl.queue.replicas import Replicas
+from asyncrl.queue.records import BY_CHOICE, MAX_BACKLOG, Records
+from asyncrl.queue.replicas import Peer, Replicas
 from asyncrl.queue.streaks import Streaks
 from asyncrl.role import Role, role_name
 from asyncrl.store.checkpoints import score_of, scores_by_version
@@ -21,7 +22,16 @@ from asyncrl.trajectory import Ints
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
 
-EVENTS = ("reward/retries", "reward/errors", "filter/groups", "episodes/restarted")
+EVENTS = (
+    "reward/retries",
+    "reward/errors",
+    "filter/groups",
+    "episodes/restarted",
+    "overdue/groups",
+    "overdue/stragglers",
+    "overdue/stragglers_lost",
+    "overdue/tokens_wasted",
+)
 MAX_PENDING_EVALS = 2  # the learner keeps a copy of the weights for each
 
 
@@ -54,6 +64,7 @@ class Queue:
         self.learner_busy = False
         self.learner_done = self.has_model = False
         self.published: m.Published | None = None
+        self.retune: m.Retune | None = None  # that waits for the open step to end
         self.halting = False
         self.target_version: int | None = None  # the one that reached eval.target
 
@@ -65,10 +76,13 @@ class Queue:
             for peer, message in self.listener.receive(0.05):
                 self._handle(peer, message)
             if not self.halting and self.streaks.failure is None:
+                for name, version in self.replicas.take_news().items():
+                    self.scheduler.replica_serves(name, version)
+                self._retune_between_steps()
                 self._drain_replicas()
                 self._send_versions()
-                self._send_tasks()
                 self._send_groups()
+                self._send_tasks()
             self.meter.update(sampling=bool(self.scheduler.leases), training=self.learner_busy)
             self._describe()
         if self.streaks.failure is not None:
@@ -89,11 +103,17 @@ class Queue:
         match message:
             case m.Begin() | m.Chunk() | m.Scored() | m.Serving():
                 if replica := self.replicas.by_identity.get(peer):
-                    self._from_replica(replica.name, message)
+                    self._from_replica(replica, message)
                 elif peer not in self.replicas.greeted:  # it reconnected, so messages may be lost
                     self.listener.send(peer, m.Evict("", 0))
             case m.Routes() if peer in self.replicas.by_identity:
                 self.groups.add_routes(message)
+            case m.Span() if peer in self.replicas.by_identity:
+                self.records.add_span(self.replicas.by_identity[peer].name, message, self.meter.now)
+            case m.Span() if peer in self.replicas.greeted:
+                pass  # from one that was evicted
+            case m.Retune():
+                self.retune = message
             case m.ReplicaHello():
                 self._evict(message.name, message.attempt - 1)
                 self.replicas.join(peer, message)
@@ -111,12 +131,12 @@ class Queue:
             case _:
                 self.listener.refused["unexpected"] += 1
 
-    def _from_replica(self, name: str, message: m.Begin | m.Chunk | m.Scored | m.Serving) -> None:
+    def _from_replica(self, peer: Peer, message: m.Begin | m.Chunk | m.Scored | m.Serving) -> None:
         if isinstance(message, m.Chunk) and not message.observed:
             self.meter.tokens_sampled += len(message.tokens)
         match message:
             case m.Serving():
-                self.scheduler.replica_serves(name, message.version)
+                self.replicas.serves(peer, message.version)
                 self.meter.start()
             case _ if self.evaluator.holds(message.lease):
                 if (result := self.evaluator.hear(message)) and self.target_version is None:
@@ -133,6 +153,8 @@ class Queue:
         match message:
             case m.Busy():
                 self.learner_busy = message.busy
+            case m.Span():
+                self.records.add_span("learner-0", message, self.meter.now)
             case m.StepDone():
                 self._commit_step(message)
             case m.Published():
@@ -178,7 +200,7 @@ class Queue:
         self.streaks.group_ended(finished)
         if finished.reason is not None:
             self.records.add_set_aside(finished, self.scheduler.books.step)
-        if finished.reason not in (None, "filtered"):
+        if finished.reason not in (None, *BY_CHOICE):
             last_line = finished.detail.strip().rpartition("\n")[2]
             text = f"Set row {finished.group.prompt.row} aside ({finished.reason}): {last_line}"
             self.pulse.report("note", {"text": text})
@@ -194,11 +216,19 @@ class Queue:
         row |= {f"groups/{name}": count for name, count in self.scheduler.counts().items()}
         row |= {"skipped": done.skipped, "messages/refused": self.listener.refused.total()}
         row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
+        row |= {f"staleness/{name}": value for name, value in self.config.staleness}
         self.records.add_step(row, groups, done.skipped)
         self.pulse.report("step", row)
         self.streaks.step_ended(done.skipped)
 
     # Outgoing
+
+    def _retune_between_steps(self) -> None:
+        if self.retune is not None and self.learner is not None and not self.scheduler.seated:
+            self.retune.apply_to(self.config)
+            self.groups.retune(self.config.staleness)
+            self._tell_learner(self.retune)
+            self.retune = None
 
     def _drain_replicas(self) -> None:
         staying = [role_name("rollout", index) for index in range(self.config.rollout.replicas)]
@@ -219,10 +249,14 @@ class Queue:
             if replica.name == self.evaluator.replica and self.evaluator.pending:
                 version = self.evaluator.pending[0]
             if version != replica.told_to_serve:
-                replica.told_to_serve = version
+                replica.told_to_serve, replica.told_at = version, time.monotonic()
                 self.listener.send(replica.identity, m.Serve(version, self.published.sources))
 
     def _send_tasks(self) -> None:
+        void_leases, self.groups.void_leases = self.groups.void_leases, []
+        for lease in void_leases:
+            if replica := self.replicas.by_name.get(lease.replica):
+                self.listener.send(replica.identity, m.Cancel(lease.id))
         by_replica = defaultdict(list)
         for name, task in self.groups.dispatch() + self.evaluator.dispatch():
             by_replica[name].append(task)

@@ -30,7 +30,7 @@ class Streaks:
         elif finished.reason == "filtered":
             self._set_aside = 0
             self._filter(finished.group)
-        elif finished.reason != "prompt_too_long":  # which is the user's wish, not a fault
+        elif finished.reason not in ("prompt_too_long", "overdue"):  # which the user chose
             self._set_aside += 1
             if self._set_aside == self._config.faults.max_repeats:
                 self.failure = (

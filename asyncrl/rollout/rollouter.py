@@ -9,10 +9,11 @@ from tokenizers import Tokenizer
 
 from asyncrl.envs.episodes import Ended, Episodes, TurnWanted
 from asyncrl.envs.generate import Budget
+from asyncrl.metrics.spans import RECORDED_REPLICAS, SamplingWatch, timed
 from asyncrl.rewards.response import Response, Score
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
-from asyncrl.rollout.stream import Stream
+from asyncrl.rollout.stream import Stream, tokens_to_prefill
 from asyncrl.weights.receiver import WeightReceiver
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
@@ -40,6 +41,9 @@ class Rollouter:
         self.scoring: list[tuple[Stream, Future[Outcome]]] = []
         self.queue = Connection(role.spec.queue, role.key)
         self.queue.send(m.ReplicaHello(role.spec.name, role.spec.attempt))
+        self.send_span = self.queue.send if role.spec.index < RECORDED_REPLICAS else lambda _: None
+        self.watch = SamplingWatch(self.send_span)
+        self.uncached: list[Stream] = []  # that the engine has yet to prefill
 
     def serve(self) -> None:
         """Runs until the driver ends the process."""
@@ -49,10 +53,17 @@ class Rollouter:
             self._serve_episodes()
             self._swap_weights()
             self.pulse.doing = self._activity()
-            for output in self.engine.poll():
-                if output.id in self.sampling:  # or it was cut at a stop string
-                    self._add_output(output)
+            self._poll_engine()
             self._send_scores()
+
+    def _poll_engine(self) -> None:
+        running, uncached, self.uncached = len(self.sampling), self.uncached, []
+        self.watch.before_poll(running, tokens_to_prefill(uncached))
+        for output in self.engine.poll():
+            if stream := self.sampling.get(output.id):  # or it was cancelled
+                context = len(stream.task.prompt.tokens) + len(stream.trajectory.tokens)
+                self.watch.count_tokens(len(output.tokens), context, running)
+                self._add_output(output)
 
     def _read_queue(self) -> None:
         expects_more = self.scoring or self.playing or self.weights.is_fetching
@@ -62,6 +73,8 @@ class Rollouter:
                 self.weights.want(message)
             elif isinstance(message, m.Evict):
                 raise ConnectionError("Its connection to the queue broke.")
+            elif isinstance(message, m.Cancel):
+                self._cancel(message.lease)
             elif isinstance(message, m.Sample):
                 for task in message.tasks:
                     self._start(task)
@@ -69,7 +82,10 @@ class Rollouter:
     def _swap_weights(self) -> None:
         if staged := self.weights.poll():
             self.pulse.doing = f"waiting for its engine to load version {staged.version}"
-            self.engine.load(staged.folder, staged.version)
+            self.watch.close()
+            with timed(self.send_span, "loading", fetch_s=staged.fetch_s):
+                self.engine.load(staged.folder, staged.version)
+            self.uncached = list(self.sampling.values())
             self.version = staged.version
             self.queue.send(m.Serving(self.version))
             self.pulse.advance()
@@ -92,8 +108,20 @@ class Rollouter:
         number, sampling = next(self.request_ids), stream.task.sampling
         request = Request(number, stream.context, max_tokens, sampling.temperature, sampling.top_p)
         request.wants_routes = self.config.learner.replay_routing and stream.task.group is not None
+        request.deadline = stream.task.deadline
         self.engine.submit(request)
         self.sampling[number] = stream
+        self.uncached.append(stream)
+
+    def _cancel(self, lease: int) -> None:
+        self._stop_sampling(lease)
+        if self.episodes and self.playing.pop(lease, None):
+            self.episodes.cancel(lease)
+
+    def _stop_sampling(self, lease: int) -> None:
+        for number in [number for number, x in self.sampling.items() if x.task.lease == lease]:
+            self.engine.cancel(number)
+            del self.sampling[number]
 
     def _serve_episodes(self) -> None:
         for event in self.episodes.events() if self.episodes else []:
@@ -109,9 +137,7 @@ class Rollouter:
             self.pulse.advance()  # a slow tool is no stall: it has its own deadline
 
     def _end_episode(self, stream: Stream, ended: Ended) -> None:
-        for number in [number for number, other in self.sampling.items() if other is stream]:
-            self.engine.cancel(number)
-            del self.sampling[number]
+        self._stop_sampling(stream.task.lease)
         stream.trajectory.turns, stream.trajectory.env_reward = ended.turns, ended.reward
         self._finish(stream, ended.finish, ended.error)
 
@@ -164,6 +190,7 @@ class Rollouter:
         pending, self.scoring = self.scoring, []
         for stream, future in pending:
             if future.done():
+                self.watch.count_score(time.monotonic() - stream.sent_at)
                 outcome = future.result()
                 score = outcome.value or Score(None)
                 result = (score.reward, outcome.error, score.parts, outcome.retries)

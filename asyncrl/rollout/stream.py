@@ -85,3 +85,9 @@ class Stream:
         ending = (trajectory.finish, observed, trajectory.turns, trajectory.env_reward)
         self.queue.send(m.Chunk(self.task.lease, self.sent, version, tokens, logprobs, *ending))
         self.sent, self.sent_at = len(trajectory.tokens), time.monotonic()
+
+
+def tokens_to_prefill(streams: list[Stream]) -> int:
+    """A prompt counts once, however many of them have it."""
+    prompts = {(x.task.prompt.source, x.task.prompt.row): x.task.prompt.tokens for x in streams}
+    return sum(map(len, prompts.values())) + sum(len(x.trajectory.tokens) for x in streams)

@@ -29,6 +29,7 @@ TRAINED = {
     "source": pa.string(),
     "max_lag": pa.int64(),
     "advantage": pa.float64(),
+    "straggler": pa.bool_(),
     "routes": pa.large_binary(),
 }
 EVALUATED = {"version": pa.int64(), "set": pa.string(), "text": pa.string(), "error": pa.string()}
@@ -40,7 +41,7 @@ def write_samples(path: Path, step: int, groups: list[Group]) -> None:
         shared = {"step": step, "group": group.id, "epoch": group.epoch, "max_lag": group.max_lag}
         for trajectory in group.trajectories:
             own = {"source": group.prompt.source, "advantage": trajectory.advantage}
-            own["routes"] = trajectory.routes or None
+            own |= {"straggler": trajectory.straggler, "routes": trajectory.routes or None}
             rows.append(shared | own | _response(group.prompt, trajectory))
     _write(path, rows, TRAINED | RESPONSE)
 

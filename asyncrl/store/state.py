@@ -26,8 +26,9 @@ class QueueState(Struct):
     books: Books = msgspec.field(default_factory=Books)
     groups: list[Group] = []  # every admitted group that is not yet trained, tokens and all
     time_s: float = 0.0
-    metrics_bytes: int = 0  # how much of these two files belongs to the checkpoint's history
+    metrics_bytes: int = 0  # how much of these files belongs to the checkpoint's history
     ledger_bytes: int = 0
+    timeline_bytes: int = 0
 
 
 def encode_state(state: QueueState) -> bytes:
@@ -64,6 +65,7 @@ def rewind(folder: RunFolder, state: QueueState, has_checkpoint: bool) -> None:
     last_step = state.books.step - 1
     _truncate(folder.metrics, state.metrics_bytes)
     _truncate(folder.ledger, state.ledger_bytes)
+    _truncate(folder.timeline, state.timeline_bytes)
     for file in [*folder.samples.glob("step-*.parquet"), *folder.eval_samples.glob("*.parquet")]:
         if int(file.stem.rpartition("-")[2]) > last_step:
             file.unlink()

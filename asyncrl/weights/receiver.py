@@ -1,6 +1,7 @@
 """A replica's side: fetch a version in the background, and stage it whole in shared memory."""
 
 import shutil
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ BUCKET_TIMEOUT_S = 60.0
 class Staged:
     version: int
     folder: Path
+    fetch_s: float
 
 
 class WeightReceiver:
@@ -72,6 +74,7 @@ class WeightReceiver:
 
     def fetch(self, order: Serve) -> Staged | None:
         """None if the learner has moved on, in which case a newer order follows."""
+        began = time.monotonic()
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
         for stage, address in enumerate(order.sources):
@@ -84,7 +87,7 @@ class WeightReceiver:
         # SGLang accepts missing and unknown names without a word, so they are checked here.
         if misfit := first_misfit(self._folder, self._model):
             raise RunError(f"Version {order.version} is not the whole model: {misfit}.")
-        return Staged(order.version, self._folder)
+        return Staged(order.version, self._folder, time.monotonic() - began)
 
     def _fetch_stage(self, connection: Connection, version: int, stage: int) -> bool:
         index, count = 0, 1

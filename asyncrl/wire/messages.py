@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.config.schema import Config, Overdue
 from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
 
 
@@ -74,6 +75,14 @@ class Scored(Base):
         trajectory.scores = self.scores
 
 
+class Span(Base):
+    """What the sender has just finished doing. The learner sends these too."""
+
+    activity: str
+    seconds: float
+    counts: dict[str, float]
+
+
 # Queue to rollouter
 
 
@@ -91,10 +100,15 @@ class Task(Struct, array_like=True):
     so_far: Trajectory
     sampling: Sampling
     group: int | None  # None in an evaluation
+    deadline: int = 0  # an engine that cannot run all at once serves the earliest first
 
 
 class Sample(Base):
     tasks: list[Task]
+
+
+class Cancel(Base):
+    lease: int
 
 
 class Serve(Base):
@@ -219,6 +233,20 @@ class Resize(Base):
     replicas: int
 
 
+class Retune(Base):
+    """The settings that may change in a live run. The queue passes it on between two steps."""
+
+    max_lag: int
+    publish_every: int
+    overdue: Overdue
+    lr: float
+
+    def apply_to(self, config: Config) -> None:
+        staleness, config.learner.lr = config.staleness, self.lr
+        staleness.max_lag, staleness.publish_every = self.max_lag, self.publish_every
+        staleness.overdue = self.overdue
+
+
 class Halt(Base):
     """Checkpoint and end. The queue passes it on to the learner."""
 
@@ -232,7 +260,9 @@ Message = (
     | Chunk
     | Routes
     | Scored
+    | Span
     | Sample
+    | Cancel
     | Serve
     | LearnerHello
     | Published
@@ -251,5 +281,6 @@ Message = (
     | Report
     | Evict
     | Resize
+    | Retune
     | Halt
 )

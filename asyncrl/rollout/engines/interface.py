@@ -15,6 +15,7 @@ class Request:
     temperature: float  # 0 is greedy
     top_p: float = 1.0  # only for evaluation, where log-probabilities do not matter
     wants_routes: bool = False
+    deadline: int = 0  # of requests that wait, the earliest starts first
 
     def extend(self, tokens: list[int]) -> None:
         self.context.extend(tokens)

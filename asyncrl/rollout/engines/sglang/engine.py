@@ -145,6 +145,7 @@ class SglangEngine:
             "rid": uuid.uuid4().hex,  # of one length, because SGLang matches ids by prefix
             "input_ids": list(request.context),
             "cache_salt": f"version-{self._version}",  # no cache of other weights can match
+            "priority": request.deadline,
             "stream": True,
             "return_logprob": True,
             "return_routed_experts": request.wants_routes,

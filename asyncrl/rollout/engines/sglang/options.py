@@ -57,6 +57,11 @@ def server_options(
         "incremental_streaming_output": True,  # or each chunk would repeat all earlier ones
         "grammar_backend": "none",
         "schedule_policy": "lpm",  # computes a group's prompt once, even on its first arrival
+        # When the cache is short, the latest deadlines wait, or are taken out again.
+        "enable_priority_scheduling": True,
+        "schedule_low_priority_values_first": True,
+        "retraction_policy": "priority",
+        "disable_priority_preemption": True,
         "max_running_requests": rollout.max_running,
         "sleep_on_idle": True,  # or an idle server spins on a core
         "skip_server_warmup": True,

@@ -1,0 +1,55 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asyncrl.cli.arguments import Json, Settings, config_from
+from asyncrl.errors import ConfigError
+
+
+def plan(
+    costs: Annotated[str, typer.Option(help="A past run, a JSON file, or a GPU such as `h100`.")],
+    settings: Settings = None,
+    lengths: Annotated[
+        str | None,
+        typer.Option(
+            help="Of responses: a past run, a file with a group on each line, or quantiles such "
+            "as `p50=470,p90=1000,max=10000`. By default, the run of --costs."
+        ),
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=2, max=16384, help="By default, as many as the config uses.")
+    ] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Unless a run gives them.")] = 256,
+    as_json: Json = False,
+) -> None:
+    """Simulate a run across GPU splits, staleness bounds and overdue rules, and recommend one."""
+    config = config_from(settings)
+    if lengths is None and not Path(costs).expanduser().is_dir():
+        raise ConfigError(
+            "Give --lengths: a past run, a file, or quantiles such as p50=470,p90=1000."
+        )
+
+    import msgspec
+
+    from asyncrl.plan import show
+    from asyncrl.plan.search import forecast, gpus_of
+    from asyncrl.plan.sources import find_costs
+    from asyncrl.plan.workload import draw_workload
+
+    found, origin = find_costs(config, costs)
+    workload = draw_workload(config, lengths or costs, prompt_tokens)
+    gpus = gpus or gpus_of(config)
+    result = forecast(config, found, workload, gpus)
+    if as_json:
+        about = {"costs": msgspec.to_builtins(found), "costs_origin": origin}
+        print(json.dumps(about | show.as_json(result), indent=2))
+        return
+    drawn = [length for shape in workload for length in shape.lengths]
+    print(f"Simulated, on {gpus:,} GPUs. Costs are {origin}.")
+    print(
+        f"Responses have {sum(drawn) / len(drawn):,.0f} tokens on average, and up to "
+        f"{max(drawn):,} (rollout.max_new_tokens={config.rollout.max_new_tokens}).\n"
+    )
+    print("\n".join(show.as_text(config, result)))

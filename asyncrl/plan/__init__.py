@@ -1,0 +1,1 @@
+"""`asyncrl plan`: the real scheduler, among simulated replicas and a simulated learner."""

@@ -1,0 +1,109 @@
+"""What each piece of work takes, and an estimate of that from a model's shape and a GPU's."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from asyncrl.config import Config
+from asyncrl.config.schema import LearnerSettings
+from asyncrl.errors import ConfigError
+from asyncrl.models.architecture import Architecture, tensor_shapes
+
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class Costs(Struct, frozen=True, forbid_unknown_fields=True):
+    # On one replica. A decode step takes the first, the second for each response in it, and the
+    # third for each of their tokens so far.
+    decode_step_s: Seconds
+    decode_token_s: Seconds
+    context_token_s: Seconds
+    # On one data-parallel copy of the learner.
+    train_token_s: Seconds
+    train_pair_s: Seconds = 0.0  # for a pair of tokens in attention
+    train_round_s: Seconds = 0.0
+    update_s: Seconds = 0.0
+    publish_s: Seconds = 0.0
+    # On a replica again.
+    prefill_token_s: Seconds = 0.0
+    cache_tokens: Annotated[int, Meta(ge=1)] | None = None
+    score_s: Seconds = 0.0
+    load_s: Seconds = 0.0
+    fetch_s: Seconds = 0.0
+    fetchers: Annotated[int, Meta(ge=1)] = 1  # replicas that can fetch at once at that speed
+
+    def __post_init__(self) -> None:
+        if not self.decode_step_s + self.decode_token_s:
+            raise ValueError("decode_step_s or decode_token_s must be above 0")
+
+
+class Gpu(NamedTuple):
+    flops: float  # dense bfloat16
+    memory: float
+    bandwidth: float
+
+
+# From the makers' data sheets.
+GPUS = {
+    "a100": Gpu(312e12, 80e9, 2.0e12),
+    "h20": Gpu(148e12, 96e9, 4.0e12),
+    "h100": Gpu(989e12, 80e9, 3.35e12),
+    "h200": Gpu(989e12, 141e9, 4.8e12),
+    "b200": Gpu(2250e12, 180e9, 8.0e12),
+}
+# Round guesses. None of them has been measured on a GPU.
+SHARE_OF_FLOPS = 0.4
+SHARE_OF_FLOPS_WITH_EXPERTS = 0.2
+SHARE_OF_BANDWIDTH = 0.7
+SHARE_OF_MEMORY = 0.85
+LAYER_LATENCY_S = 60e-6
+HOST_TOKEN_S = 20e-6
+COPY_BYTES_PER_S = 5e9  # between a GPU and its host
+NETWORK_BYTES_PER_S = 2e9  # from one of the learner's senders
+WIDTH = 2  # bytes in a number
+
+
+def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
+    sizes = {name: math.prod(shape) for name, shape in tensor_shapes(model).items()}
+    in_experts = sum(size for name, size in sizes.items() if ".experts." in name)
+    idle_share = 1 - model.experts_per_token / model.experts if model.experts else 0
+    active = sum(sizes.values()) - in_experts * idle_share
+    weights = WIDTH * sum(sizes.values())
+    flops = gpu.flops * (SHARE_OF_FLOPS_WITH_EXPERTS if model.experts else SHARE_OF_FLOPS)
+    bandwidth = gpu.bandwidth * SHARE_OF_BANDWIDTH
+
+    ranks = config.rollout.tensor_parallel
+    token_cache = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_size * WIDTH
+    spare_memory = gpu.memory * SHARE_OF_MEMORY - weights / ranks
+    if spare_memory < token_cache * config.rollout.max_new_tokens:
+        raise ConfigError(
+            f"At rollout.tensor_parallel={ranks}, that GPU cannot hold the model and one response."
+        )
+
+    learner = config.learner
+    copy_ranks = learner.ranks // learner.data_parallel
+    passes = 3 + (learner.megatron_args.get("recompute_granularity") == "full")
+    passes += bool(config.algo.kl_coef) + (config.algo.method.proximal == "published")
+    pair_flops = 4 * model.layers * model.heads * model.head_size
+    senders = learner.pipeline_parallel * learner.expert_parallel
+    return Costs(
+        decode_step_s=weights / ranks / bandwidth + model.layers * LAYER_LATENCY_S,
+        decode_token_s=2 * active / ranks / flops + HOST_TOKEN_S,
+        context_token_s=token_cache / bandwidth,
+        train_token_s=passes * 2 * active / copy_ranks / flops,
+        train_pair_s=passes * pair_flops / copy_ranks / (gpu.flops * SHARE_OF_FLOPS),
+        update_s=weights / max(copy_ranks, senders) / COPY_BYTES_PER_S,
+        publish_s=weights / senders / COPY_BYTES_PER_S,
+        prefill_token_s=2 * active / ranks / flops,
+        cache_tokens=int(spare_memory / token_cache),
+        load_s=weights / ranks / COPY_BYTES_PER_S,
+        fetch_s=weights / NETWORK_BYTES_PER_S,
+        fetchers=senders,
+    )
+
+
+def pipeline_factor(settings: LearnerSettings, copies: int, tokens: float) -> float:
+    """How much longer a round takes because the pipeline fills and drains."""
+    micro_batches = max(1.0, tokens / copies / settings.micro_batch_tokens)
+    return 1 + (settings.pipeline_parallel - 1) / micro_batches

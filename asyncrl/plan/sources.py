@@ -1,0 +1,51 @@
+"""Where `--costs` come from: a GPU's name, a past run, or a file."""
+
+from pathlib import Path
+
+import msgspec
+
+from asyncrl.config import Config, load_config
+from asyncrl.errors import ConfigError
+from asyncrl.models.source import open_architecture
+from asyncrl.plan.costs import GPUS, Costs, estimate_costs
+from asyncrl.plan.fit import fit_costs
+from asyncrl.store.folder import RunFolder
+
+
+def find_costs(config: Config, source: str) -> tuple[Costs, str]:
+    """With a sentence on how far to trust them."""
+    path = Path(source).expanduser()
+    if (gpu := GPUS.get(source.lower())) and not path.exists():
+        costs = estimate_costs(config, open_architecture(config.model), gpu)
+        return costs, f"estimated from the model's shape and the {source.upper()}'s data sheet"
+    if path.is_dir():
+        folder = RunFolder(path)
+        folder.require_run()
+        ours, theirs = (
+            _what_costs_depend_on(config),
+            _what_costs_depend_on(load_config(folder.config)),
+        )
+        other = [key for key in ours if ours[key] != theirs[key]]
+        caveat = f", which had another {' and '.join(other)}: they may not apply" if other else ""
+        return fit_costs(folder), f"fitted to the run {path}{caveat}"
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Costs), f"read from {path}"
+    except OSError:
+        raise ConfigError(
+            f"--costs is a run, a JSON file or one of {', '.join(GPUS)}, not {source}."
+        ) from None
+    except ValueError as error:
+        raise ConfigError(f"--costs: {path} does not hold costs: {error}.") from None
+
+
+def _what_costs_depend_on(config: Config) -> dict[str, object]:
+    learner = config.learner
+    return {
+        "model": Path(config.model.path).name,
+        "engine": (config.rollout.engine, config.rollout.tensor_parallel),
+        "learner layout": (
+            learner.tensor_parallel,
+            learner.pipeline_parallel,
+            learner.context_parallel,
+        ),
+    }

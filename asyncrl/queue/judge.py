@@ -1,0 +1,34 @@
+"""Whether finished responses can be trained on."""
+
+import math
+from typing import NamedTuple
+
+from asyncrl.algo.filters import passes
+from asyncrl.config.task import FilterSettings
+from asyncrl.trajectory import Trajectory
+
+
+class Flaw(NamedTuple):
+    reason: str  # as in the ledger
+    detail: str
+
+
+def first_flaw(responses: list[Trajectory], settings: FilterSettings) -> Flaw | None:
+    rewards = []
+    for response in responses:
+        if not math.isfinite(sum(response.logprobs)):
+            detail = "The engine returned a log-probability that is not finite."
+            return Flaw("non_finite_logprob", detail)
+        if response.reward is None:
+            reason = "env_error" if response.finish == "error" else "reward_error"
+            return Flaw(reason, response.reward_error or "")
+        if not math.isfinite(response.reward):
+            return Flaw("non_finite_reward", f"The reward was {response.reward}.")
+        rewards.append(response.reward)
+    name = settings.score
+    if name is not None and any(name not in response.scores for response in responses):
+        has = ", ".join(responses[0].scores) or "none"
+        detail = f"The reward has no sub-score {name} for filter.score. It has: {has}."
+        return Flaw("reward_error", detail)
+    judged = rewards if name is None else [response.scores[name] for response in responses]
+    return None if passes(judged, settings) else Flaw("filtered", "")

@@ -1,0 +1,141 @@
+"""The planner, against cases that can be worked by hand."""
+
+import json
+import statistics
+
+import pytest
+
+from asyncrl import load_config
+from asyncrl.plan.costs import Costs
+from asyncrl.plan.fit import fit_costs
+from asyncrl.plan.outcome import Choice
+from asyncrl.plan.search import gpu_splits
+from asyncrl.plan.simulate import simulate
+from asyncrl.plan.workload import Shape, draw_workload
+from asyncrl.store.folder import RunFolder
+from benchmarks.planner import HEAVY_TAIL
+
+SMALL = ["batch={prompts: 1, samples_per_prompt: 2}"]
+EVEN = [Shape(10, [100, 100])]
+
+
+def step_s(max_lag, workload=EVEN, **costs):
+    known = {"decode_step_s": 0.01, "decode_token_s": 0, "context_token_s": 0, "train_token_s": 0}
+    choice = Choice(1, 1, max_lag, "wait")
+    return simulate(load_config(None, SMALL), Costs(**known | costs), workload, choice, 12).step_s
+
+
+def test_at_lag_zero_the_parts_add_up():
+    costs = {"decode_token_s": 1e-3, "context_token_s": 1e-5, "prefill_token_s": 0.01}
+    costs |= {
+        "train_token_s": 0.01,
+        "update_s": 0.3,
+        "publish_s": 0.2,
+        "fetch_s": 0.4,
+        "load_s": 0.5,
+    }
+    sampling = 100 * (0.01 + 2e-3 + 2 * 60 * 1e-5) + 10 * 0.01
+    assert step_s(0, **costs) == pytest.approx(sampling + 210 * 0.01 + 1.4)
+
+
+def test_with_lag_the_slower_side_sets_the_pace():
+    assert step_s(1, train_token_s=0.01) == pytest.approx(2.1)
+    assert step_s(
+        1, [Shape(10, [100, 100], has_signal=False)], train_token_s=0.01
+    ) == pytest.approx(0.5)
+
+
+def test_a_full_cache_makes_responses_wait():
+    # Both run to 65 tokens. Then one ends alone, and the other is computed again.
+    assert step_s(0, cache_tokens=150) == pytest.approx(0.65 + 2 * 0.35)
+    assert step_s(0, cache_tokens=150, prefill_token_s=0.01) == pytest.approx(1.35 + 0.1 + 0.65)
+
+
+def test_an_update_costs_a_prefill_of_what_is_running():
+    uneven = [Shape(0, [100, 100]), Shape(0, [300, 300])]
+    assert step_s(2, uneven, prefill_token_s=1e-3) > 1.05 * step_s(2, uneven)
+
+
+def test_what_each_rule_costs_on_a_heavy_tail():
+    config = load_config(None, ["batch.prompts=16", "rollout.max_new_tokens=16000"])
+    workload, costs = draw_workload(config, HEAVY_TAIL, 161), Costs(7e-3, 35e-6, 19e-9, 1e-4)
+    assert statistics.mean(sum(x.lengths) / 8 for x in workload) == pytest.approx(581, rel=0.03)
+    wait, split, drop, allow = (
+        simulate(config, costs, workload, Choice(12, 4, 4, rule), steps=40)
+        for rule in ("wait", "split", "drop", "allow")
+    )
+    assert [len(x.lags) > 5 for x in (wait, split, drop, allow)] == [False, False, False, True]
+    assert [x.prompts_lost > 0 for x in (wait, split, drop, allow)] == [False, False, True, False]
+    assert wait.tokens_wasted == allow.tokens_wasted == 0 < split.tokens_wasted < drop.tokens_wasted
+    assert wait.tokens_per_s < 0.7 * split.tokens_per_s
+    assert drop.length_ratio < 0.97
+
+
+def test_splits_fit_the_gpus_and_the_experts():
+    layout = ["learner={tensor_parallel: 2, pipeline_parallel: 2, expert_parallel: 8}"]
+    splits = gpu_splits(load_config(None, [*layout, "rollout.tensor_parallel=4"]), 130)
+    assert splits == [(28, 4), (24, 8), (20, 12), (16, 16), (8, 24)]
+
+
+def test_a_fit_finds_the_costs_behind_a_timeline(tmp_path):
+    spans = [
+        {"activity": "updating", "seconds": 3},
+        {"activity": "loading", "seconds": 1, "fetch_s": 2},
+    ]
+    for n in range(1, 9):
+        counts = {
+            "decode_steps": n,
+            "tokens": n**2,
+            "context_tokens": n**3,
+            "prefill_tokens": n % 3,
+        }
+        seconds = 5 * n + 4 * n**2 + 3 * n**3 + 2 * (n % 3)
+        spans.append({"activity": "sampling", "seconds": seconds} | counts)
+        spans.append({"activity": "training", "seconds": 1 + 7 * n, "tokens": n, "pairs": n**2})
+    folder = RunFolder(tmp_path)
+    folder.timeline.write_text("".join(json.dumps(span | {"end_s": 9}) + "\n" for span in spans))
+    folder.metrics.write_text('{"time_s": 1}\n' * 3)
+    folder.config.write_text("{model: {path: a}, data: {train: b}, learner: {data_parallel: 2}}")
+    costs = fit_costs(folder)
+    sampling = [
+        costs.decode_step_s,
+        costs.decode_token_s,
+        costs.context_token_s,
+        costs.prefill_token_s,
+    ]
+    assert sampling == pytest.approx([5, 4, 3, 2])
+    assert (costs.train_round_s, costs.train_token_s, costs.fetch_s) == pytest.approx((1, 14, 2))
+
+
+@pytest.mark.slow
+def test_the_command_ends_with_overrides_that_work(cli, task, tmp_path):
+    (tmp_path / "lengths.txt").write_bytes("3, 12\r\n\r\n[5, 6, 7, 8]\r\n".encode("utf-16"))
+    code, text, _ = cli("plan", *task, "--costs=H100", "--lengths=lengths.txt", "--gpus=4")
+    assert (code, "Simulated" in text, "estimated from" in text) == (0, True, True)
+    config = load_config(None, [*task, *text.splitlines()[-1].split()])
+    assert config.rollout.replicas + config.learner.ranks == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--costs=h1000", "--lengths=p50=4,p90=9"], "one of a100"),
+        (["--costs=costs.json"], "Give --lengths"),
+        (["--costs=bad.txt", "--lengths=p50=4,p90=9"], "does not hold costs"),
+        (["--costs=costs.json", "--lengths=p50=9,p90=4"], "quantiles that rise"),
+        (["--costs=costs.json", "--lengths=p50=9,p100=20"], "quantiles look like"),
+        (["--costs=costs.json", "--lengths=bad.txt"], "line 2 of bad.txt"),
+        (["--costs=costs.json", "--lengths=absent"], "is no run"),
+        (["--costs=."], "is not a run's folder"),
+        (
+            ["--costs=costs.json", "--lengths=p9=4,p50=9", "--gpus=2", "rollout.tensor_parallel=2"],
+            "3 GPUs",
+        ),
+    ],
+)
+def test_bad_input(cli, tmp_path, options, message):
+    names = ["decode_step_s", "decode_token_s", "context_token_s", "train_token_s"]
+    (tmp_path / "costs.json").write_text(json.dumps(dict.fromkeys(names, 1)))
+    (tmp_path / "bad.txt").write_text("1 2\n3.5\n")
+    code, _, error = cli("plan", *options)
+    assert (code, message in error) == (2, True), error
