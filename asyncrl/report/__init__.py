@@ -23,7 +23,7 @@ def render(folders: list[RunFolder]) -> str:
         ("Mismatch by lag", "At lag 0 it is rounding; the rest is staleness.", charts.gaps(runs)),
         (
             "Sampled and trained lengths",
-            "Over the same steps. A dropped response counts with the tokens that it had.",
+            "Dotted: sampled, with what was dropped or masked.",
             charts.lengths(runs),
         ),
         ("Where the prompts went", "Every one that was admitted.", charts.fates(runs)),

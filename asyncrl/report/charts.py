@@ -69,14 +69,19 @@ def gaps(runs: list[Run]) -> go.Figure:
 
 
 def lengths(runs: list[Run]) -> go.Figure:
-    figure = _figure("tokens", "share that is at least so long")
+    figure = _figure("tokens", "share that is longer")
     shares = np.linspace(0, 1, 201)
     for run, style in _styled(runs):
-        kinds = [("sampled", run.sampled_lengths, "dot"), ("trained", run.trained_lengths, "solid")]
-        for kind, values, dash in kinds if run.trained_lengths else []:
-            label = {"name": _text(f"{run.name}: {kind}, mean {np.mean(values):,.1f}")}
-            points = {"x": np.quantile(values, shares).tolist(), "y": (1 - shares).tolist()}
-            figure.add_scatter(**points, line_dash=dash, **style | label)
+        if not run.trained_lengths:
+            continue
+        means = f"mean {np.mean(run.trained_lengths):,.0f} of {np.mean(run.sampled_lengths):,.0f}"
+        style |= {"name": _text(f"{run.name}: {means}"), "y": (1 - shares).tolist()}
+        sampled, trained = (
+            np.quantile(x, shares) for x in (run.sampled_lengths, run.trained_lengths)
+        )
+        figure.add_scatter(x=sampled.tolist(), line_dash="dot", showlegend=False, **style)
+        figure.add_scatter(x=trained.tolist(), **style)
+    figure.update_layout(legend={"orientation": "v", "x": 1, "xanchor": "right", "yanchor": "top"})
     return figure.update_yaxes(tickformat=".0%")
 
 

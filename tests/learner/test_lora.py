@@ -29,6 +29,7 @@ def merged(adapted):
     return reference.weights_of(copy.deepcopy(adapted).merge_and_unload())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "first", "then"),
     [

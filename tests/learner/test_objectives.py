@@ -9,6 +9,9 @@ import torch
 from tests import reference
 from tests.learner.common import ADAM, CP2, DP2, PP2, TEMPERATURE, TP2, as_samples, make_step
 
+# None of this depends on Megatron's version.
+pytestmark = pytest.mark.parametrize("train", ["installed"], indirect=True, scope="package")
+
 OWN = Path(__file__).parents[2] / "examples" / "own_loss.py"
 REGULARISED = "kl_coef: 0.3, entropy_coef: 0.1"
 METHODS = [
@@ -42,6 +45,7 @@ def figures(step):
     return {key: x for key, x in metrics.items() if x is not None and key != "tokens/packed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS, ids=lambda text: text[:24])
 def test_any_packing_gives_the_same_gradient(train, models, method):
     settings = [f"algo={{{method}}}", "staleness={max_lag: 2, publish_every: 3}"]
