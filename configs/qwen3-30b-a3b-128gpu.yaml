@@ -1,6 +1,6 @@
 # Qwen3-30B-A3B on DAPO's problems, with responses of up to 8,192 tokens.
 # Hardware: 16 nodes, each with 8 GPUs of 80 GB; 4 nodes train and 12 sample. A sampling node stages
-# two copies of the model (122 GB) in /dev/shm. Checked, but never run on GPUs.
+# up to two copies of the model (122 GB) in /dev/shm. Checked, but never run on GPUs.
 #   asyncrl slurm configs/qwen3-30b-a3b-128gpu.yaml slurm.partition=... --submit
 run:
   steps: 1600

@@ -68,6 +68,7 @@ def test_says_what_would_run(cli, task):
         ("learner.replay_routing=true", "the model has no experts"),
         ("learner.kernels=transformer_engine", "transformer_engine"),
         ("learner.megatron_args.optimizer_cpu_offload=true", "needs a GPU"),
+        ("weights.transport=collective", "needs rollout.engine=sglang"),
         ("algo.loss=grpo", "loss is pg, ppo"),
         ("algo.loss=absent.py:loss", "algo.loss: there is no file"),
         ("algo.proximal=published", "needs a loss that clips"),

@@ -1,5 +1,6 @@
 """Both engines against transformers, through the interface that the rollouter uses."""
 
+import itertools
 import signal
 import tempfile
 import time
@@ -11,19 +12,28 @@ from contextlib import closing
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import DynamicCache
 
 from asyncrl import RunError, load_config
-from asyncrl.models.source import save_model_files
+from asyncrl.config.schema import ModelSettings
+from asyncrl.models.source import open_architecture, save_model_files
 from asyncrl.preflight import preflight
 from asyncrl.rollout.engines.embedded import EmbeddedEngine, draw
 from asyncrl.rollout.engines.interface import Request
 from asyncrl.rollout.engines.sglang.engine import SglangEngine
 from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.trajectory import Trajectory
+from asyncrl.weights.buckets import as_buckets
+from asyncrl.weights.collective import Broadcaster
+from asyncrl.weights.feed import Feed, FeedReceiver
+from asyncrl.weights.sender import WeightSender
+from asyncrl.wire.messages import ReplicaHello, Serve
 from benchmarks.tiny import make_model
 from tests import reference
 from tests.learner.common import MODELS
 
+KEY = b"key"
 PROMPT = [3, 9, 10, 11, 12, 0, 4]
 
 
@@ -48,6 +58,7 @@ def embedded(task, tmp_path_factory):
 @pytest.fixture(scope="module")
 def sglang(task, tmp_path_factory, sglang_python):
     settings = ["rollout.engine=sglang", "rollout.sglang_args.max_running_requests=12"]
+    settings.append("weights.cache=keep")  # a server for either: the engine's own flag decides
     config, model, folder = prepare(task, tmp_path_factory.mktemp("sglang"), *settings)
     config.faults.frozen_s = 3
     with tempfile.TemporaryDirectory() as scratch:  # a short path, since it holds sockets
@@ -138,21 +149,83 @@ def test_a_cancelled_request_ends_and_the_others_go_on(engine, versions):
     assert [engine.poll() for _ in range(5)] == [[]] * 5
 
 
-def test_requests_run_on_across_a_hundred_updates(engine, versions):
+@pytest.fixture
+def feed(task, task_folder):
+    """Gives versions as a learner of two stages broadcasts them."""
+    model = open_architecture(ModelSettings(path=str(task_folder / "model")))
+    senders = [WeightSender(KEY, "127.0.0.1", Broadcaster("127.0.0.1", "cpu", 1, 60)) for _ in "ab"]
+    receiver = FeedReceiver(ReplicaHello("a", 0), KEY, model, Feed("float32", "gloo", 1, 60, []))
+
+    def feed(folder, version):
+        tensors = list(load_file(folder / "model.safetensors").items())
+        for stage, sender in enumerate(senders):
+            sender.offer(version, as_buckets(tensors[stage::2], "float32", 30_000), keep=False)
+        receiver.want(Serve(version, [sender.address for sender in senders]))
+        return receiver.poll().weights
+
+    yield feed
+    for sender in senders:
+        sender.close()
+
+
+def on_a_kept_cache(prompt, response, versions, resent):
+    """transformers keeps its cache too, and changes models where the tags say."""
+    context, cache, expected = [*prompt, *response.tokens], DynamicCache(), []
+    for number, (version, tokens) in enumerate(itertools.groupby(response.versions)):
+        cache = DynamicCache() if number <= resent else cache
+        count = len(list(tokens))
+        end = len(prompt) + len(expected) + count - 1
+        ids = torch.tensor([context[cache.get_seq_length() : end]])
+        with torch.no_grad():
+            logits = versions[version % 2][1](ids, cache=cache).logits[0, -count:]
+        chosen = context[end - count + 1 : end + 1]
+        expected += logits.log_softmax(-1)[range(count), chosen].tolist()
+    return list(response.logprobs) == pytest.approx(expected, abs=1e-4)
+
+
+def assert_sampled_on_a_kept_cache(jobs, responses, versions):
+    """One whose first token was still on its way at an update is sent again, and may be anew."""
+    kept = 0
+    for (prompt, _, _), response in zip(jobs, responses, strict=True):
+        updates = len(set(response.versions)) - 1
+        fitting = (n for n in range(updates + 1) if on_a_kept_cache(prompt, response, versions, n))
+        resent = next(fitting, None)
+        assert resent is not None
+        kept += updates - resent
+    assert kept
+
+
+@pytest.mark.parametrize(
+    ("name", "transport", "cache"),
+    [
+        ("embedded", "staged", "recompute"),
+        ("embedded", "staged", "keep"),
+        pytest.param("sglang", "staged", "recompute", marks=pytest.mark.slow),
+        pytest.param("sglang", "collective", "recompute", marks=pytest.mark.slow),
+        pytest.param("sglang", "staged", "keep", marks=pytest.mark.slow),
+        pytest.param("sglang", "collective", "keep", marks=pytest.mark.slow),
+    ],
+)
+def test_requests_run_on_across_many_updates(
+    request, monkeypatch, feed, versions, name, transport, cache
+):
     """More requests than the server runs at once, and a prefix that any stale cache would hit."""
+    engine, version, seen = request.getfixturevalue(name), 0, []
     engine.load(versions[0][0], 0)
-    version, seen = 0, []
+    monkeypatch.setattr(engine, "_keeps_cache", cache == "keep")
+    check = assert_sampled_on_a_kept_cache if cache == "keep" else assert_sampled_by_their_versions
 
     def update(responses):
         nonlocal version
         if any(response.versions[-1:].tolist() == [version] for response in responses.values()):
             version += 1
-            engine.load(versions[version % 2][0], version)
+            folder = versions[version % 2][0]
+            engine.load(feed(folder, version) if transport == "collective" else folder, version)
 
     jobs = [(PROMPT, 40, 1.0)] * 16
-    while version < 100:
+    while version < (100 if cache == "recompute" else 15):  # whose reference is far slower
         responses = sample(engine, jobs, update)
-        assert_sampled_by_their_versions(jobs, responses, versions)
+        check(jobs, responses, versions)
         seen += responses
     assert sum(len(set(response.versions)) > 2 for response in seen) > 8
     assert {response.finish for response in seen} == {"stop", "length"}

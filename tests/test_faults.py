@@ -113,7 +113,8 @@ def test_a_few_random_faults():
 
 def test_a_killed_sglang_server_is_replaced(start, sglang_python):
     settings = [*LONG, "learner.lr=1e-5"]
-    run = start(*settings, "rollout.engine=sglang", ENDLESS)
+    weights = "weights={transport: collective, cache: keep}"  # so its group has to form again
+    run = start(*settings, "rollout.engine=sglang", weights, ENDLESS)
     run.wait_for_step(3)
     listening = [c for p in run.processes() for c in p.net_connections() if c.status == "LISTEN"]
     assert {link.laddr.ip for link in listening} == {"127.0.0.1"}
@@ -123,6 +124,19 @@ def test_a_killed_sglang_server_is_replaced(start, sglang_python):
     assert "The SGLang server" in run.output
     stop_and_complete(start, run, *settings)
     assert any(len(set(sample["versions"])) > 1 for sample in read_samples(run.folder)[:24])
+
+
+def test_a_replica_that_fails_to_load_or_ignores_an_update(start, triggers):
+    run = start(ENDLESS, "staleness.max_lag=0", environment=triggers.environment)
+    run.wait_for_step(1)
+    triggers.arm("loading", "raise")
+    run.wait_until(lambda: run.status()["restarts"] == 1)
+    run.wait_for_step(run.status()["step"] + 2)
+    rows = read_jsonl(run.folder / "metrics.jsonl")
+    assert max(row["mismatch/abs_logprob_gap"] or 0 for row in rows) < 1e-4
+    assert "ALARM" not in run.output
+    triggers.arm("loading", "discard", repeat=True)
+    run.wait_until(lambda: "ALARM: in step" in run.output)
 
 
 def test_without_restarts_a_dead_rank_ends_the_run_and_is_named(start):

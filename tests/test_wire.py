@@ -1,22 +1,14 @@
 """The message decoder, and weights on their way to a replica."""
 
-import time
 import typing
-from contextlib import closing
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save
 
-from asyncrl import RunError
-from asyncrl.config.schema import ModelSettings
-from asyncrl.models.source import open_source
 from asyncrl.trajectory import Floats, Ints
-from asyncrl.weights.receiver import WeightReceiver
-from asyncrl.weights.sender import WeightSender
 from asyncrl.wire import messages as m
 from asyncrl.wire.codec import Refused, decode, encode, pack, sign
 
@@ -92,37 +84,3 @@ def test_a_damaged_chunk_never_crashes_the_decoder(chunk, data):
 def test_malformed(body):
     with pytest.raises(Refused, match="malformed"):
         decode(sign(body, KEY), KEY)
-
-
-@pytest.fixture
-def link(task, task_folder, tmp_path):
-    model = open_source(ModelSettings(path=str(task_folder / "model"))).architecture
-    receiver = WeightReceiver(tmp_path / "staged", KEY, model, lambda: None)
-    tensors = load_file(task_folder / "model" / "model.safetensors")
-    with closing(WeightSender(KEY, "127.0.0.1")) as sender:
-
-        def fetch(version):
-            receiver.want(m.Serve(version, [sender.address]))
-            while (staged := receiver.poll()) is None and receiver.is_fetching:
-                time.sleep(0.01)
-            return staged
-
-        yield sender, fetch, [save({name: tensor}) for name, tensor in tensors.items()]
-
-
-def test_only_the_newest_version_and_those_under_evaluation_are_held(link):
-    sender, fetch, buckets = link
-    for version in range(3):
-        sender.offer(version, buckets, keep=version == 0)
-    assert fetch(1) is None
-    assert fetch(0).version == 0
-    sender.release(0)
-    assert fetch(0) is None
-    assert {file.read_bytes() for file in fetch(2).folder.iterdir()} == set(buckets)
-
-
-def test_a_version_that_lacks_a_tensor_is_never_staged(link):
-    sender, fetch, buckets = link
-    sender.offer(0, buckets[1:], keep=False)
-    with pytest.raises(RunError, match="is missing"):
-        fetch(0)

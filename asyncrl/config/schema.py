@@ -121,6 +121,15 @@ class LoraSettings(Section):
 
 class WeightsSettings(Section):
     dtype: Dtype = setting("auto", "choice", "As published. `auto`: the rollout's.")
+    transport: Literal["staged", "collective"] = setting(
+        "staged", "choice", "Deltas into shared memory, or a broadcast straight into SGLang."
+    )
+    cache: Literal["recompute", "keep"] = setting(
+        "recompute", "choice", "What becomes of running responses' cache at a new version."
+    )
+    alarm_gap: float = setting(
+        0.1, "nats", "A larger mean gap between sampler and learner at lag 0 is an alarm.", gt=0
+    )
 
 
 class StalenessSettings(Section):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
@@ -18,7 +19,9 @@ from asyncrl.metrics.spans import timed
 from asyncrl.role import Role
 from asyncrl.store import checkpoints
 from asyncrl.store.samples import write_samples
-from asyncrl.weights.sender import BUCKET_BYTES, WeightSender
+from asyncrl.weights.buckets import BUCKET_BYTES
+from asyncrl.weights.collective import Broadcaster
+from asyncrl.weights.sender import WeightSender
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
@@ -36,7 +39,7 @@ class Learner:
 
         self.pulse.doing = "loading the model"
         speaks = speaks_for_stage() or speaks_for_experts(spec.model.architecture)
-        self.sender = WeightSender(role.key, spec.ip) if speaks else None
+        self.sender = _open_sender(role) if speaks else None
         needs_first_weights = spec.resume_step is None or 0 in spec.unscored or config.algo.kl_coef
         weights = Path(spec.model.weights) if needs_first_weights else None
         self.trainer = Trainer(config, spec.model.architecture, weights, self.pulse.advance)
@@ -51,7 +54,7 @@ class Learner:
 
         addresses = self._gather(self.sender.address if self.sender else None)
         self.sources = [address for address in addresses if address]
-        self.bytes_reported = 0
+        self.bytes_reported, self.stall_s = 0, 0.0
         self.queue = Connection(spec.queue, role.key) if spec.index == 0 else None
         self.planner = RoundPlanner(config, self.queue) if self.queue else None
         self.published: int | None = None
@@ -108,7 +111,8 @@ class Learner:
                 result = self.trainer.close_step()
             sent = sum(self._gather(self.sender.bytes_sent if self.sender else 0))
             metrics = result.metrics | {"weights/bytes_sent": sent - self.bytes_reported}
-            self.bytes_reported = sent
+            metrics["weights/stall_s"] = self.stall_s
+            self.bytes_reported, self.stall_s = sent, 0.0
             self._tell_queue(m.StepDone(self.version, result.skipped, metrics))
             if is_published(self.config, self.version):
                 self._publish()
@@ -123,18 +127,22 @@ class Learner:
         if self.published == self.version:
             return
         self.pulse.doing = f"publishing version {self.version}"
+        began = time.monotonic()
         with timed(self._tell_queue, "publishing"):
             self._offer(self.version)
             dist.barrier(self.control)  # a version is announced only once every stage has it
+        self.stall_s += time.monotonic() - began
         self.published = self.version
         self._tell_queue(m.Published(self.version, self.sources))
         self.pulse.advance()
 
     def _offer(self, version: int) -> None:
         policy, dtype = self.trainer.policy, self.config.weights.dtype
-        buckets = list(publish.buckets(policy, dtype, BUCKET_BYTES))
+        buckets = publish.buckets(policy, dtype, BUCKET_BYTES)
         if self.sender:
             self.sender.offer(version, buckets, keep=is_evaluated(self.config, version))
+        else:
+            list(buckets)  # none, but it takes part in gathering them
 
     def _checkpoint_of(self, step: int) -> Path:
         return checkpoints.path_of(self.folder, step) / checkpoints.LEARNER
@@ -172,7 +180,7 @@ class Learner:
     def _write_model(self, version: int) -> None:
         self.pulse.doing = "writing the final model"
         folder, dtype = self.folder, self.config.learner.dtype
-        files: Iterable[bytes] = publish.buckets(self.trainer.policy, dtype)
+        files: Iterable[np.ndarray] = publish.buckets(self.trainer.policy, dtype)
         if version == self.version:
             adapter = folder.drafts / "model" / "adapter"
             publish.write_adapter(self.trainer.policy, self.config, adapter)
@@ -201,3 +209,11 @@ class Learner:
         values = [None] * self.control.size()
         dist.all_gather_object(values, value, group=self.control)
         return values
+
+
+def _open_sender(role: Role) -> WeightSender:
+    config, ip, broadcaster = role.config, role.spec.ip, None
+    if config.weights.transport == "collective":
+        ranks, timeout_s = config.rollout.tensor_parallel, config.faults.stall_s
+        broadcaster = Broadcaster(ip, config.run.device, ranks, timeout_s)
+    return WeightSender(role.key, ip, broadcaster)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save, save_file
@@ -14,33 +15,25 @@ from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
 from asyncrl.models.folder import complete_folder
 from asyncrl.store.files import replace_folder, sync
+from asyncrl.weights.buckets import as_buckets
 
-FILE_BUCKET_BYTES = 2 * 2**30
+FILE_BUCKET_BYTES = 2**30  # gathered tensors stay on the device until their bucket is full
 METADATA = {"format": "pt"}
 
 
-def buckets(policy: Policy, dtype: str, size: int = FILE_BUCKET_BYTES) -> Iterator[bytes]:
+def buckets(policy: Policy, dtype: str, size: int = FILE_BUCKET_BYTES) -> Iterator[np.ndarray]:
     """Safetensors files of the weights that this rank speaks for. All ranks iterate."""
-    bucket, filled = {}, 0
-    for name, tensor in export_weights(policy):
-        # Copied, because safetensors refuses views of one fused parameter.
-        bucket[name] = tensor.to("cpu", getattr(torch, dtype), copy=True)
-        filled += bucket[name].nbytes
-        if filled >= size:
-            yield save(bucket, METADATA)
-            bucket, filled = {}, 0
-    if bucket:
-        yield save(bucket, METADATA)
+    return as_buckets(export_weights(policy), dtype, size)
 
 
 def write_model(
-    files: Iterable[bytes], dtype: str, model_files: Path, draft: Path, target: Path
+    files: Iterable[np.ndarray], dtype: str, model_files: Path, draft: Path, target: Path
 ) -> None:
     """Every rank calls this, with the buckets that it has."""
     draft.mkdir(exist_ok=True)
     for index, content in enumerate(files):
         file = draft / f"model-{dist.get_rank():04d}-{index:03d}.safetensors"
-        file.write_bytes(content)
+        file.write_bytes(content.data)
         sync(file)
     dist.barrier()
     if dist.get_rank() == 0:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save
 
 from asyncrl.models.architecture import tensor_shapes
 from asyncrl.models.folder import stored_tensors
 from asyncrl.role import Role
-from asyncrl.weights.sender import BUCKET_BYTES, WeightSender
+from asyncrl.weights.buckets import as_buckets
+from asyncrl.weights.sender import WeightSender
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
@@ -19,7 +19,7 @@ from asyncrl.wire.sockets import Connection
 def main(role: Role) -> None:
     role.pulse.doing = "reading the model"
     sender = WeightSender(role.key, role.spec.ip)
-    sender.offer(0, list(_buckets(role)), keep=True)
+    sender.offer(0, as_buckets(_tensors(role), role.config.weights.dtype), keep=True)
     queue = Connection(role.spec.queue, role.key)
     for message in (m.LearnerHello(), m.Published(0, [sender.address]), m.LearnerDone()):
         queue.send(message)
@@ -29,14 +29,8 @@ def main(role: Role) -> None:
         time.sleep(60)
 
 
-def _buckets(role: Role) -> Iterator[bytes]:
+def _tensors(role: Role) -> Iterator[tuple[str, torch.Tensor]]:
     stored = stored_tensors(Path(role.spec.model.weights))
-    bucket = {}
     for name in tensor_shapes(role.spec.model.architecture):
         with safe_open(stored[name].file, framework="pt") as file:
-            bucket[name] = file.get_tensor(name).to(getattr(torch, role.config.weights.dtype))
-        if sum(tensor.nbytes for tensor in bucket.values()) >= BUCKET_BYTES:
-            yield save(bucket, metadata={"format": "pt"})
-            bucket = {}
-    if bucket:
-        yield save(bucket, metadata={"format": "pt"})
+            yield name, file.get_tensor(name)

@@ -31,7 +31,6 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
     score_s: Seconds = 0.0
     load_s: Seconds = 0.0
     fetch_s: Seconds = 0.0
-    fetchers: Annotated[int, Meta(ge=1)] = 1  # replicas that can fetch at once at that speed
 
     def __post_init__(self) -> None:
         if not self.decode_step_s + self.decode_token_s:
@@ -60,7 +59,7 @@ SHARE_OF_MEMORY = 0.85
 LAYER_LATENCY_S = 60e-6
 HOST_TOKEN_S = 20e-6
 COPY_BYTES_PER_S = 5e9  # between a GPU and its host
-NETWORK_BYTES_PER_S = 2e9  # from one of the learner's senders
+STAGING_BYTES_PER_S = 1e9  # to rebuild a version in shared memory
 WIDTH = 2  # bytes in a number
 
 
@@ -87,6 +86,7 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
     passes += bool(config.algo.kl_coef) + (config.algo.method.proximal == "published")
     pair_flops = 4 * model.layers * model.heads * model.head_size
     senders = learner.pipeline_parallel * learner.expert_parallel
+    is_collective = config.weights.transport == "collective"
     return Costs(
         decode_step_s=weights / ranks / bandwidth + model.layers * LAYER_LATENCY_S,
         decode_token_s=2 * active / ranks / flops + HOST_TOKEN_S,
@@ -97,9 +97,8 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
         publish_s=weights / senders / COPY_BYTES_PER_S,
         prefill_token_s=2 * active / ranks / flops,
         cache_tokens=int(spare_memory / token_cache),
-        load_s=weights / ranks / COPY_BYTES_PER_S,
-        fetch_s=weights / NETWORK_BYTES_PER_S,
-        fetchers=senders,
+        load_s=weights / (1 if is_collective else ranks) / COPY_BYTES_PER_S,
+        fetch_s=0.0 if is_collective else weights / STAGING_BYTES_PER_S,
     )
 
 

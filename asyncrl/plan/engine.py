@@ -83,9 +83,11 @@ class Engine:
             heapq.heapify(self._waiting)
         self._start_waiting()
 
-    def load(self, version: int) -> None:
-        """The cache is computed again, with a group's prompt once."""
+    def load(self, version: int, keeps_cache: bool) -> None:
         self._loads.append((self._clock, version))
+        if keeps_cache:
+            self._pause_s += self._costs.load_s
+            return
         prompts = {each.lease.group: each.prompt for each in self.running.values()}
         repeated = sum(each.prompt for each in self.running.values()) - sum(prompts.values())
         self._pause_s = self._costs.load_s + self._costs.prefill_token_s * (

@@ -52,7 +52,6 @@ def fit_costs(folder: RunFolder) -> Costs:
         score_s=sum(span.get("scoring_s", 0) for span in sampling) / max(scores, 1),
         load_s=_median(spans["loading"]),
         fetch_s=_median(spans["loading"], "fetch_s"),
-        fetchers=config.rollout.replicas,
     )
 
 

@@ -94,7 +94,7 @@ class Simulation:
         if version != self.published:
             return  # the learner holds only its newest, so the fetch began again
         for name in self.engines:
-            self._engine(name).load(version)
+            self._engine(name).load(version, self.config.weights.cache == "keep")
             self._await(name)
             self.scheduler.replica_serves(name, version)
         self._dispatch()
@@ -239,8 +239,7 @@ class Simulation:
 
     def _publish(self, _: None) -> None:
         self.published = self.scheduler.books.step - 1
-        crowding = max(1.0, self.choice.replicas / self.costs.fetchers)
-        fetch_s = 0.0 if self.choice.colocated else self.costs.fetch_s * crowding
+        fetch_s = 0.0 if self.choice.colocated else self.costs.fetch_s
         self._at(self.now + fetch_s, self._serve, self.published)
         self._free_learner(None)
 

@@ -85,6 +85,7 @@ def _for_evaluation(given: Config) -> Config:
     resolve_sources(config, "eval")
     config.eval.every_steps, config.eval.target = 1, None
     config.learner._leave_out()
+    config.weights.transport = "staged"  # there is no learner to broadcast
     if RunFolder(str(config.run.dir)).marker.exists():  # its records stay as they are
         config.run.dir = str(Path(str(config.run.dir)) / "evaluations" / new_name())
     return config
@@ -123,6 +124,8 @@ def _check_rollout(config: Config, source: Source, has_own_packages: bool) -> li
         return [] if has_own_packages else check_sglang(config)
     if rollout.tensor_parallel > 1:
         raise ConfigError("rollout.tensor_parallel above 1 needs rollout.engine=sglang.")
+    if config.weights.transport == "collective":
+        raise ConfigError("weights.transport=collective needs rollout.engine=sglang.")
     if rollout.sglang_args:
         raise ConfigError("rollout.sglang_args is set, but rollout.engine is not sglang.")
     return []

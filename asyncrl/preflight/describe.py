@@ -138,7 +138,7 @@ def _memory(config: Config, memory: Memory) -> Topics:
         f"and {gib['learner_activations']} of activations",
         f"estimated for each rollout {rank}: {gib['rollout_weights']} of weights, and up to "
         f"{gib['rollout_cache']} of cache",
-        f"estimated on hosts: {gib['staged_weights']} of /dev/shm for each replica's staged "
-        f"weights, and {gib['published_weights']} for the learner to publish from",
+        f"estimated on hosts: {gib['staged_weights']} of /dev/shm for each staged copy of the "
+        f"weights (two at most), and {gib['published_weights']} for the learner to publish from",
     ]
     return [("memory", line) for line in lines]

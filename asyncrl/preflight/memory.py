@@ -18,7 +18,7 @@ class Memory:
     learner_activations: int
     rollout_weights: int
     rollout_cache: int  # if every running response reached its full length
-    staged_weights: int  # in /dev/shm, for each replica on a node
+    staged_weights: int  # one copy in /dev/shm; a node with several replicas has two in an update
     published_weights: int  # in the learner's host memory, over all its stages
 
 

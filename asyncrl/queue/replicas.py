@@ -1,8 +1,9 @@
 """The rollouters that the queue knows: who is who on the wire, and what each was told to serve."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from asyncrl.weights.routes import relay_routes
 from asyncrl.wire.messages import ReplicaHello
 
 
@@ -11,7 +12,10 @@ class Peer:
     name: str
     attempt: int
     identity: bytes
+    host: str
+    relay: str
     told_to_serve: int = -1
+    route: list[str] = field(default_factory=list)
     told_at: float = 0.0
     serves: int = -1
 
@@ -25,13 +29,14 @@ class Replicas:
         self.evicted: dict[str, int] = {}  # the last attempt that was
         self.greeted: set[bytes] = set()  # every connection that began with a hello
         self._news: dict[str, int] = {}
+        self._ordered_for: object = None
         self._newest = -1
         self._patient_until = 0.0
 
     def join(self, identity: bytes, hello: ReplicaHello) -> None:
         self.greeted.add(identity)
         if hello.attempt > self.evicted.get(hello.name, -1):
-            peer = Peer(hello.name, hello.attempt, identity)
+            peer = Peer(hello.name, hello.attempt, identity, hello.host, hello.relay)
             self.by_name[peer.name] = self.by_identity[identity] = peer
 
     def evict(self, name: str, attempt: int) -> bool:
@@ -43,6 +48,28 @@ class Replicas:
         del self.by_name[name], self.by_identity[peer.identity]
         self._news.pop(name, None)
         return True
+
+    def new_orders(self, newest: int, pinned: dict[str, int]) -> list[Peer]:
+        """Those whose version or route has changed. One pinned to an old version fetches alone."""
+        state = (newest, pinned, list(self.by_identity))
+        if state == self._ordered_for:
+            return []
+        self._ordered_for = state
+        peers = [
+            x for x in self.by_name.values() if x.relay and pinned.get(x.name, newest) == newest
+        ]
+        found = relay_routes([(peer.host, peer.relay) for peer in peers])
+        routes = {peer.name: route for peer, route in zip(peers, found, strict=True)}
+        changed = []
+        for peer in self.by_name.values():
+            version, route = pinned.get(peer.name, newest), routes.get(peer.name, [])
+            if version != peer.told_to_serve:
+                peer.told_at = time.monotonic()
+            elif route == peer.route:
+                continue
+            peer.told_to_serve, peer.route = version, route
+            changed.append(peer)
+        return changed
 
     def serves(self, peer: Peer, version: int) -> None:
         if version > self._newest and not self._news:

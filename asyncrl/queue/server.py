@@ -1,6 +1,5 @@
 """The queue's loop: take in messages, then send out whatever has become possible."""
 
-import time
 from collections import defaultdict
 from typing import Any
 
@@ -9,6 +8,7 @@ from tokenizers import Tokenizer
 from asyncrl.config.schedule import is_evaluated
 from asyncrl.errors import RunError
 from asyncrl.metrics.step import Meter, batch_metrics
+from asyncrl.metrics.weights import Deliveries, drift_alarm
 from asyncrl.queue.evaluation import Evaluated, Evaluator
 from asyncrl.queue.groups import Finished, Groups
 from asyncrl.queue.prompts import Prompts
@@ -50,6 +50,7 @@ class Queue:
         self.records = Records(folder, config.checkpoint)
         self.meter = Meter(state.time_s)
         self.replicas = Replicas()
+        self.deliveries = Deliveries()
 
         self.tokenizer = Tokenizer.from_file(str(folder.model_files / "tokenizer.json"))
         self.streaks = Streaks(config, self._decode)
@@ -137,6 +138,7 @@ class Queue:
         match message:
             case m.Serving():
                 self.replicas.serves(peer, message.version)
+                self.deliveries.served(message.version, message.pause_s)
                 self.meter.start()
             case _ if self.evaluator.holds(message.lease):
                 if (result := self.evaluator.hear(message)) and self.target_version is None:
@@ -217,6 +219,11 @@ class Queue:
         row |= {"skipped": done.skipped, "messages/refused": self.listener.refused.total()}
         row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
         row |= {f"staleness/{name}": value for name, value in self.config.staleness}
+        alarm = drift_alarm(row, self.config.weights.alarm_gap)
+        row |= self.deliveries.take_metrics() | {"mismatch/alarm": alarm is not None}
+        self.deliveries.step_closed(done.step)
+        if alarm is not None:
+            self.pulse.report("note", {"text": alarm})
         self.records.add_step(row, groups, done.skipped)
         self.pulse.report("step", row)
         self.streaks.step_ended(done.skipped)
@@ -244,13 +251,11 @@ class Queue:
     def _send_versions(self) -> None:
         if self.published is None:
             return
-        for replica in self.replicas.by_name.values():
-            version = self.published.version
-            if replica.name == self.evaluator.replica and self.evaluator.pending:
-                version = self.evaluator.pending[0]
-            if version != replica.told_to_serve:
-                replica.told_to_serve, replica.told_at = version, time.monotonic()
-                self.listener.send(replica.identity, m.Serve(version, self.published.sources))
+        pending = self.evaluator.pending
+        pinned = {self.evaluator.replica: pending[0]} if pending else {}
+        for peer in self.replicas.new_orders(self.published.version, pinned):
+            order = m.Serve(peer.told_to_serve, self.published.sources, peer.route)
+            self.listener.send(peer.identity, order)
 
     def _send_tasks(self) -> None:
         void_leases, self.groups.void_leases = self.groups.void_leases, []

@@ -100,7 +100,8 @@ def timeline(runs: list[Run]) -> go.Figure:
     spans = defaultdict(list)
     for run in runs:
         began = min((span["end_s"] - span["seconds"] for span in run.timeline), default=0)
-        for span in run.timeline:
+        at_work = {span["role"] for span in run.timeline if span["activity"] != "loading"}
+        for span in [span for span in run.timeline if span["role"] in at_work]:
             lane = _text(f"{run.name}: {span['role']}" if len(runs) > 1 else span["role"])
             start = span["end_s"] - span["seconds"] - began
             spans[span["activity"]].append((lane, start, span["seconds"]))

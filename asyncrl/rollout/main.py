@@ -9,24 +9,20 @@ from asyncrl.rewards.load import reward_pool
 from asyncrl.role import Role
 from asyncrl.rollout.engines import start_engine, start_sglang_server
 from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.weights.feed import Feed, FeedReceiver
 from asyncrl.weights.followers import Followers, follow
-from asyncrl.weights.receiver import WeightReceiver
+from asyncrl.weights.receiver import Site, WeightReceiver
+from asyncrl.wire.messages import ReplicaHello
 
 
 def main(role: Role) -> None:
     spec, pulse = role.spec, role.pulse
-    leader_address = Path(f"{spec.rendezvous}.leader")
-    followers = None
-    if spec.node == 0 and spec.nodes > 1:
-        followers = Followers(spec.nodes - 1, leader_address, role.key, spec.ip)
-    weights = WeightReceiver(
-        role.staging / "weights", role.key, spec.model.architecture, pulse.advance, followers
-    )
     if spec.node > 0:
         server = start_sglang_server(role)
         pulse.doing = f"hosting part of rollout-{spec.index}'s engine"
         pulse.announce_ready()
-        follow(leader_address, role.key, weights.fetch, lambda: server.check(owes_answer=False))
+        fetch = _stager(role, followers=None).fetch
+        follow(_leader_address(role), role.key, fetch, lambda: server.check(owes_answer=False))
         return
 
     config, episodes = role.config, None
@@ -36,4 +32,27 @@ def main(role: Role) -> None:
         episodes = Episodes(config.env, renderer, config.faults.start_s)
     pulse.doing = f"starting its {config.rollout.engine} engine"
     with closing(rewards), closing(start_engine(role)) as engine:
-        Rollouter(role, engine, weights, rewards, episodes).serve()
+        Rollouter(role, engine, _receiver(role), rewards, episodes).serve()
+
+
+def _receiver(role: Role) -> WeightReceiver | FeedReceiver:
+    spec, config, followers = role.spec, role.config, None
+    if config.weights.transport == "collective":
+        backend = "nccl" if config.run.device == "cuda" else "gloo"
+        ranks, timeout_s = config.rollout.tensor_parallel, config.faults.frozen_s
+        blank = Feed(config.weights.dtype, backend, ranks, timeout_s, stages=[])
+        hello = ReplicaHello(spec.name, spec.attempt)
+        return FeedReceiver(hello, role.key, spec.model.architecture, blank)
+    if spec.nodes > 1:
+        followers = Followers(spec.nodes - 1, _leader_address(role), role.key, spec.ip)
+    return _stager(role, followers)
+
+
+def _stager(role: Role, followers: Followers | None) -> WeightReceiver:
+    site = Site(role.staging / "weights", role.spec.ip, host=role.spec.ip)
+    model = role.spec.model.architecture
+    return WeightReceiver(site, role.key, model, role.pulse.advance, followers)
+
+
+def _leader_address(role: Role) -> Path:
+    return Path(f"{role.spec.rendezvous}.leader")

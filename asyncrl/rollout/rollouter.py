@@ -9,11 +9,12 @@ from tokenizers import Tokenizer
 
 from asyncrl.envs.episodes import Ended, Episodes, TurnWanted
 from asyncrl.envs.generate import Budget
-from asyncrl.metrics.spans import RECORDED_REPLICAS, SamplingWatch, timed
+from asyncrl.metrics.spans import RECORDED_REPLICAS, SamplingWatch
 from asyncrl.rewards.response import Response, Score
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
 from asyncrl.rollout.stream import Stream, tokens_to_prefill
+from asyncrl.weights.feed import FeedReceiver
 from asyncrl.weights.receiver import WeightReceiver
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
@@ -26,7 +27,7 @@ class Rollouter:
         self,
         role: Role,
         engine: Engine,
-        weights: WeightReceiver,
+        weights: WeightReceiver | FeedReceiver,
         rewards: Pool,
         episodes: Episodes | None,
     ) -> None:
@@ -40,9 +41,11 @@ class Rollouter:
         self.last_event_at = 0.0
         self.scoring: list[tuple[Stream, Future[Outcome]]] = []
         self.queue = Connection(role.spec.queue, role.key)
-        self.queue.send(m.ReplicaHello(role.spec.name, role.spec.attempt))
-        self.send_span = self.queue.send if role.spec.index < RECORDED_REPLICAS else lambda _: None
-        self.watch = SamplingWatch(self.send_span)
+        self.queue.send(
+            m.ReplicaHello(role.spec.name, role.spec.attempt, role.spec.ip, weights.relay)
+        )
+        is_recorded = role.spec.index < RECORDED_REPLICAS
+        self.watch = SamplingWatch(self.queue.send if is_recorded else lambda _: None)
         self.uncached: list[Stream] = []  # that the engine has yet to prefill
 
     def serve(self) -> None:
@@ -83,11 +86,14 @@ class Rollouter:
         if staged := self.weights.poll():
             self.pulse.doing = f"waiting for its engine to load version {staged.version}"
             self.watch.close()
-            with timed(self.send_span, "loading", fetch_s=staged.fetch_s):
-                self.engine.load(staged.folder, staged.version)
-            self.uncached = list(self.sampling.values())
-            self.version = staged.version
-            self.queue.send(m.Serving(self.version))
+            began = time.monotonic()
+            # If this fails halfway, the process ends: nothing is sampled from a mix of versions.
+            self.engine.load(staged.weights, staged.version)
+            self.version, pause_s = staged.version, time.monotonic() - began
+            if self.config.weights.cache == "recompute":
+                self.uncached = list(self.sampling.values())
+            self.queue.send(m.Serving(self.version, pause_s))
+            self.queue.send(m.Span("loading", pause_s, {"fetch_s": staged.fetch_s}))
             self.pulse.advance()
 
     def _start(self, task: m.Task) -> None:

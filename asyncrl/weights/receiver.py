@@ -1,58 +1,69 @@
-"""A replica's side: fetch a version in the background, and stage it whole in shared memory."""
+"""A replica's side: fetch a version in the background, stage it in shared memory, and relay it.
 
-import shutil
+A staged file never changes. So replicas on one host share it by hard links, with no locks, and it
+outlives the replica that fetched it.
+"""
+
+import contextlib
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
+import numpy as np
+from safetensors import safe_open
 
-from asyncrl.errors import RunError
-from asyncrl.models.architecture import Architecture
-from asyncrl.models.folder import first_misfit
+from asyncrl.models.architecture import Architecture, tensor_shapes
+from asyncrl.weights.buckets import checksum_of
+from asyncrl.weights.delta import apply_delta
+from asyncrl.weights.depot import Depot, Held
+from asyncrl.weights.feed import Staged
 from asyncrl.weights.followers import Followers
-from asyncrl.wire.messages import Bucket, FetchBucket, Serve
-from asyncrl.wire.sockets import Connection
-
-BUCKET_TIMEOUT_S = 60.0
+from asyncrl.weights.names import check_names
+from asyncrl.weights.upstream import Reply, Upstream
+from asyncrl.wire import messages as m
 
 
 @dataclass(frozen=True)
-class Staged:
-    version: int
+class Site:
+    """Where a receiver is."""
+
     folder: Path
-    fetch_s: float
+    ip: str
+    host: str
 
 
 class WeightReceiver:
-    """Stages one version at a time, so shared memory holds at most one copy of the model."""
-
     def __init__(
         self,
-        folder: Path,
+        site: Site,
         key: bytes,
         model: Architecture,
         on_progress: Callable[[], None],
         followers: Followers | None = None,
     ) -> None:
-        self._followers = followers
-        self._folder = folder
-        self._key = key
-        self._model = model
-        self._on_progress = on_progress
-        self._wanted: Serve | None = None
+        site.folder.mkdir(exist_ok=True)
+        self._site, self._followers, self._on_progress = site, followers, on_progress
+        self._shapes = tensor_shapes(model)
+        self._order = m.Serve(-1, [])  # the latest
+        self._is_begun = True
+        self._held: dict[tuple[int, int], Held] = {}  # by stage and index
         self._fetching: Future[Staged | None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="weight-receiver")
+        self._upstream = Upstream(key, lambda: self._order)
+        self.depot = Depot(key, site.ip, self._find, site.host)
+        self.relay = self.depot.address
 
     @property
     def is_fetching(self) -> bool:
         return self._fetching is not None
 
-    def want(self, order: Serve) -> None:
-        """Replaces any earlier order that has not been started on."""
-        self._wanted = order
+    def want(self, order: m.Serve) -> None:
+        """Replaces any earlier order. For the same version again, it only changes the route."""
+        self._is_begun = self._is_begun and order.version == self._order.version
+        self._order = order
 
     def poll(self) -> Staged | None:
         """A whole, checked version, if one is there. Its files last until the next call."""
@@ -60,49 +71,96 @@ class WeightReceiver:
             staged, self._fetching = self._fetching.result(), None
             if staged is not None:
                 return staged
-        if self._fetching is None and self._wanted is not None:
-            self._fetching = self._thread.submit(self._fetch_everywhere, self._wanted)
-            self._wanted = None
+        if self._fetching is None and not self._is_begun:
+            self._is_begun = True
+            self._fetching = self._thread.submit(self._fetch_everywhere, self._order)
         return None
 
-    def _fetch_everywhere(self, order: Serve) -> Staged | None:
+    def fetch(self, order: m.Serve) -> Staged | None:
+        """Without the thread. None if the learner has moved on."""
+        self._order = order
+        return self._stage(order)
+
+    def close(self) -> None:
+        self.depot.close()
+        self._thread.submit(self._upstream.close).result()
+
+    def _fetch_everywhere(self, order: m.Serve) -> Staged | None:
         if self._followers is None:
-            return self.fetch(order)
-        self._followers.order(order)
-        staged = self.fetch(order)
+            return self._stage(order)
+        self._followers.order(m.Serve(order.version, order.sources, [self.relay]))
+        staged = self._stage(order)
         return staged if self._followers.have_staged() else None
 
-    def fetch(self, order: Serve) -> Staged | None:
-        """None if the learner has moved on, in which case a newer order follows."""
+    def _stage(self, order: m.Serve) -> Staged | None:
         began = time.monotonic()
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
-        for stage, address in enumerate(order.sources):
-            connection = Connection(address, self._key)
-            try:
-                if not self._fetch_stage(connection, order.version, stage):
+        self._upstream.begin(order)
+        for stage in range(len(order.sources)):
+            index, count = 0, 1
+            while index < count:
+                held = self._stage_bucket(order, stage, index)
+                if held is None:
                     return None
-            finally:
-                connection.close(flush=False)
-        # SGLang accepts missing and unknown names without a word, so they are checked here.
-        if misfit := first_misfit(self._folder, self._model):
-            raise RunError(f"Version {order.version} is not the whole model: {misfit}.")
-        return Staged(order.version, self._folder, time.monotonic() - began)
+                self._on_progress()
+                index, count = index + 1, held.count
+        check_names(order.version, self._staged_tensors(), self._shapes)
+        return Staged(order.version, self._site.folder, time.monotonic() - began)
 
-    def _fetch_stage(self, connection: Connection, version: int, stage: int) -> bool:
-        index, count = 0, 1
-        while index < count:
-            connection.send(FetchBucket(version, index))
-            reply = connection.receive_one(BUCKET_TIMEOUT_S)
+    def _stage_bucket(self, order: m.Serve, stage: int, index: int) -> Held | None:
+        old = self._held.get((stage, index))
+        if old is not None and old.version == order.version:
+            return old
+        path = self._site.folder / f"stage{stage}-{index}-version{order.version}.safetensors"
+        place, base = (order.version, stage, index), old.checksum if old else ""
+        attempts = [
+            (m.FetchBucket(*place, base=base, host=self._site.host), True),
+            (m.FetchBucket(*place), True),  # all of its bytes
+            (m.FetchBucket(*place), False),  # and from the learner itself
+        ]
+        for request, use_relays in attempts:
+            reply = self._upstream.fetch(order, request, use_relays)
             if reply is None:
-                raise TimeoutError(f"learner stage {stage} did not send version {version}")
-            header, content = reply
-            if not isinstance(header, Bucket):
-                return False
-            intact = xxhash.xxh3_128_hexdigest(content) == header.checksum
-            if not intact or (header.version, header.index) != (version, index):
-                raise OSError(f"bucket {index} of version {version} arrived damaged")
-            (self._folder / f"stage{stage}-{index}.safetensors").write_bytes(content)
-            self._on_progress()
-            index, count = index + 1, header.count
-        return True
+                return None
+            if _write(reply, old, path):
+                header = reply.header
+                delta = reply.content.tobytes() if header.is_delta else None
+                held = Held(order.version, header.count, header.checksum, path, base, delta)
+                self._held[stage, index] = held
+                if old is not None and isinstance(old.content, Path):
+                    old.content.unlink()
+                return held
+        raise OSError(f"Bucket {index} of version {order.version} keeps arriving damaged.")
+
+    def _staged_tensors(self) -> list[tuple[str, list[int]]]:
+        tensors = []
+        for path in self._site.folder.iterdir():
+            with safe_open(path, framework="numpy") as file:
+                names = file.keys()
+                tensors += [(name, file.get_slice(name).get_shape()) for name in names]
+        return tensors
+
+    def _find(self, request: m.FetchBucket) -> Held | m.Gone | m.NotYet:
+        held = self._held.get((request.stage, request.index))
+        if held is not None and held.version == request.version:
+            return held
+        return m.Gone(request.version) if self._order.version > request.version else m.NotYet()
+
+
+def _write(reply: Reply, old: Held | None, path: Path) -> bool:
+    """False if it did not come out as the learner has it."""
+    header, content = reply.header, reply.content
+    if header.path is not None:  # which its owner has checked
+        with contextlib.suppress(OSError):  # it is gone, or in another container
+            os.link(header.path, path)
+            return True
+        return False
+    if header.is_delta and old is not None and isinstance(old.content, Path):
+        content = np.fromfile(old.content, np.uint8)
+        try:
+            apply_delta(content, reply.content.tobytes())
+        except ValueError:
+            return False
+    if checksum_of(content) != header.checksum:
+        return False
+    path.write_bytes(content.data)
+    return True

@@ -1,67 +1,88 @@
-"""One learner stage's side: hold versions in host memory, and hand out buckets on request.
+"""One learner stage's side: hold versions in host memory, with a delta from the one before.
 
 Replicas pull, so the learner never waits for one, and a slow one skips to the newest version.
 """
 
-import threading
+import dataclasses
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 
-import xxhash
+import numpy as np
 
-from asyncrl.wire.messages import Bucket, FetchBucket, Gone
-from asyncrl.wire.sockets import Listener
-
-BUCKET_BYTES = 16 * 2**20
+from asyncrl.weights.buckets import checksum_of
+from asyncrl.weights.collective import Broadcaster
+from asyncrl.weights.delta import make_delta
+from asyncrl.weights.depot import Depot, Held
+from asyncrl.wire import messages as m
 
 
 class WeightSender:
-    def __init__(self, key: bytes, ip: str) -> None:
-        self.bytes_sent = 0
-        self._versions: dict[int, list[bytes]] = {}  # replaced, never changed: a thread reads it
+    def __init__(self, key: bytes, ip: str, broadcaster: Broadcaster | None = None) -> None:
+        # These are replaced and never changed, because other threads read them.
+        self._versions: dict[int, list[np.ndarray]] = {}
+        self._ready: dict[int, list[Held]] = {}  # but these lists grow as buckets are encoded
         self._kept: set[int] = set()
-        self._listener = Listener(key, ip)
-        self.address = self._listener.address
-        self.refused = self._listener.refused
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="weight-sender", daemon=True)
-        self._thread.start()
+        self._broadcaster = broadcaster
+        self._encoder = ThreadPoolExecutor(1, thread_name_prefix="weight-encoder")
+        self._encoding: Future[None] | None = None
+        self._depot = Depot(key, ip, self._find, answer_other=self._answer_for_broadcaster)
+        self.address = self._depot.address
 
-    def offer(self, version: int, buckets: list[bytes], keep: bool) -> None:
+    @property
+    def bytes_sent(self) -> int:
+        return self._depot.bytes_sent + (self._broadcaster.bytes_sent if self._broadcaster else 0)
+
+    def offer(self, version: int, buckets: Iterable[np.ndarray], keep: bool) -> None:
         """Replace the newest version. With `keep`, this one stays until it is released."""
+        # The last one's deltas go before the new copy comes, so that there are two at most.
+        self.wait_until_encoded()
+        older = self._ready[max(self._ready)] if self._ready else []
+        older[:] = [dataclasses.replace(held, delta=None) for held in older]
+        contents, ready = list(buckets), list[Held]()
         if keep:
             self._kept.add(version)
-        self._hold(self._versions | {version: buckets})
+        self._versions, self._ready = (
+            self._versions | {version: contents},
+            self._ready | {version: ready},
+        )
+        self._forget_old()
+        bases = [] if self._broadcaster else list(older)
+        self._encoding = self._encoder.submit(_encode, version, contents, bases, ready)
 
-    def held(self, version: int) -> list[bytes]:
+    def wait_until_encoded(self) -> None:
+        if self._encoding is not None:
+            self._encoding.result()
+
+    def held(self, version: int) -> list[np.ndarray]:
         return self._versions[version]
 
     def release(self, version: int) -> None:
         self._kept.discard(version)
-        self._hold(self._versions)
+        self._forget_old()
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join(timeout=5)
+        self._depot.close()
 
-    def _hold(self, versions: dict[int, list[bytes]]) -> None:
-        self._versions = {version: versions[version] for version in {max(versions), *self._kept}}
+    def _forget_old(self) -> None:
+        wanted = {max(self._versions), *self._kept}
+        self._versions = {version: self._versions[version] for version in wanted}
+        self._ready = {version: self._ready[version] for version in wanted}
 
-    def _serve(self) -> None:
-        while not self._closed.is_set():
-            for peer, request in self._listener.receive(0.1):
-                if isinstance(request, FetchBucket):
-                    self._answer(peer, request)
-                else:
-                    self.refused["unexpected"] += 1
-        self._listener.close(flush=False)
+    def _find(self, request: m.FetchBucket) -> Held | m.Gone | m.NotYet:
+        ready = self._ready.get(request.version)
+        if ready is None:
+            return m.Gone(request.version)
+        return ready[request.index] if request.index < len(ready) else m.NotYet()
 
-    def _answer(self, peer: bytes, request: FetchBucket) -> None:
-        buckets = self._versions.get(request.version, [])
-        if not 0 <= request.index < len(buckets):
-            self._listener.send(peer, Gone(request.version))
-            return
-        bucket = buckets[request.index]
-        header = Bucket(
-            request.version, request.index, len(buckets), xxhash.xxh3_128_hexdigest(bucket)
-        )
-        self._listener.send(peer, header, bucket)
-        self.bytes_sent += len(bucket)
+    def _answer_for_broadcaster(self, request: m.Message) -> m.Message | None:
+        return self._broadcaster.answer(request, self._versions) if self._broadcaster else None
+
+
+def _encode(version: int, contents: list[np.ndarray], bases: list[Held], ready: list[Held]) -> None:
+    """Each older bucket is let go as soon as it has served."""
+    for content in contents:
+        held = Held(version, len(contents), checksum_of(content), content)
+        if bases and isinstance((base := bases.pop(0)).content, np.ndarray):
+            delta = make_delta(base.content, content)
+            held = dataclasses.replace(held, base=base.checksum, delta=delta)
+        ready.append(held)

@@ -1,8 +1,8 @@
 """Every message of a run, by who sends it to whom."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from asyncrl.config.schema import Config, Overdue
 from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
@@ -18,10 +18,13 @@ class Base(Struct, tag=True, array_like=True):
 class ReplicaHello(Base):
     name: str
     attempt: int  # grows with each start, so that a dead replica's late messages are told apart
+    host: str = ""
+    relay: str = ""  # where it hands weights on
 
 
 class Serving(Base):
     version: int
+    pause_s: float = 0.0
 
 
 class Begin(Base):
@@ -116,6 +119,7 @@ class Serve(Base):
 
     version: int
     sources: list[str]
+    relays: list[str] = []  # to ask before those, in this order
 
 
 # Learner to queue
@@ -169,21 +173,52 @@ class Release(Base):
     version: int
 
 
-# Rollouter to learner stage, and back
+# Rollouter to learner stage or relay, and back
+
+Count = Annotated[int, Meta(ge=0)]
 
 
 class FetchBucket(Base):
     version: int
-    index: int
+    stage: Count
+    index: Count
+    base: str = ""  # the checksum of the bucket that a delta could apply to
+    host: str | None = None  # on which a path would do
+    offset: Count = 0
 
 
 class Bucket(Base):
-    """Describes the safetensors file that is attached to it."""
+    """A piece of it, or of its delta, is attached. Or it is at `path`."""
 
+    count: int  # of buckets in its stage
+    checksum: str  # of the whole bucket
+    size: Count
+    is_delta: bool = False
+    path: str | None = None
+
+
+class NotYet(Base):
+    pass
+
+
+class AskManifest(Base):
+    replica: str
+    attempt: int
     version: int
-    index: int
-    count: int
-    checksum: str
+
+
+class Manifest(Base):
+    """The collective group to join, and each bucket's tensors with their shapes."""
+
+    group: str
+    ip: str
+    port: int
+    buckets: list[dict[str, list[int]]]
+
+
+class SendNext(Base):
+    replica: str
+    group: str
 
 
 class Gone(Base):
@@ -275,6 +310,10 @@ Message = (
     | Release
     | FetchBucket
     | Bucket
+    | NotYet
+    | AskManifest
+    | Manifest
+    | SendNext
     | Gone
     | Heartbeat
     | Failed

@@ -16,7 +16,8 @@ from pathlib import Path
 PHASES = {
     "asyncrl.rollout.rollouter": ("sampling", "Rollouter", "_add_output"),
     "asyncrl.learner.trainer": ("training", "Trainer", "_end_with_loss"),
-    "asyncrl.weights.sender": ("publishing", "WeightSender", "_answer"),
+    "asyncrl.weights.depot": ("publishing", "Depot", "_answer"),
+    "asyncrl.rollout.engines.embedded": ("loading", "EmbeddedEngine", "_place_of"),
     "torch.distributed.checkpoint.filesystem": ("saving", "_FileSystemWriter", "write_data"),
     "asyncrl.store.checkpoints": ("committing", None, "replace_folder"),
 }
@@ -54,6 +55,8 @@ def with_trigger(function, trigger: Path):
             if is_the_moment(order, args[0]):
                 if not order.get("repeat"):
                     trigger.unlink()
+                if order["action"] == "discard":
+                    return function(*args, **kwargs).clone()
                 strike(order, trigger, args[0])
         return function(*args, **kwargs)
 

@@ -9,7 +9,8 @@ def start_engine(role: Role) -> Engine:
     if role.config.rollout.engine == "sglang":
         from asyncrl.rollout.engines.sglang.engine import SglangEngine
 
-        return SglangEngine(start_sglang_server(role), role.spec.model)
+        keeps_cache = role.config.weights.cache == "keep"
+        return SglangEngine(start_sglang_server(role), role.spec.model, keeps_cache)
 
     from asyncrl.rollout.engines.embedded import EmbeddedEngine
 

@@ -17,6 +17,7 @@ from asyncrl.packing.pack import pack, split
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.interface import Output, Request
 from asyncrl.rollout.engines.kv_cache import Attend, KVCache
+from asyncrl.weights.feed import Feed
 
 PREFILL_TOKENS = 4096
 
@@ -43,16 +44,19 @@ class EmbeddedEngine:
         self._cache = KVCache(model.architecture, dtype, self._device)
         self._generator = torch.Generator(self._device).manual_seed(seed)
         self._stop_tokens = set(model.stop_tokens)
+        self._keeps_cache = config.weights.cache == "keep"
         self._version = -1
         self._waiting: list[Request] = []
         self._running: list[Request] = []  # in the order of the cache's rows
 
-    def load(self, folder: Path, version: int) -> None:
-        for file in weight_files(folder):
+    def load(self, weights: Path | Feed, version: int) -> None:
+        assert isinstance(weights, Path)
+        for file in weight_files(weights):
             for name, tensor in load_file(file).items():
                 self._place_of(name).copy_(tensor)
         self._version = version
-        self._waiting, self._running = self._running + self._waiting, []
+        if not self._keeps_cache:
+            self._waiting, self._running = self._running + self._waiting, []
 
     def submit(self, request: Request) -> None:
         self._waiting.append(request)

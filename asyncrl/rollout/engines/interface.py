@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from asyncrl.weights.feed import Feed
+
 
 @dataclass
 class Request:
@@ -35,8 +37,8 @@ class Output:
 class Engine(Protocol):
     """An engine starts without weights, so it can only ever serve what the learner published."""
 
-    def load(self, folder: Path, version: int) -> None:
-        """Serve these safetensors from now on. Running requests go on, with a fresh cache."""
+    def load(self, weights: Path | Feed, version: int) -> None:
+        """Serve these from now on. Running requests go on, as `weights.cache` says."""
 
     def submit(self, request: Request) -> None: ...
 

@@ -1,8 +1,8 @@
 """Sampling from an SGLang server over HTTP.
 
-One HTTP request samples one version, because stream chunks do not carry exact versions. To change
-weights we abort every request, load, and send each again with the tokens that it has. We are the
-server's only client, so nothing can run on half-loaded weights, and no pause is needed.
+To change weights we abort every request, load, and send each again with the tokens that it has. We
+are the server's only client, so nothing can run on half-loaded weights. If the cache is kept, those
+that have begun are paused in place instead.
 """
 
 import asyncio
@@ -21,23 +21,27 @@ from asyncrl.errors import RunError
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.interface import Output, Request
 from asyncrl.rollout.engines.sglang.server import Server
+from asyncrl.rollout.engines.sglang.updater import Updater
+from asyncrl.weights.feed import Feed
 
 POLL_S = 0.02
-FLUSH_TIMEOUT_S = 60
 
 
 class SglangEngine:
     """Its event loop runs only inside these methods, so there are no threads and no locks."""
 
-    def __init__(self, server: Server, model: ModelFacts) -> None:
+    def __init__(self, server: Server, model: ModelFacts, keeps_cache: bool = False) -> None:
         self._server = server
         self._model = model
         self._loop = asyncio.new_event_loop()
-        self._version = -1
+        self._version, self._loads = -1, 0
         self._waiting: list[Request] = []
         self._streams: set[asyncio.Task[None]] = set()
         self._outputs: list[Output] = []
-        self._aborting = False
+        self._keeps_cache = keeps_cache
+        self._updater = Updater(self._control)
+        self._interrupted: set[int] = set()  # whose abort is ours, and means: send it again
+        self._versions: dict[int, list[int]] = {}  # of each request's tokens since it was sent
         self._rids: dict[int, str] = {}  # SGLang's name for each request that it has
         self._cancelled: set[int] = set()
         self._session = self._loop.run_until_complete(_open_session(server.url))
@@ -47,8 +51,8 @@ class SglangEngine:
             self.close()
             raise
 
-    def load(self, folder: Path, version: int) -> None:
-        self._run(self._load(folder, version), owes_answer=True)
+    def load(self, weights: Path | Feed, version: int) -> None:
+        self._run(self._load(weights, version), owes_answer=True)
 
     def submit(self, request: Request) -> None:
         # An id outside the vocabulary would kill the server.
@@ -106,17 +110,31 @@ class SglangEngine:
                 pass
             await asyncio.sleep(0.2)
 
-    async def _load(self, folder: Path, version: int) -> None:
-        self._aborting = True
+    async def _load(self, weights: Path | Feed, version: int) -> None:
+        if self._keeps_cache:
+            await self._take_back_unstarted()
+            await self._control("/pause_generation", {"mode": "in_place"})
+        else:
+            await self._take_back_all()
+        await self._updater.update(weights, version)
+        self._version, self._loads = version, self._loads + 1
+        if self._keeps_cache:
+            await self._control("/continue_generation", {})
+
+    async def _take_back_all(self) -> None:
+        self._interrupted.update(self._rids)
         while self._streams:  # again and again, because an abort can overtake its request
             await self._control("/abort_request", {"abort_all": True})
-            await self._wait_for_streams(0.25)
-        self._aborting = False
-        # This waits until the scheduler is idle. The update's own flush would not, and would fail.
-        await self._control(f"/flush_cache?timeout={FLUSH_TIMEOUT_S}", {})
-        update = {"model_path": str(folder), "load_format": "safetensors"}
-        await self._control("/update_weights_from_disk", update | {"weight_version": str(version)})
-        self._version = version
+            await self._wait_for_streams(0.05)
+
+    async def _take_back_unstarted(self) -> None:
+        """Their cache key is the old version's, so they would start from its cached prefixes."""
+        self._interrupted.update(number for number in self._rids if not self._versions[number])
+        while self._interrupted:
+            for rid in [self._rids[number] for number in self._interrupted]:
+                await self._control("/abort_request", {"rid": rid})
+            if self._streams:
+                await self._wait_for_streams(POLL_S)
 
     async def _control(self, route: str, body: dict[str, Any]) -> None:
         headers = {"Authorization": f"Bearer {self._server.admin_key}"}
@@ -128,14 +146,15 @@ class SglangEngine:
     async def _stream(self, request: Request) -> None:
         headers = {"Authorization": f"Bearer {self._server.api_key}"}
         body = self._generate_body(request)
-        self._rids[request.id] = body["rid"]
+        self._rids[request.id], self._versions[request.id] = body["rid"], []
         async with self._session.post("/generate", json=body, headers=headers) as response:
             if not response.ok:
                 raise RunError(f"SGLang refused a request: {await response.text()}")
             ended = False
             async for event in _events(response):
                 ended = ended or self._take_event(request, event)
-        del self._rids[request.id]
+        del self._rids[request.id], self._versions[request.id]
+        self._interrupted.discard(request.id)
         self._cancelled.discard(request.id)
         if not ended:
             raise self._server.error("ended a stream before its request had finished")
@@ -144,7 +163,7 @@ class SglangEngine:
         return {
             "rid": uuid.uuid4().hex,  # of one length, because SGLang matches ids by prefix
             "input_ids": list(request.context),
-            "cache_salt": f"version-{self._version}",  # no cache of other weights can match
+            "cache_salt": f"load-{self._loads}",  # no cache of other weights can match
             "priority": request.deadline,
             "stream": True,
             "return_logprob": True,
@@ -170,7 +189,7 @@ class SglangEngine:
         if request.id in self._cancelled:
             return finish is not None
         if finish == "abort":
-            if not self._aborting:
+            if request.id not in self._interrupted:
                 raise self._server.error(f"aborted a request: {meta['finish_reason']}")
             # Its tokens are ignored: an abort's event can repeat ones that came before.
             self._waiting.append(request)
@@ -179,8 +198,7 @@ class SglangEngine:
         scored = meta.get("output_token_logprobs") or []
         if [row[1] for row in scored] != tokens:
             raise self._server.error("sent log-probabilities that do not match its tokens")
-        if meta["weight_version"] != str(self._version):
-            raise self._server.error(f"serves {meta['weight_version']}, not {self._version}")
+        version = self._checked_version(request, meta, len(tokens))
         request.extend(tokens)
         if finish == "length" and request.max_tokens > 0:
             raise RunError(
@@ -189,8 +207,19 @@ class SglangEngine:
             )
         logprobs = [math.nan if row[0] is None else row[0] for row in scored]  # JSON has no NaN
         routes = self._routes(request, meta) if finish and request.wants_routes else b""
-        self._outputs.append(Output(request.id, tokens, logprobs, self._version, finish, routes))
+        self._outputs.append(Output(request.id, tokens, logprobs, version, finish, routes))
         return finish is not None
+
+    def _checked_version(self, request: Request, meta: dict[str, Any], count: int) -> int:
+        """An event bears the label of its moment. The last one also has the scheduler's record."""
+        label, versions = meta["weight_version"], self._versions[request.id]
+        if not label.isdecimal() or not (self._keeps_cache or int(label) == self._version):
+            raise self._server.error(f"serves {label}, not {self._version}")
+        versions += [int(label)] * count
+        for span in meta.get("weight_versions") or []:
+            if set(versions[span["start"] : span["end"]]) - {int(span["version"])}:
+                raise self._server.error(f"labelled tokens otherwise than its record {span}")
+        return int(label)
 
     def _routes(self, request: Request, meta: dict[str, Any]) -> bytes:
         model = self._model.architecture

@@ -24,7 +24,7 @@ REFUSED = {
         "model_path tokenizer host port nccl_port dist_init_addr device dtype tp_size config "
         "api_key admin_api_key random_seed weight_version load_format skip_tokenizer_init "
         "incremental_streaming_output json_model_override_args context_length "
-        "enable_return_routed_experts"
+        "enable_return_routed_experts stream_interval"
     ),
     "asyncrl lays out the servers; use rollout.replicas and rollout.tensor_parallel": (
         "dp_size pp_size nnodes node_rank use_ray grpc_mode disaggregation encoder_only"
@@ -66,6 +66,8 @@ def server_options(
         "sleep_on_idle": True,  # or an idle server spins on a core
         "skip_server_warmup": True,
         "enable_return_routed_experts": config.learner.replay_routing,
+        # With overlap, a token that is in flight at a pause gets the next version's label.
+        "disable_overlap_schedule": config.weights.cache == "keep",
         "log_level_http": "warning",
     }
     if config.run.device == "cpu":
@@ -123,6 +125,11 @@ def check_sglang(config: Config) -> list[str]:
             f"rollout.engine=sglang, but {python} has no SGLang. Install asyncrl's sglang extra, "
             "or set rollout.sglang_python to a Python that has it."
         ) from None
+    overlaps = [
+        x for key, x in config.rollout.sglang_args.items() if "overlap_schedule" in _field(key)
+    ]
+    if config.weights.cache == "keep" and not all(overlaps):
+        raise ConfigError("weights.cache=keep needs SGLang's disable_overlap_schedule.")
     if config.rollout.sglang_args:
         _check_arguments(config)
     if version != TESTED_VERSION:

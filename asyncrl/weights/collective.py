@@ -1,0 +1,101 @@
+"""The learner's end of the collective transport: a broadcast straight into SGLang's update group.
+
+Each replica has a group of its own with each stage. So no replica waits for another, and one that
+is restarted forms its groups again without the others noticing.
+"""
+
+import secrets
+import socket
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from asyncrl.weights.buckets import open_bucket
+from asyncrl.wire import messages as m
+
+
+@dataclass
+class _Group:
+    attempt: int
+    name: str
+    port: int
+    thread: ThreadPoolExecutor
+    members: Any = None  # torch's process group, once all have joined
+    buckets: list[np.ndarray] = field(default_factory=list)  # of the version that was promised
+
+
+class Broadcaster:
+    def __init__(self, ip: str, device: str, replica_ranks: int, timeout_s: float) -> None:
+        import torch
+
+        self.bytes_sent = 0
+        self._ip, self._size, self._timeout = ip, 1 + replica_ranks, timedelta(seconds=timeout_s)
+        self._gpu = torch.cuda.current_device() if device == "cuda" else None
+        self._groups: dict[str, _Group] = {}  # by replica
+
+    def answer(self, request: m.Message, versions: dict[int, list[np.ndarray]]) -> m.Message | None:
+        if isinstance(request, m.AskManifest):
+            if request.version not in versions:
+                return m.Gone(request.version)
+            group = self._group_for(request)
+            group.buckets = list(versions[request.version])
+            shapes = [open_bucket(bucket)[0] for bucket in group.buckets]
+            return m.Manifest(group.name, self._ip, group.port, shapes)
+        if isinstance(request, m.SendNext) and request.replica in self._groups:
+            group = self._groups[request.replica]
+            if group.name == request.group and group.buckets:
+                group.thread.submit(self._logged, self._broadcast, group, group.buckets.pop(0))
+        return None
+
+    def _group_for(self, request: m.AskManifest) -> _Group:
+        group = self._groups.get(request.replica)
+        if group is None or group.attempt != request.attempt:
+            door = socket.create_server((self._ip, 0))  # torch's own would listen on all addresses
+            thread = ThreadPoolExecutor(1, thread_name_prefix=f"broadcast-{request.replica}")
+            group = _Group(request.attempt, secrets.token_hex(8), door.getsockname()[1], thread)
+            thread.submit(self._logged, self._form, group, door)
+            self._groups[request.replica] = group
+        return group
+
+    def _logged(self, work: Any, *arguments: Any) -> None:
+        try:
+            work(*arguments)
+        except Exception:  # the replica's own deadline ends it, and the learner trains on
+            traceback.print_exc()
+
+    def _form(self, group: _Group, door: socket.socket) -> None:
+        import torch
+        import torch.distributed as dist
+
+        store: dist.Store = dist.TCPStore(
+            self._ip,
+            group.port,
+            self._size,
+            is_master=True,
+            timeout=self._timeout,
+            master_listen_fd=door.detach(),
+        )
+        # The prefixes that SGLang and then torch put on the other members' keys.
+        for prefix in (group.name, f"{group.name}/", "cpu/" if self._gpu is None else "cuda/"):
+            store = dist.PrefixStore(prefix, store)
+        if self._gpu is None:
+            group.members = dist.ProcessGroupGloo(store, 0, self._size, self._timeout)
+        else:
+            torch.cuda.set_device(self._gpu)
+            torch.cuda.set_stream(torch.cuda.Stream())  # or it would queue behind training
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = self._timeout
+            group.members = dist.ProcessGroupNCCL(store, 0, self._size, options)
+
+    def _broadcast(self, group: _Group, bucket: np.ndarray) -> None:
+        import torch
+
+        content = torch.from_numpy(open_bucket(bucket)[1])
+        if self._gpu is not None:
+            content = content.cuda()
+        group.members.broadcast([content]).wait(self._timeout)
+        self.bytes_sent += len(content)

@@ -1,0 +1,43 @@
+"""The exact difference between two versions of a bucket, in 16-bit words.
+
+It holds the gaps between the words that changed, and by how much they did. Both are small numbers,
+so their bytes are sorted by significance and compressed.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+MOST_CHANGED = 0.25  # beyond this share, a delta saves too little to be worth its time
+COUNT_BYTES = 8
+RECORD = np.dtype([("gap", "<u4"), ("change", "<u2")])
+
+
+def make_delta(old: np.ndarray, new: np.ndarray) -> bytes | None:
+    """None where a full copy is the better choice."""
+    if len(old) != len(new) or len(new) >= 2**33:
+        return None
+    before, after = old.view(np.uint16), new.view(np.uint16)
+    differs = before != after
+    if np.count_nonzero(differs) > MOST_CHANGED * len(after):
+        return None
+    places = np.flatnonzero(differs)
+    records = np.empty(len(places), RECORD)
+    records["gap"] = np.diff(places, prepend=0)
+    records["change"] = after[places] - before[places]
+    planes = records.view(np.uint8).reshape(-1, RECORD.itemsize).T.tobytes()
+    delta = len(places).to_bytes(COUNT_BYTES, "little") + pa.compress(planes, "zstd", asbytes=True)
+    return delta if len(delta) < len(new) else None
+
+
+def apply_delta(bucket: np.ndarray, delta: bytes) -> None:
+    """In place. Raises ValueError if the delta cannot be one for this bucket."""
+    words, count = bucket.view(np.uint16), int.from_bytes(delta[:COUNT_BYTES], "little")
+    if count > len(words):
+        raise ValueError("the delta is longer than its bucket")
+    try:
+        planes = pa.decompress(delta[COUNT_BYTES:], count * RECORD.itemsize, "zstd", asbytes=True)
+        by_record = np.frombuffer(planes, np.uint8).reshape(RECORD.itemsize, count).T
+        records = np.frombuffer(by_record.tobytes(), RECORD)
+        words[np.cumsum(records["gap"], dtype=np.int64)] += records["change"]
+    except (OSError, IndexError) as error:
+        raise ValueError(f"the delta is damaged: {error}") from None

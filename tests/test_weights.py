@@ -1,0 +1,184 @@
+"""Versions on their way to a fleet. The hosts are labels: every receiver is in this process."""
+
+import time
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from asyncrl import RunError
+from asyncrl.config.schema import ModelSettings
+from asyncrl.models.source import open_architecture
+from asyncrl.queue.replicas import Replicas
+from asyncrl.weights.buckets import as_buckets
+from asyncrl.weights.delta import apply_delta, make_delta
+from asyncrl.weights.receiver import Site, WeightReceiver
+from asyncrl.weights.routes import relay_routes
+from asyncrl.weights.sender import WeightSender
+from asyncrl.wire import messages as m
+
+KEY = b"key"
+
+
+class Fleet:
+    def __init__(self, stack, folder, model_folder):
+        self.stack, self.folder = stack, folder
+        self.model = open_architecture(ModelSettings(path=str(model_folder)))
+        self.tensors = load_file(model_folder / "model.safetensors")
+        self.senders = [stack.enter_context(closing(WeightSender(KEY, "127.0.0.1"))) for _ in "ab"]
+        self.receivers = []
+        self.version = -1
+
+    def add(self, *hosts):
+        for host in hosts:
+            site = Site(self.folder / str(len(self.receivers)), "127.0.0.1", host)
+            receiver = WeightReceiver(site, KEY, self.model, lambda: None)
+            self.receivers.append((host, self.stack.enter_context(closing(receiver))))
+
+    def publish(self, change=1e-6, keep=False, edit=lambda tensors: tensors):
+        self.version += 1
+        for tensor in self.tensors.values():
+            tensor += change * torch.randn_like(tensor)
+        tensors = edit(list(self.tensors.items()))
+        for stage, sender in enumerate(self.senders):
+            sender.offer(self.version, as_buckets(tensors[stage::2], "bfloat16", 15_000), keep)
+
+    def deliver(self, version=None, without=()):
+        """Returns each one's folder or None, and the bytes that the learner sent."""
+        before = sum(sender.bytes_sent for sender in self.senders)
+        sources, results = [sender.address for sender in self.senders], {}
+        routes = relay_routes([(host, receiver.relay) for host, receiver in self.receivers])
+        waiting = {n: x for n, (_, x) in enumerate(self.receivers) if n not in without}
+        for number, receiver in waiting.items():
+            receiver.want(
+                m.Serve(self.version if version is None else version, sources, routes[number])
+            )
+        while len(results) < len(waiting):
+            for number in waiting.keys() - results.keys():
+                staged = waiting[number].poll()
+                if staged or not waiting[number].is_fetching:
+                    results[number] = staged and staged.weights
+            time.sleep(0.002)
+        self.folders = [results[number] for number in waiting]
+        time.sleep(0.02)  # a sender counts its bytes once they are gone
+        return sum(sender.bytes_sent for sender in self.senders) - before
+
+    def assert_exact(self):
+        for folder in self.folders:
+            staged = {k: x for file in folder.iterdir() for k, x in load_file(file).items()}
+            assert staged.keys() == self.tensors.keys()
+            assert all(torch.equal(staged[k], x.bfloat16()) for k, x in self.tensors.items())
+
+
+@pytest.fixture
+def fleet(task, task_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncrl.weights.depot.PIECE_BYTES", 5000)
+    torch.manual_seed(0)
+    with ExitStack() as stack:
+        yield Fleet(stack, tmp_path, task_folder / "model")
+
+
+@given(st.dictionaries(st.integers(0, 999), st.integers(0, 2**16 - 1), max_size=200))
+def test_a_delta_rebuilds_any_change_exactly(changes):
+    old = np.random.default_rng(0).integers(0, 256, 2000, np.uint8)
+    new = old.copy()
+    new.view(np.uint16)[list(changes)] = list(changes.values())
+    apply_delta(old, make_delta(old, new))
+    assert old.tobytes() == new.tobytes()
+
+
+def test_deltas_where_they_help_and_full_copies_elsewhere(fleet):
+    fleet.add("a")
+    sent = []
+    for changes in ([0], [1e-6], [0], [1.0], [1e-6, 1e-6], [1e-6]):  # with two, it falls behind
+        for change in changes:
+            fleet.publish(change)
+        sent.append(fleet.deliver())
+        fleet.assert_exact()
+    assert [size == sent[0] for size in sent] == [True, False, False, True, True, False]
+    assert max(sent[1], sent[2], sent[5]) < sent[0] / 20
+
+
+def test_a_damaged_copy_is_replaced_by_a_full_one(fleet):
+    fleet.add("a", "b")
+    fleet.publish()
+    fleet.deliver()
+    file = next(fleet.folders[0].iterdir())
+    file.write_bytes(file.read_bytes()[:-2] + b"\x12\x34")
+    fleet.publish()
+    assert fleet.deliver() > file.parent.joinpath(file.name.replace("n0", "n1")).stat().st_size
+    fleet.assert_exact()
+
+
+def test_the_learner_sends_one_copy_and_a_host_holds_one(fleet):
+    fleet.add(*"aabcdeeef")
+    fleet.publish()
+    full = fleet.deliver()
+    assert full == sum(file.stat().st_size for file in fleet.folders[0].iterdir())
+    assert sum(receiver.depot.bytes_sent for _, receiver in fleet.receivers) == 5 * full
+    fleet.publish()
+    delta = fleet.deliver()
+    assert sum(receiver.depot.bytes_sent for _, receiver in fleet.receivers) == 5 * (full + delta)
+    fleet.assert_exact()
+    copies = {
+        frozenset(file.stat().st_ino for file in folder.iterdir()) for folder in fleet.folders
+    }
+    assert len(copies) == 6
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_dead_relay_is_routed_around(fleet, monkeypatch, dead):
+    monkeypatch.setattr("asyncrl.weights.upstream.RELAY_TIMEOUT_S", 0.3)
+    fleet.add(*"abcdb")
+    fleet.receivers[dead][1].depot.close()
+    fleet.publish()
+    fleet.deliver(without=[dead])
+    fleet.assert_exact()
+
+
+def test_the_queue_routes_around_replicas_that_are_lost_or_evaluating():
+    replicas = Replicas()
+    for name, host in zip("abcd", "xxyz", strict=True):
+        replicas.join(name.encode(), m.ReplicaHello(name, 0, host, relay=name))
+
+    def orders(*arguments):
+        return {
+            x.name: (x.told_to_serve, "".join(x.route)) for x in replicas.new_orders(*arguments)
+        }
+
+    assert orders(1, {}) == {"a": (1, ""), "b": (1, "a"), "c": (1, "a"), "d": (1, "a")}
+    assert orders(2, {"a": 1}) == {"b": (2, ""), "c": (2, "b"), "d": (2, "b")}
+    replicas.evict("b", 0)
+    assert orders(2, {"a": 1}) == {"c": (2, ""), "d": (2, "c")}
+
+
+def test_only_the_newest_version_and_those_under_evaluation_are_held(fleet):
+    fleet.add("a")
+    for version in range(3):
+        fleet.publish(keep=version == 0)
+    assert (fleet.deliver(1), fleet.folders) == (0, [None])
+    assert fleet.deliver(0) > 0
+    fleet.add("b")
+    for sender in fleet.senders:
+        sender.release(0)
+    del fleet.receivers[0]
+    assert (fleet.deliver(0), fleet.folders) == (0, [None])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors[1:], "is missing"),
+        (lambda tensors: [tensors[0], *tensors], "came 2 times"),
+        (lambda tensors: [*tensors, ("stray", torch.ones(2))], "stray is unknown"),
+    ],
+)
+def test_a_version_with_other_tensors_is_never_staged(fleet, edit, message):
+    fleet.add("a")
+    fleet.publish(edit=edit)
+    with pytest.raises(RunError, match=message):
+        fleet.deliver()
