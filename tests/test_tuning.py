@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from asyncrl import load_config
+from asyncrl.preflight import preflight
 from asyncrl.report.verdict import verdict
 from asyncrl.store import changes
 from asyncrl.store.folder import RunFolder
@@ -101,6 +102,7 @@ def test_changes_come_together_and_outlast_a_resume(tuned):
     folder = RunFolder(tuned.folder)
     newer_wish = load_config(folder.config, ["staleness.max_lag=7", "learner.lr=1e-5"])
     assert changes.kept_values(folder, newer_wish) == {"learner.lr": 2e-5}
+    assert preflight(newer_wish).config.learner.lr == 1e-5  # given on top of its own config.yaml
 
 
 @slow

@@ -62,9 +62,13 @@ def load_config(
     for override in overrides:
         _apply_override(settings, override)
     try:
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
     except ValidationError as error:
         raise ConfigError("\n".join(_explain(problem) for problem in error.errors())) from None
+    if config.run.dir and isinstance(source, str | PathLike):
+        own = Path(config.run.dir).expanduser() / "config.yaml"
+        config._is_a_runs_own = Path(source).expanduser().resolve() == own.resolve()
+    return config
 
 
 def dump_config(config: Config) -> str:

@@ -196,6 +196,8 @@ class Config(Section):
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
     slurm: SlurmSettings = Field(default_factory=SlurmSettings)
 
+    _is_a_runs_own: bool = PrivateAttr(False)  # read from its folder, so live changes are in it
+
     @model_validator(mode="after")
     def _can_split(self) -> Self:
         if self.staleness.overdue == "split" and (obstacle := obstacle_to_split(self)):

@@ -1,6 +1,7 @@
 """Which choices are simulated, and which is recommended."""
 
 import functools
+import gc
 import math
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ LEARNER_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 EXTRA_LAGS = (0, 1, 2, 4, 8)
 GOOD_ENOUGH = 0.9  # of the best throughput under a hard bound
 MOST_WORKERS = 16
+LARGEST_BOUND = 128  # a simulation takes twice as many steps
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Forecast:
 def forecast(config: Config, costs: Costs, workload: list[Shape], gpus: int) -> Forecast:
     """Find the best splits at one bound, and then try all bounds and rules on those."""
     staleness, rollout, learner = config.staleness, config.rollout, config.learner
+    if staleness.max_lag > LARGEST_BOUND:
+        raise ConfigError(f"The planner takes a staleness.max_lag of at most {LARGEST_BOUND}.")
     splits = gpu_splits(config, gpus)
     least = staleness.publish_every - 1
     stride = max(1, staleness.publish_every // 4)
@@ -54,9 +58,17 @@ def forecast(config: Config, costs: Costs, workload: list[Shape], gpus: int) -> 
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _remember, (config, costs, workload)) as pool:
 
-        def run(choices: list[Choice]) -> list[Outcome]:
+        def run_new(choices: list[Choice]) -> None:
             new = sorted(set(choices) - results.keys(), key=lambda choice: -choice.max_lag)
             results.update(zip(new, pool.map(_simulate, new), strict=True))
+
+        def run(choices: list[Choice]) -> list[Outcome]:
+            run_new([choice for choice in choices if choice.overdue == rules[1]])
+            for choice in choices:  # where no group was overdue, the rule makes no difference
+                twin = results.get(replace(choice, overdue=rules[1]))
+                if twin is not None and not twin.groups_overdue:
+                    results[choice] = replace(twin, choice=choice)
+            run_new(choices)
             return [results[choice] for choice in choices]
 
         run([synchronous, *by_split, *[configured] * fits])
@@ -118,8 +130,10 @@ _task: list[functools.partial[Outcome]] = []  # in a worker, so that the workloa
 
 
 def _remember(config: Config, costs: Costs, workload: list[Shape]) -> None:
+    gc.disable()  # a third of the time otherwise; it runs between simulations instead
     _task.append(functools.partial(simulate, config, costs, workload))
 
 
 def _simulate(choice: Choice) -> Outcome:
+    gc.collect()
     return _task[0](choice)

@@ -51,6 +51,8 @@ def as_text(config: Config, forecast: Forecast) -> list[str]:
     lines = [x if isinstance(x, str) else "  ".join(map(str.rjust, x, widths)) for x in rows]
     if forecast.recommended.choice.overdue == "split":
         lines.append("split does not train the first tokens of the longest responses: a bias.")
+    if forecast.recommended.choice.data_parallel < config.learner.data_parallel:
+        lines.append("Fewer copies may each need more memory: see what asyncrl check estimates.")
     if forecast.recommended.tokens_per_s < forecast.synchronous.tokens_per_s:
         lines.append(
             "On these GPUs, a trainer that shares them between the phases would be faster."

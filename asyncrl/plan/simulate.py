@@ -100,7 +100,8 @@ class Simulation:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        leases = self.scheduler.dispatch()
+        if not (leases := self.scheduler.dispatch()):
+            return
         for name, its_leases in itertools.groupby(leases, lambda lease: lease.replica):
             engine = self._engine(name)
             for lease in its_leases:
@@ -133,11 +134,14 @@ class Simulation:
                 if scheduler.trajectory_done(lease.id):
                     scheduler.make_ready(lease.group)
                     may_matter = True
-                may_matter = may_matter or response.deadline <= scheduler.books.step
-        if may_matter or not scheduler.leases:
+                elif self.choice.overdue == "split" and response.deadline <= scheduler.books.step:
+                    may_matter = True
+        backlog = len(self.backlog)
+        if may_matter:
             self._hand_out()
         self._dispatch()
-        self._start_round()
+        if len(self.backlog) > backlog or not scheduler.leases:
+            self._start_round()
 
     # The queue
 

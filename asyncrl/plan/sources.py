@@ -13,18 +13,20 @@ from asyncrl.store.folder import RunFolder
 
 
 def find_costs(config: Config, source: str) -> tuple[Costs, str]:
-    """With a sentence on how far to trust them."""
+    """With a sentence on how far to trust them. It also settles `learner.kernels=auto`."""
     path = Path(source).expanduser()
     if (gpu := GPUS.get(source.lower())) and not path.exists():
+        if config.learner.kernels == "auto" and not config.lora.rank:
+            config.learner.kernels = "transformer_engine"
         costs = estimate_costs(config, open_architecture(config.model), gpu)
         return costs, f"estimated from the model's shape and the {source.upper()}'s data sheet"
     if path.is_dir():
         folder = RunFolder(path)
         folder.require_run()
-        ours, theirs = (
-            _what_costs_depend_on(config),
-            _what_costs_depend_on(load_config(folder.config)),
-        )
+        past = load_config(folder.config)
+        if config.learner.kernels == "auto":
+            config.learner.kernels = past.learner.kernels
+        ours, theirs = _what_costs_depend_on(config), _what_costs_depend_on(past)
         other = [key for key in ours if ours[key] != theirs[key]]
         caveat = f", which had another {' and '.join(other)}: they may not apply" if other else ""
         return fit_costs(folder), f"fitted to the run {path}{caveat}"

@@ -47,9 +47,13 @@ def preflight(given: Config, purpose: Purpose = "train") -> Plan:
     warnings = _check_devices(config, purpose)
     folder = RunFolder(str(config.run.dir))
     folder.check_usable()
-    if kept := changes.kept_values(folder, config):
-        config = changes.changed(config, kept)
-        warnings += [f"{key} stays {value}, as asyncrl set left it." for key, value in kept.items()]
+    if not given._is_a_runs_own and (kept := changes.kept_values(folder, config)):
+        notes = [f"{key} stays {value}, as asyncrl set left it." for key, value in kept.items()]
+        try:
+            config, warnings = changes.changed(config, kept), warnings + notes
+        except ConfigError as error:
+            advice = f"To change that, resume from {folder.config}."
+            raise ConfigError(" ".join([str(error), *notes, advice])) from None
     check_reward(config.reward)
     check_algo(config.algo, config.batch.samples_per_prompt)
 

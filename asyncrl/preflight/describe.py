@@ -139,6 +139,6 @@ def _memory(config: Config, memory: Memory) -> Topics:
         f"estimated for each rollout {rank}: {gib['rollout_weights']} of weights, and up to "
         f"{gib['rollout_cache']} of cache",
         f"estimated on hosts: {gib['staged_weights']} of /dev/shm for each staged copy of the "
-        f"weights (two at most), and {gib['published_weights']} for the learner to publish from",
+        f"weights (two at times), and {gib['published_weights']} for the learner to publish from",
     ]
     return [("memory", line) for line in lines]

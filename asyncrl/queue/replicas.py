@@ -58,6 +58,7 @@ class Replicas:
         peers = [
             x for x in self.by_name.values() if x.relay and pinned.get(x.name, newest) == newest
         ]
+        peers.sort(key=lambda peer: -peer.serves)  # so that none waits for one that is behind
         found = relay_routes([(peer.host, peer.relay) for peer in peers])
         routes = {peer.name: route for peer, route in zip(peers, found, strict=True)}
         changed = []

@@ -32,7 +32,7 @@ def render(folders: list[RunFolder]) -> str:
     drawn = [
         (title, caption, figure.to_html(OPTIONS, include_plotlyjs=False, full_html=False))
         for title, caption, figure in figures
-        if figure.data
+        if figure.data and (title == "Evaluation" or any(run.metrics for run in runs))
     ]
     page = Path(__file__).with_name("page.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True).from_string(page)

@@ -3,15 +3,21 @@
 from typing import Any
 
 from asyncrl.config import Config
+from asyncrl.config.schema import obstacle_to_split
 
 BUSY = 0.85
+SETTINGS = ("staleness/max_lag", "staleness/publish_every", "staleness/overdue")
 OFTEN = 0.3  # of steps
 
 
 def verdict(config: Config, metrics: list[dict[str, Any]]) -> str:
-    rows = metrics[len(metrics) // 2 :]
-    if not rows:
-        return "No step has ended yet."
+    if not metrics:
+        return "It has trained no step."
+    # Those since the settings last changed.
+    last = [metrics[-1].get(key) for key in SETTINGS]
+    rows = [
+        row for row in metrics[len(metrics) // 2 :] if [row.get(key) for key in SETTINGS] == last
+    ]
     seconds = sum(row["step_s"] for row in rows)
     rollout, learner = (
         sum(row[f"busy/{side}"] * row["step_s"] for row in rows) / seconds
@@ -26,14 +32,16 @@ def verdict(config: Config, metrics: list[dict[str, Any]]) -> str:
     idle = f"the learner is idle {1 - learner:.0%} of the time"
     if staleness.max_lag < staleness.publish_every:
         return f"Sampling and training take turns, and {idle}: raise staleness.max_lag."
-    if staleness.overdue == "wait" and had_overdue >= OFTEN:
-        return (
-            f"{had_overdue:.0%} of steps wait for a slow group, and {idle}: raise "
-            "staleness.max_lag, or set staleness.overdue=split."
-        )
+    can_split = config.batch.samples_per_prompt > 2 and not obstacle_to_split(config)
+    waits = staleness.overdue == "wait" or (staleness.overdue == "split" and not can_split)
+    if waits and had_overdue >= OFTEN:
+        other = ", or set staleness.overdue=split" if can_split else ""
+        waiting = f"{had_overdue:.0%} of steps wait for a slow group"
+        return f"{waiting}, and {idle}: raise staleness.max_lag{other}."
     if rollout < BUSY:
         return (
             f"The bound limits it, since the replicas are idle {1 - rollout:.0%} of the time and "
             f"{idle}: raise staleness.max_lag."
         )
-    return f"Sampling limits it, and {idle}: raise rollout.replicas."
+    unless = ", or staleness.max_lag if some are idle" if config.rollout.replicas > 1 else ""
+    return f"Sampling limits it, and {idle}: raise rollout.replicas{unless}."

@@ -6,6 +6,7 @@ is restarted forms its groups again without the others noticing.
 
 import secrets
 import socket
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class _Group:
     name: str
     port: int
     thread: ThreadPoolExecutor
+    last_heard: float = 0.0
     members: Any = None  # torch's process group, once all have joined
     buckets: list[np.ndarray] = field(default_factory=list)  # of the version that was promised
 
@@ -38,16 +40,23 @@ class Broadcaster:
         self._groups: dict[str, _Group] = {}  # by replica
 
     def answer(self, request: m.Message, versions: dict[int, list[np.ndarray]]) -> m.Message | None:
+        now = time.monotonic()
+        for group in self._groups.values():
+            if now - group.last_heard > self._timeout.total_seconds():
+                group.buckets = []  # its replica is gone
         if isinstance(request, m.AskManifest):
-            if request.version not in versions:
+            known = self._groups.get(request.replica)
+            if request.version not in versions or (known and request.attempt < known.attempt):
                 return m.Gone(request.version)
             group = self._group_for(request)
+            group.last_heard = now
             group.buckets = list(versions[request.version])
             shapes = [open_bucket(bucket)[0] for bucket in group.buckets]
             return m.Manifest(group.name, self._ip, group.port, shapes)
         if isinstance(request, m.SendNext) and request.replica in self._groups:
             group = self._groups[request.replica]
             if group.name == request.group and group.buckets:
+                group.last_heard = now
                 group.thread.submit(self._logged, self._broadcast, group, group.buckets.pop(0))
         return None
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 MOST_CHANGED = 0.25  # beyond this share, a delta saves too little to be worth its time
+BLOCK_WORDS = 2**18  # compared at a time, so that comparing takes no memory to speak of
 COUNT_BYTES = 8
 RECORD = np.dtype([("gap", "<u4"), ("change", "<u2")])
 
@@ -17,10 +18,14 @@ def make_delta(old: np.ndarray, new: np.ndarray) -> bytes | None:
     if len(old) != len(new) or len(new) >= 2**33:
         return None
     before, after = old.view(np.uint16), new.view(np.uint16)
-    differs = before != after
-    if np.count_nonzero(differs) > MOST_CHANGED * len(after):
-        return None
-    places = np.flatnonzero(differs)
+    found, count = [np.empty(0, np.int64)], 0
+    for start in range(0, len(after), BLOCK_WORDS):
+        block = slice(start, start + BLOCK_WORDS)
+        found.append(start + np.flatnonzero(before[block] != after[block]))
+        count += len(found[-1])
+        if count > MOST_CHANGED * len(after):
+            return None
+    places = np.concatenate(found)
     records = np.empty(len(places), RECORD)
     records["gap"] = np.diff(places, prepend=0)
     records["change"] = after[places] - before[places]

@@ -25,6 +25,8 @@ from asyncrl.weights.names import check_names
 from asyncrl.weights.upstream import Reply, Upstream
 from asyncrl.wire import messages as m
 
+RETRY_S = 1.0  # another order usually comes long before
+
 
 @dataclass(frozen=True)
 class Site:
@@ -47,8 +49,9 @@ class WeightReceiver:
         site.folder.mkdir(exist_ok=True)
         self._site, self._followers, self._on_progress = site, followers, on_progress
         self._shapes = tensor_shapes(model)
-        self._order = m.Serve(-1, [])  # the latest
-        self._is_begun = True
+        self._order = self._begun = m.Serve(-1, [])  # the latest, and the last that was begun
+        self._gave_up = False  # on that one
+        self._retry_at = 0.0
         self._held: dict[tuple[int, int], Held] = {}  # by stage and index
         self._fetching: Future[Staged | None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="weight-receiver")
@@ -62,18 +65,21 @@ class WeightReceiver:
 
     def want(self, order: m.Serve) -> None:
         """Replaces any earlier order. For the same version again, it only changes the route."""
-        self._is_begun = self._is_begun and order.version == self._order.version
         self._order = order
 
     def poll(self) -> Staged | None:
         """A whole, checked version, if one is there. Its files last until the next call."""
         if self._fetching is not None and self._fetching.done():
             staged, self._fetching = self._fetching.result(), None
+            self._gave_up, self._retry_at = staged is None, time.monotonic() + RETRY_S
             if staged is not None:
                 return staged
-        if self._fetching is None and not self._is_begun:
-            self._is_begun = True
-            self._fetching = self._thread.submit(self._fetch_everywhere, self._order)
+        order = self._order
+        may_retry = order is not self._begun or time.monotonic() > self._retry_at
+        is_due = order.version != self._begun.version or (self._gave_up and may_retry)
+        if self._fetching is None and is_due:
+            self._begun, self._gave_up = order, False
+            self._fetching = self._thread.submit(self._fetch_everywhere, order)
         return None
 
     def fetch(self, order: m.Serve) -> Staged | None:
@@ -100,6 +106,9 @@ class WeightReceiver:
             while index < count:
                 held = self._stage_bucket(order, stage, index)
                 if held is None:
+                    self._gave_up = (
+                        True  # at once, since the other nodes of its replica wait for it
+                    )
                     return None
                 self._on_progress()
                 index, count = index + 1, held.count
@@ -114,6 +123,7 @@ class WeightReceiver:
         place, base = (order.version, stage, index), old.checksum if old else ""
         attempts = [
             (m.FetchBucket(*place, base=base, host=self._site.host), True),
+            (m.FetchBucket(*place, base=base), True),  # if the link failed
             (m.FetchBucket(*place), True),  # all of its bytes
             (m.FetchBucket(*place), False),  # and from the learner itself
         ]
@@ -143,7 +153,11 @@ class WeightReceiver:
         held = self._held.get((request.stage, request.index))
         if held is not None and held.version == request.version:
             return held
-        return m.Gone(request.version) if self._order.version > request.version else m.NotYet()
+        if request.version == self._begun.version:
+            is_coming = not self._gave_up
+        else:
+            is_coming = request.version >= self._order.version
+        return m.NotYet() if is_coming else m.Gone(request.version)
 
 
 def _write(reply: Reply, old: Held | None, path: Path) -> bool:

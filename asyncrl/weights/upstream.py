@@ -36,7 +36,7 @@ class Upstream:
     def fetch(
         self, order: m.Serve, request: m.FetchBucket, use_relays: bool = True
     ) -> Reply | None:
-        """None if the version is gone, in which case a newer order follows."""
+        """None if the version is gone, in which case another order follows."""
         deadline = time.monotonic() + TIMEOUT_S
         while True:
             latest = self._latest_order()  # the queue routes around a replica that it has lost
@@ -46,11 +46,9 @@ class Upstream:
             answer = self._ask(address, request, RELAY_TIMEOUT_S if relay else TIMEOUT_S)
             if isinstance(answer, Reply):
                 return answer
-            if isinstance(answer, m.Gone) and relay:
-                self._silent.add(relay)
-            elif isinstance(answer, m.Gone) or (answer and latest.version != order.version):
+            if isinstance(answer, m.Gone) or latest.version != order.version:
                 return None
-            elif answer and time.monotonic() < deadline:
+            if answer and time.monotonic() < deadline:
                 time.sleep(RETRY_S)
             elif relay:
                 self._silent.add(relay)

@@ -39,7 +39,7 @@ class SglangEngine:
         self._streams: set[asyncio.Task[None]] = set()
         self._outputs: list[Output] = []
         self._keeps_cache = keeps_cache
-        self._updater = Updater(self._control)
+        self._updater = Updater(self._update_step)
         self._interrupted: set[int] = set()  # whose abort is ours, and means: send it again
         self._versions: dict[int, list[int]] = {}  # of each request's tokens since it was sent
         self._rids: dict[int, str] = {}  # SGLang's name for each request that it has
@@ -135,6 +135,10 @@ class SglangEngine:
                 await self._control("/abort_request", {"rid": rid})
             if self._streams:
                 await self._wait_for_streams(POLL_S)
+
+    async def _update_step(self, route: str, body: dict[str, Any]) -> None:
+        await self._control(route, body)
+        self._server.check(owes_answer=False)  # a long update is no silence
 
     async def _control(self, route: str, body: dict[str, Any]) -> None:
         headers = {"Authorization": f"Bearer {self._server.admin_key}"}
