@@ -260,7 +260,8 @@ def test_the_server_is_closed_to_strangers(sglang):
     visible = server._log.read_text()
     for process in server._processes():
         visible += " ".join(process.cmdline())
-        assert {link.laddr.ip for link in process.net_connections("inet")} <= {"127.0.0.1"}
+        addresses = {link.laddr.ip for link in process.net_connections("inet")}
+        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert server.api_key not in visible
     assert server.admin_key not in visible
 

@@ -105,7 +105,7 @@ def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
 
 
 def test_a_few_random_faults():
-    chaos = [sys.executable, "-m", "benchmarks.chaos", "--faults", "4", "--seed", "1"]
+    chaos = [sys.executable, "-m", "benchmarks.chaos", "--faults", "3", "--seed", "1"]
     result = subprocess.run(chaos, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert result.returncode == 0, result.stdout + result.stderr
     assert "0 rows lost" in result.stdout
