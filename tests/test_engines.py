@@ -150,10 +150,10 @@ def test_a_cancelled_request_ends_and_the_others_go_on(engine, versions):
 
 
 @pytest.fixture
-def feed(task, task_folder):
+def feed(task, task_folder, tmp_path):
     """Gives versions as a learner of two stages broadcasts them."""
     model = open_architecture(ModelSettings(path=str(task_folder / "model")))
-    senders = [WeightSender(KEY, "127.0.0.1", Broadcaster("127.0.0.1", "cpu", 1, 60)) for _ in "ab"]
+    senders = [WeightSender(KEY, "127.0.0.1", Broadcaster(tmp_path, "cpu", 1, 60)) for _ in "ab"]
     receiver = FeedReceiver(ReplicaHello("a", 0), KEY, model, Feed("float32", "gloo", 1, 60, []))
 
     def feed(folder, version):
@@ -260,8 +260,7 @@ def test_the_server_is_closed_to_strangers(sglang):
     visible = server._log.read_text()
     for process in server._processes():
         visible += " ".join(process.cmdline())
-        addresses = {link.laddr.ip for link in process.net_connections("inet")}
-        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        assert {link.laddr.ip for link in process.net_connections("inet")} <= {"127.0.0.1"}
     assert server.api_key not in visible
     assert server.admin_key not in visible
 

@@ -215,5 +215,5 @@ def _open_sender(role: Role) -> WeightSender:
     config, ip, broadcaster = role.config, role.spec.ip, None
     if config.weights.transport == "collective":
         ranks, timeout_s = config.rollout.tensor_parallel, config.faults.stall_s
-        broadcaster = Broadcaster(ip, config.run.device, ranks, timeout_s)
+        broadcaster = Broadcaster(role.folder.live, config.run.device, ranks, timeout_s)
     return WeightSender(role.key, ip, broadcaster)

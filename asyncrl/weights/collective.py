@@ -5,12 +5,12 @@ is restarted forms its groups again without the others noticing.
 """
 
 import secrets
-import socket
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from asyncrl.wire import messages as m
 class _Group:
     attempt: int
     name: str
-    port: int
     thread: ThreadPoolExecutor
     last_heard: float = 0.0
     members: Any = None  # torch's process group, once all have joined
@@ -31,11 +30,12 @@ class _Group:
 
 
 class Broadcaster:
-    def __init__(self, ip: str, device: str, replica_ranks: int, timeout_s: float) -> None:
+    def __init__(self, meeting: Path, device: str, replica_ranks: int, timeout_s: float) -> None:
         import torch
 
         self.bytes_sent = 0
-        self._ip, self._size, self._timeout = ip, 1 + replica_ranks, timedelta(seconds=timeout_s)
+        self._meeting = meeting  # a folder that all nodes see
+        self._size, self._timeout = 1 + replica_ranks, timedelta(seconds=timeout_s)
         self._gpu = torch.cuda.current_device() if device == "cuda" else None
         self._groups: dict[str, _Group] = {}  # by replica
 
@@ -52,7 +52,7 @@ class Broadcaster:
             group.last_heard = now
             group.buckets = list(versions[request.version])
             shapes = [open_bucket(bucket)[0] for bucket in group.buckets]
-            return m.Manifest(group.name, self._ip, group.port, shapes)
+            return m.Manifest(group.name, str(self._meeting / group.name), shapes)
         if isinstance(request, m.SendNext) and request.replica in self._groups:
             group = self._groups[request.replica]
             if group.name == request.group and group.buckets:
@@ -63,10 +63,9 @@ class Broadcaster:
     def _group_for(self, request: m.AskManifest) -> _Group:
         group = self._groups.get(request.replica)
         if group is None or group.attempt != request.attempt:
-            door = socket.create_server((self._ip, 0))  # torch's own would listen on all addresses
             thread = ThreadPoolExecutor(1, thread_name_prefix=f"broadcast-{request.replica}")
-            group = _Group(request.attempt, secrets.token_hex(8), door.getsockname()[1], thread)
-            thread.submit(self._logged, self._form, group, door)
+            group = _Group(request.attempt, secrets.token_hex(8), thread)
+            thread.submit(self._logged, self._form, group)
             self._groups[request.replica] = group
         return group
 
@@ -76,18 +75,13 @@ class Broadcaster:
         except Exception:  # the replica's own deadline ends it, and the learner trains on
             traceback.print_exc()
 
-    def _form(self, group: _Group, door: socket.socket) -> None:
+    def _form(self, group: _Group) -> None:
         import torch
         import torch.distributed as dist
 
-        store: dist.Store = dist.TCPStore(
-            self._ip,
-            group.port,
-            self._size,
-            is_master=True,
-            timeout=self._timeout,
-            master_listen_fd=door.detach(),
-        )
+        # Not a TCP store, which anyone could write to, and which asks the DNS server for names.
+        store: dist.Store = dist.FileStore(str(self._meeting / group.name), self._size)
+        store.set_timeout(self._timeout)
         # The prefixes that SGLang and then torch put on the other members' keys.
         for prefix in (group.name, f"{group.name}/", "cpu/" if self._gpu is None else "cuda/"):
             store = dist.PrefixStore(prefix, store)

@@ -211,8 +211,7 @@ class Manifest(Base):
     """The collective group to join, and each bucket's tensors with their shapes."""
 
     group: str
-    ip: str
-    port: int
+    rendezvous: str  # a file
     buckets: list[dict[str, list[int]]]
 
 

@@ -40,8 +40,8 @@ class Updater:
 
     async def _join(self, feed: Feed, manifest: Manifest) -> None:
         group = {
-            "master_address": manifest.ip,
-            "master_port": manifest.port,
+            "master_address": f"file://{manifest.rendezvous}",  # see boot/serve_sglang.py
+            "master_port": 0,
             "rank_offset": 1,
             "world_size": 1 + feed.ranks,
             "group_name": manifest.group,

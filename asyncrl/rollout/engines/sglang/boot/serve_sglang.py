@@ -24,6 +24,14 @@ def keep_files_in_scratch() -> None:
     )
 
 
+def let_update_groups_meet_in_files() -> None:
+    """SGLang makes a TCP address of whatever it is given."""
+    from sglang.srt.utils.network import NetworkAddress
+
+    to_tcp = NetworkAddress.to_tcp
+    NetworkAddress.to_tcp = lambda at: at.host if at.host.startswith("file://") else to_tcp(at)
+
+
 # At the top, because SGLang's workers are spawned: they import this file, and do not run it.
 gc.set_threshold(100_000)  # or collecting takes a fifth of the time to import
 if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
@@ -31,6 +39,7 @@ if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
 
     sglang_on_cpu.install()
 keep_files_in_scratch()
+let_update_groups_meet_in_files()
 
 
 def check(arguments: list[str]) -> None:
