@@ -1,6 +1,7 @@
 """The learner alone, on the samples of a run that crashed. The run uses LoRA and its own loss."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -58,7 +59,8 @@ def test_under_torchrun_with_a_trace_it_gives_the_exported_model(crashed, task_f
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "asyncrl"]
     options = ["--stop=4", "--profile", f"--out={tmp_path}"]
-    subprocess.run([*torchrun, "replay", crashed, *options], check=True, timeout=300)
+    no_dns = os.environ | {"RES_OPTIONS": "attempts:0"}  # torch's store looks up its peers' names
+    subprocess.run([*torchrun, "replay", crashed, *options], env=no_dns, check=True, timeout=300)
     events = json.loads((tmp_path / "trace-0.json").read_text())["traceEvents"]
     assert any(event.get("name") == "aten::mm" for event in events)
 
