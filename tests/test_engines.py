@@ -111,6 +111,7 @@ def test_logprobs_match_transformers(engine, versions, temperature):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_the_embedded_engine_takes_every_family(task, tmp_path, name):
     folder = make_model(tmp_path / "model", **MODELS[name])
     engine = EmbeddedEngine(*prepare(task, tmp_path / "files", f"model.path={folder}"), seed=0)

@@ -74,6 +74,7 @@ def distributions(model, sample):
 
 
 @pytest.mark.parametrize("layout", [[TP2], [PP2], [DP2]], ids=str)
+@pytest.mark.slow
 def test_decoupled_ppo_with_kl_and_entropy_matches_transformers(train, models, tmp_path, layout):
     """The last step has no advantage at all, and follows a resume."""
     method = f"loss: ppo, proximal: published, clip_low: 0.05, clip_high: 0.05, {REGULARISED}"

@@ -119,6 +119,7 @@ def test_an_untrained_export_is_the_input(train, models, tmp_path, family, layou
     ],
     ids=lambda overrides: overrides[-1].rpartition(".")[2],
 )
+@slow
 def test_options_leave_the_gradient_alone(train, models, overrides):
     check(train, models["qwen3"], overrides)
 
@@ -168,6 +169,7 @@ def test_all_ranks_skip_a_gradient_that_is_not_finite_on_one(train, models, layo
     ],
     ids=short,
 )
+@slow
 def test_resumes_in_another_layout(train, models, tmp_path, family, before, after, steps_before):
     steps = [make_step(seed) for seed in range(1, 4)]
     results = train(models[family], before, steps[:steps_before], save=tmp_path)
@@ -180,6 +182,7 @@ def test_resumes_in_another_layout(train, models, tmp_path, family, before, afte
     [("bfloat16", "qwen3", [PP2]), ("float16", "qwen3", [PP2]), ("bfloat16", "moe", [DP2, EP2])],
     ids=short,
 )
+@slow
 def test_16_bits_resume_exactly_and_stay_near_32(train, models, tmp_path, dtype, family, layout):
     steps, settings = [make_step(1), make_step(2)], [*layout, f"learner.dtype={dtype}"]
     unbroken = train(models[family], settings, steps)
