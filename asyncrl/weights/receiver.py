@@ -106,9 +106,8 @@ class WeightReceiver:
             while index < count:
                 held = self._stage_bucket(order, stage, index)
                 if held is None:
-                    self._gave_up = (
-                        True  # at once, since the other nodes of its replica wait for it
-                    )
+                    # At once, since the other nodes of its replica wait for it.
+                    self._gave_up = True
                     return None
                 self._on_progress()
                 index, count = index + 1, held.count
