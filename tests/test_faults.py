@@ -179,7 +179,7 @@ def test_a_rank_that_never_joins_is_named(start):
     run = start(
         ENDLESS, "learner.pipeline_parallel=2", "faults.frozen_s=3", "faults.max_restarts=0"
     )
-    run.wait_until(lambda: len(run.status()["roles"]) > 1)
+    run.wait_until(lambda: run.pid("learner-1"))
     os.kill(run.pid("learner-1"), signal.SIGSTOP)
     finish(run, code=1)
     assert "error: learner-1 is frozen" in run.output
