@@ -23,6 +23,7 @@ class ModelFacts(Struct, frozen=True):
 
 class RoleSpec(Struct, frozen=True):
     kind: str  # "queue", "rollout", "learner", or "weights", which stands in for that
+    module: str  # whose `main` it runs
     index: int  # the replica, or the rank
     attempt: int  # greater than at any earlier start of this role
     settings: dict[str, Any]

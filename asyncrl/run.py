@@ -1,5 +1,6 @@
 """A whole run: check, lay out the folder, start the roles, supervise, finish."""
 
+import json
 import os
 import secrets
 import shlex
@@ -73,12 +74,17 @@ def carry_out(plan: Plan, display: Display) -> bool:
             logger = loggers.enter_context(closing(Logger(name, folder, janitor, display.say)))
             display.loggers.append(logger.log)
         with open_launcher(config, folder, janitor) as launcher:
-            return Supervisor(config, plan.model, folder, launcher, display, stop_signal).run()
+            return Supervisor(
+                config, plan.model, folder, launcher, display, stop_signal, plan.trial
+            ).run()
 
 
 def open_display(plan: Plan) -> Display:
     is_right_or_wrong = plan.config.reward.fn in ("math", "exact")
-    return Display(plan.config.run.steps, "accuracy" if is_right_or_wrong else "reward")
+    return Display(
+        plan.trial.steps if plan.trial else plan.config.run.steps,
+        "accuracy" if is_right_or_wrong else "reward",
+    )
 
 
 def target_version(plan: Plan) -> int | None:
@@ -121,6 +127,8 @@ def lay_out(plan: Plan) -> None:
             with source.spool:
                 stem = folder.prompts / f"{kind}-{number}"
                 save_table(stem, source.about, source.spool, source.index)
+    if plan.trial:
+        folder.replayed.write_text(json.dumps(plan.trial.replayed))
     save_model_files(plan.source, folder.live / "model_files")
     replace_folder(folder.live / "model_files", folder.model_files)
 

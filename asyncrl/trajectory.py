@@ -1,5 +1,6 @@
 """The vocabulary that all roles share: prompts, trajectories and groups."""
 
+import sys
 from array import array
 from collections.abc import Iterable
 from typing import Self
@@ -11,12 +12,16 @@ from msgspec import Struct, field
 class Ints(array):
     """Token ids or versions at four bytes each; a list would take about 36."""
 
+    __slots__ = ()
+
     def __new__(cls, values: Iterable[int] = ()) -> Self:
         return super().__new__(cls, "i", values)  # type: ignore[return-value]
 
 
 class Floats(array):
     """Log-probabilities, as float32."""
+
+    __slots__ = ()
 
     def __new__(cls, values: Iterable[float] = ()) -> Self:
         return super().__new__(cls, "f", values)  # type: ignore[return-value]
@@ -53,15 +58,18 @@ class Trajectory(Struct):
     def extend(
         self, tokens: Iterable[int], logprobs: Iterable[float], version: int, observed: bool = False
     ) -> None:
-        start = len(self.tokens)
         self.tokens.extend(tokens)
         self.logprobs.extend(logprobs)
-        self.versions.extend([version] * (len(self.tokens) - start))
-        if observed:
-            self.observations.append((start, len(self.tokens)))
+        self.mark_new_tokens(version, observed)
 
-    def since(self, offset: int) -> tuple[Ints, Floats]:
-        return Ints(self.tokens[offset:]), Floats(self.logprobs[offset:])
+    def mark_new_tokens(self, version: int, observed: bool) -> None:
+        start, end = len(self.versions), len(self.tokens)
+        self.versions.frombytes(version.to_bytes(4, sys.byteorder, signed=True) * (end - start))
+        if observed:
+            self.observations.append((start, end))
+
+    def bytes_since(self, offset: int) -> tuple[bytes, bytes]:
+        return self.tokens[offset:].tobytes(), self.logprobs[offset:].tobytes()
 
     @property
     def sampled(self) -> int:

@@ -19,8 +19,9 @@ from asyncrl import RunError, load_config
 from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import open_architecture, save_model_files
 from asyncrl.preflight import preflight
-from asyncrl.rollout.engines.embedded import EmbeddedEngine, draw
+from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
+from asyncrl.rollout.engines.sampler import draw
 from asyncrl.rollout.engines.sglang.engine import SglangEngine
 from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.trajectory import Trajectory
@@ -118,6 +119,15 @@ def test_the_embedded_engine_takes_every_family(task, tmp_path, name):
     engine.load(folder, 0)
     jobs = [(PROMPT, 30, 1.0)] * 3
     assert_sampled_by_their_versions(jobs, sample(engine, jobs), [(folder, reference.load(folder))])
+
+
+def test_responses_that_begin_alike_part_ways_and_end_alone(embedded, versions):
+    embedded.load(versions[0][0], 0)
+    jobs = [(PROMPT, 4 + number, (0.05, 0.1)[number % 2]) for number in range(24)]
+    responses = sample(embedded, jobs)
+    assert_sampled_by_their_versions(jobs, responses, versions)
+    beginnings = [len({tuple(x.tokens[:length]) for x in responses}) for length in (1, 4)]
+    assert 1 < beginnings[0] < beginnings[1] < len(jobs)
 
 
 def test_temperature_zero_is_greedy(engine, versions):
@@ -242,10 +252,10 @@ def test_a_prompt_is_computed_once_for_its_group(embedded, versions):
 
 
 def test_draws_follow_the_distribution():
-    logits = torch.tensor([2.0, -torch.inf, 0.0, 1.0]).repeat(20000, 1)
+    logits = torch.tensor([2.0, -torch.inf, 0.0, 1.0]).repeat(200, 1)
     generator = torch.Generator().manual_seed(0)
-    tokens, _ = draw(logits, torch.full((20000, 1), 2.0), generator)
-    shares = tokens.bincount() / len(tokens)
+    tokens, _ = draw(logits.clone(), torch.full((200, 1), 2.0), generator, count=100)
+    shares = tokens.flatten().bincount() / tokens.numel()
     assert shares.tolist() == pytest.approx((logits[0] / 2).softmax(0).tolist(), abs=0.01)
     assert shares[1] == 0
 

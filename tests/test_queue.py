@@ -31,7 +31,8 @@ def serving(state, version=0, config=CONFIG):
 
 
 def chunk(lease, offset, tokens, version=0, finish=None, logprob=-1.0):
-    return Chunk(lease, offset, version, Ints(tokens), Floats([logprob] * len(tokens)), finish)
+    logprobs = Floats([logprob] * len(tokens))
+    return Chunk(lease, offset, version, Ints(tokens).tobytes(), logprobs.tobytes(), finish)
 
 
 def snapshot(groups):

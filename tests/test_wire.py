@@ -17,12 +17,17 @@ KINDS = typing.get_args(m.Message)
 
 numbers = st.integers(0, 2**31 - 1)
 pairs = st.lists(st.tuples(numbers, st.floats(width=32, allow_nan=False)), max_size=20)
-chunks = st.builds(
-    lambda lease, offset, version, pairs, finish: m.Chunk(
-        lease, offset, version, Ints(t for t, _ in pairs), Floats(p for _, p in pairs), finish
-    ),
-    *(numbers, numbers, numbers, pairs, st.sampled_from([None, "stop", "length"])),
-)
+
+
+@st.composite
+def messages_of_chunks(draw):
+    drawn, finish = draw(pairs), draw(st.sampled_from([None, "stop", "length"]))
+    tokens, logprobs = Ints(t for t, _ in drawn).tobytes(), Floats(p for _, p in drawn).tobytes()
+    chunk = m.Chunk(draw(numbers), draw(numbers), draw(numbers), tokens, logprobs, finish)
+    return m.Chunks([chunk] * draw(st.integers(1, 3)))
+
+
+chunks = messages_of_chunks()
 scalars = st.none() | st.booleans() | numbers | st.floats() | st.text(max_size=5) | st.binary()
 values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
 
@@ -34,7 +39,8 @@ def decodes_or_is_refused(body):
         assert str(refusal) == "malformed"
     else:
         assert isinstance(message, KINDS)
-        assert not isinstance(message, m.Chunk) or len(message.tokens) == len(message.logprobs)
+        for chunk in message.chunks if isinstance(message, m.Chunks) else []:
+            assert len(chunk.tokens) == len(chunk.logprobs) == 4 * chunk.length
 
 
 @given(chunks)
@@ -74,9 +80,9 @@ def test_a_damaged_chunk_never_crashes_the_decoder(chunk, data):
 @pytest.mark.parametrize(
     "body",
     [
-        pack(["Chunk", 0, 0, 0, bytes(8), bytes(4), None]),
-        pack(["Chunk", 0, 0, 0, bytes(3), bytes(3), None]),
-        pack(["Chunk", 0, 0, 0, [1], [0.0], None]),
+        pack(["Chunks", [[0, 0, 0, bytes(8), bytes(4), None]]]),
+        pack(["Chunks", [[0, 0, 0, bytes(3), bytes(3), None]]]),
+        pack(["Chunks", [[0, 0, 0, [1], [0.0], None]]]),
         pack(["Report", "note", {"a": None}])[:-1] + b"\x91" * 100_000 + b"\xc0",
     ],
     ids=["uneven", "torn", "lists", "bottomless"],

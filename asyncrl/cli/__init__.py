@@ -9,6 +9,7 @@ from collections.abc import Callable
 import typer
 
 from asyncrl.cli import (
+    bench,
     check,
     eval,
     export,
@@ -42,6 +43,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "stop": stop.stop,
     "slurm": slurm.slurm,
     "plan": plan.plan,
+    "bench": bench.bench,
     "report": report.report,
     "score": score.score,
     "eval": eval.evaluate,

@@ -5,11 +5,15 @@ from typing import Annotated
 import typer
 
 from asyncrl.cli.arguments import Json, Settings, config_from
+from asyncrl.config.placement import devices_of
 from asyncrl.errors import ConfigError
+from asyncrl.store.folder import runs_at
 
 
 def plan(
-    costs: Annotated[str, typer.Option(help="A past run, a JSON file, or a GPU such as `h100`.")],
+    costs: Annotated[
+        str, typer.Option(help="A past run or benchmark, a JSON file, or a GPU such as `h100`.")
+    ],
     settings: Settings = None,
     lengths: Annotated[
         str | None,
@@ -26,7 +30,7 @@ def plan(
 ) -> None:
     """Simulate a run across GPU splits, staleness bounds and overdue rules, and recommend one."""
     config = config_from(settings)
-    if lengths is None and not Path(costs).expanduser().is_dir():
+    if lengths is None and not runs_at(Path(costs).expanduser()):
         raise ConfigError(
             "Give --lengths: a past run, a file, or quantiles such as p50=470,p90=1000."
         )
@@ -34,13 +38,13 @@ def plan(
     import msgspec
 
     from asyncrl.plan import show
-    from asyncrl.plan.search import forecast, gpus_of
+    from asyncrl.plan.search import forecast
     from asyncrl.plan.sources import find_costs
     from asyncrl.plan.workload import draw_workload
 
     found, origin = find_costs(config, costs)
     workload = draw_workload(config, lengths or costs, prompt_tokens)
-    gpus = gpus or gpus_of(config)
+    gpus = gpus or devices_of(config)
     result = forecast(config, found, workload, gpus)
     if as_json:
         about = {"costs": msgspec.to_builtins(found), "costs_origin": origin}

@@ -5,9 +5,12 @@ from typing import Annotated
 import typer
 
 from asyncrl.cli.arguments import Settings, config_from
+from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 from asyncrl.launch.slurm import job
 from asyncrl.launch.slurm.script import job_name, sbatch_script
+from asyncrl.store.files import write_atomically
+from asyncrl.store.folder import BenchFolder
 
 
 def slurm(
@@ -18,17 +21,21 @@ def slurm(
 ) -> None:
     """Print or submit an sbatch script that trains across nodes, and requeues itself."""
     config = config_from(settings)
-
-    from asyncrl.preflight.portable import for_printing, for_submitting
-
-    if not submit:
-        config, warnings = for_printing(config)
-        print(sbatch_script(config), end="")
-        for warning in warnings:
-            print(f"warning: {warning}", file=sys.stderr)
+    if submit:
+        submit_job(config)
         return
 
+    from asyncrl.preflight.portable import for_printing
+
+    config, warnings = for_printing(config)
+    print(sbatch_script(config), end="")
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def submit_job(config: Config, bench_request: bytes | None = None) -> None:
     from asyncrl.preflight.describe import describe
+    from asyncrl.preflight.portable import for_printing, for_submitting
 
     sbatch_script(for_printing(config)[0])  # its mistakes need no download to be found
     with contextlib.redirect_stdout(sys.stderr):
@@ -40,7 +47,11 @@ def slurm(
                 f"run.dir: job {earlier.id} has {folder.root}, and has not ended yet."
             )
         print("\n".join(describe(plan)))
-        folder.mark(plan.identity)
-        number = job.submit(folder, sbatch_script(config))
+        if bench_request is None:
+            folder.mark(plan.identity)
+        else:
+            write_atomically(BenchFolder(folder.root).request, bench_request)
+        script = sbatch_script(config, "train" if bench_request is None else "bench")
+        number = job.submit(folder, script)
         job.write_job(folder, job.Job(number, job_name(folder.root)))
     print(f"Submitted job {number}. Its log will be {folder.root}/slurm-{number}.log")

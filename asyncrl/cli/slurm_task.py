@@ -13,17 +13,17 @@ from asyncrl.launch.signals import STOP_SIGNALS
 from asyncrl.launch.slurm.job import Job, read_job, write_job
 from asyncrl.launch.slurm.script import REQUEUE
 from asyncrl.store import checkpoints
-from asyncrl.store.folder import RunFolder
+from asyncrl.store.folder import BenchFolder, RunFolder
 
 
 def slurm_task(
-    task: Annotated[str, typer.Argument(help="`ray` on every node, or `train` on one.")],
+    task: Annotated[str, typer.Argument(help="`ray` on every node, or `train` or `bench` on one.")],
     meeting: Annotated[Path, typer.Argument(help="A private folder that all nodes see.")],
     settings: Settings = None,
 ) -> None:
     """What the script of `asyncrl slurm` runs on the nodes."""
-    if task not in ("ray", "train") or "SLURM_JOB_ID" not in os.environ:
-        raise ConfigError("slurm-task takes ray or train, and runs inside a Slurm job.")
+    if task not in ("ray", "train", "bench") or "SLURM_JOB_ID" not in os.environ:
+        raise ConfigError("slurm-task takes ray, train or bench, and runs inside a Slurm job.")
     for number in STOP_SIGNALS:  # until the run takes them over, there is nothing to save
         signal.signal(number, lambda *_: sys.exit(REQUEUE))
     config = config_from(settings, without_file={})
@@ -38,6 +38,10 @@ def slurm_task(
         return
     folder = RunFolder(Path(config.run.dir).absolute())
     job = _take_up_job(config, folder)
+    if task == "bench":
+        wait_for_ray(config, meeting)
+        _bench(config, BenchFolder(folder.root))
+        return
     first_step = checkpoints.latest_step(folder) or 0
 
     from asyncrl.run import run
@@ -50,6 +54,16 @@ def slurm_task(
         job.replicas = status["replicas"]
         write_job(folder, job)
         sys.exit(REQUEUE)
+
+
+def _bench(config: Config, folder: BenchFolder) -> None:
+    import msgspec
+
+    from asyncrl.bench import Request, bench
+    from asyncrl.bench.show import as_text
+
+    # After a requeue, these runs start over, as any without a checkpoint does.
+    print(as_text(bench(config, msgspec.json.decode(folder.request.read_bytes(), type=Request))))
 
 
 def _take_up_job(config: Config, folder: RunFolder) -> Job:

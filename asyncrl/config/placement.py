@@ -17,6 +17,10 @@ class Share:
     devices: int
 
 
+def devices_of(config: Config) -> int:
+    return config.learner.ranks + config.rollout.replicas * config.rollout.tensor_parallel
+
+
 def learner_shares(config: Config, per_node: int) -> list[Share]:
     """Megatron numbers ranks by TP, CP, DP and then PP, so these keep each TP group on a node."""
     learner = config.learner

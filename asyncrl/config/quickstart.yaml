@@ -14,4 +14,4 @@ rollout:
 learner:
   lr: 5.0e-6
 staleness:
-  max_lag: 1
+  max_lag: 2

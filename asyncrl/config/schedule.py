@@ -32,6 +32,10 @@ def round_tokens(settings: LearnerSettings) -> int:
     return batches * settings.micro_batch_tokens
 
 
+def round_up(steps: int, period: int) -> int:
+    return -(-steps // period) * period
+
+
 def learning_rate(config: Config, step: int) -> float:
     """It reaches its floor only after the last step, so that every step learns."""
     settings = config.learner

@@ -18,13 +18,6 @@ from asyncrl.role import Role, RoleSpec
 from asyncrl.store.folder import RunFolder
 from asyncrl.wire.pulse import Pulse
 
-MODULES = {
-    "queue": "asyncrl.queue.server",
-    "rollout": "asyncrl.rollout.main",
-    "learner": "asyncrl.learner.main",
-    "weights": "asyncrl.learner.stand_in",
-}
-
 
 def run_role(spec: RoleSpec) -> int:
     gc.disable()  # until the role is ready: collecting would take a fifth of the time to import
@@ -41,7 +34,7 @@ def run_role(spec: RoleSpec) -> int:
     print(f"{spec.name} starts as process {os.getpid()} on {os.uname().nodename}", flush=True)
     try:
         config = load_config(spec.settings)
-        importlib.import_module(MODULES[spec.kind]).main(Role(spec, config, folder, key, pulse))
+        importlib.import_module(spec.module).main(Role(spec, config, folder, key, pulse))
         return 0
     except BaseException as error:
         pulse.fail(*_judge(error))

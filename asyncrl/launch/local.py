@@ -3,7 +3,7 @@
 import os
 
 from asyncrl.config import Config
-from asyncrl.config.placement import check_local_gpus
+from asyncrl.config.placement import check_local_gpus, devices_of
 from asyncrl.launch.environment import Place, environment_of
 from asyncrl.launch.host import Host, ProcessState
 from asyncrl.launch.janitor import Janitor
@@ -44,7 +44,7 @@ class LocalLauncher:
 def local_place(config: Config, kind: str, index: int, visible: list[str]) -> Place:
     """The learner's GPUs come first. Embedded replicas wrap around, and so share if they must."""
     ranks, size = config.learner.ranks, config.rollout.tensor_parallel
-    sharers = ranks + config.rollout.replicas * size
+    sharers = devices_of(config)
     if kind == "learner":
         return Place(visible[:ranks], index, "lo", sharers)
     gpus = []

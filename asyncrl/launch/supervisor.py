@@ -21,11 +21,18 @@ from asyncrl.role import ModelFacts, RoleSpec, role_name
 from asyncrl.store import changes, checkpoints
 from asyncrl.store.files import append_rows, write_atomically
 from asyncrl.store.folder import RunFolder
+from asyncrl.trial import Trial
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
 STATUS_EVERY_S = 0.25
 SHARED_MEMORY = Path("/dev/shm")
+MODULES = {
+    "queue": "asyncrl.queue.server",
+    "rollout": "asyncrl.rollout.main",
+    "learner": "asyncrl.learner.main",
+    "weights": "asyncrl.learner.stand_in",
+}
 
 
 class Supervisor:
@@ -37,9 +44,11 @@ class Supervisor:
         launcher: Launcher,
         display: Display,
         stop_signal: threading.Event,
+        trial: Trial | None,
     ) -> None:
         self.config, self.model, self.folder = config, model, folder
         self.config_at_start = config.model_copy(deep=True)
+        self.trial = trial
         self.launcher = launcher
         self.display = display
         self.stop_signal = stop_signal
@@ -78,6 +87,8 @@ class Supervisor:
         if self.fleet.members["queue"].process.exit_code == 0:
             self.fleet.listen()  # for its last reports
             return True
+        if self.trial and self._step() >= self.trial.steps and not self.stopping:
+            return self.folder.metrics.read_bytes().count(b"\n") >= self.trial.steps
         return self.stopping and self.queue is None  # nothing has run yet
 
     def _tick(self) -> None:
@@ -124,9 +135,11 @@ class Supervisor:
         nodes = self.launcher.nodes_per_replica if kind == "rollout" else 1
         team = role_name(kind, index) if kind == "rollout" else kind
         staging = SHARED_MEMORY / f"asyncrl-{secrets.token_hex(8)}"
+        modules = MODULES | (self.trial.modules if self.trial else {})
         for node in range(nodes):
             spec = RoleSpec(
                 kind=kind,
+                module=modules[kind],
                 index=index,
                 attempt=self.attempt,
                 settings=self.config.model_dump(mode="json"),

@@ -35,7 +35,7 @@ class Meter:
         self.time_s = time_s
         self.tokens_sampled = 0
         self._last_update: float | None = None
-        self._sampling = self._training = False
+        self._sampling, self._training = 0.0, False
         self._seconds: dict[str, float] = defaultdict(float)
 
     @property
@@ -46,16 +46,17 @@ class Meter:
         if self._last_update is None:
             self._last_update = time.monotonic()
 
-    def update(self, sampling: bool, training: bool) -> None:
-        """Book the time since the last call, and note what goes on from here."""
+    def update(self, sampling: float, training: bool) -> None:
+        """Book the time since the last call. From here, `sampling` of the replicas have work."""
         if self._last_update is not None:
             now = time.monotonic()
             elapsed, self._last_update = now - self._last_update, now
             self.time_s += elapsed
             self._seconds["step"] += elapsed
-            self._seconds["rollout"] += elapsed * self._sampling
+            self._seconds["rollout"] += elapsed * (self._sampling > 0)
+            self._seconds["replicas"] += elapsed * self._sampling
             self._seconds["learner"] += elapsed * self._training
-            self._seconds["both"] += elapsed * (self._sampling and self._training)
+            self._seconds["both"] += elapsed * (self._sampling > 0 and self._training)
         self._sampling, self._training = sampling, training
 
     def close_step(self) -> dict[str, float]:
@@ -66,7 +67,7 @@ class Meter:
             "step_s": duration,
             "tokens/sampled_per_s": self.tokens_sampled / duration,
         }
-        for side in ("rollout", "learner", "both"):
+        for side in ("rollout", "replicas", "learner", "both"):
             row[f"busy/{side}"] = self._seconds[side] / duration
         self._seconds.clear()
         self.tokens_sampled = 0

@@ -1,6 +1,7 @@
-"""Causal attention over a pack, one sequence at a time, so that no mask spans the pack."""
+"""Causal attention over a pack, one run of tokens at a time, so that no mask spans the pack."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +11,23 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from asyncrl.packing.pack import Pack
 
+CPU_RUN_TOKENS = 128  # short runs are joined up to this, since a call costs more than they do
+
+
+class Run(NamedTuple):
+    """Tokens that stand together in a pack, and those that they attend to."""
+
+    queries: int
+    keys: np.ndarray  # places in the pack
+    visible: np.ndarray | None = None  # [query, key]. None: the queries are the last of the keys
+
 
 @dataclass(frozen=True)
 class Layout:
-    """For each run of one sequence's tokens: those are its queries, and their path its keys."""
-
-    query_lengths: list[int]
+    query_lengths: list[int]  # of each run
     key_lengths: list[int]
     key_index: Tensor
+    masks: list[Tensor | None]
 
 
 def spans_of(size: int, rank: int, ranks: int) -> list[range]:
@@ -35,16 +45,22 @@ def places_of(size: int, rank: int, ranks: int) -> np.ndarray:
 def layout_of(packed: Pack, device: torch.device, rank: int = 0, ranks: int = 1) -> Layout:
     """For one rank's queries, and the keys of all ranks, one rank after the other."""
     size, ends = len(packed.tokens), np.cumsum(packed.added).tolist()
-    query_lengths, paths = [], []
+    runs = []
     for span in spans_of(size, rank, ranks):
         for path, added, end in zip(packed.paths, packed.added, ends, strict=True):
             first, last = max(end - added, span.start), min(end, span.stop)
             if first < last:
-                query_lengths.append(last - first)
-                paths.append(path[: len(path) - (end - last)])
+                runs.append(Run(last - first, path[: len(path) - (end - last)]))
+    if device.type == "cpu":  # on a GPU, a mask would rule out the fused kernel
+        runs = _join_short(runs)
     gathered = np.concatenate([places_of(size, other, ranks) for other in range(ranks)])
-    key_index = torch.from_numpy(gathered.argsort()[np.concatenate(paths)])
-    return Layout(query_lengths, [len(path) for path in paths], key_index.to(device))
+    key_index = torch.from_numpy(gathered.argsort()[np.concatenate([run.keys for run in runs])])
+    return Layout(
+        [run.queries for run in runs],
+        [len(run.keys) for run in runs],
+        key_index.to(device),
+        [None if run.visible is None else torch.from_numpy(run.visible) for run in runs],
+    )
 
 
 def packed_attention(
@@ -54,17 +70,36 @@ def packed_attention(
     queries = query.split(layout.query_lengths)
     keys = key.index_select(0, layout.key_index).split(layout.key_lengths)
     values = value.index_select(0, layout.key_index).split(layout.key_lengths)
-    runs = zip(queries, keys, values, strict=True)
+    runs = zip(queries, keys, values, layout.masks, strict=True)
     return torch.cat([_attend(*run, scale) for run in runs])
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    # The queries are the end of the sequence, so the causal triangle ends at the last key.
-    # Its lengths are set afterwards: the constructor reserves unused memory for their product.
-    causal = causal_lower_right(0, 0)
-    causal.seq_len_q, causal.seq_len_kv = len(query), len(key)
+def _join_short(runs: list[Run]) -> list[Run]:
+    batches: list[list[Run]] = []
+    for run in runs:
+        if batches and sum(x.queries for x in batches[-1]) + run.queries <= CPU_RUN_TOKENS:
+            batches[-1].append(run)
+        else:
+            batches.append([run])
+    return [batch[0] if len(batch) == 1 else _join(batch) for batch in batches]
+
+
+def _join(runs: list[Run]) -> Run:
+    keys = np.unique(np.concatenate([run.keys for run in runs]))
+    # A query sees those keys of its own run that do not come after it.
+    visible = [np.isin(keys, x.keys) & (keys <= x.keys[-x.queries :, None]) for x in runs]
+    return Run(sum(run.queries for run in runs), keys, np.concatenate(visible))
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    if mask is None:
+        # Its lengths are set afterwards: the constructor reserves unused memory for their product.
+        mask = causal = causal_lower_right(0, 0)
+        causal.seq_len_q, causal.seq_len_kv = len(query), len(key)
     query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
     output = scaled_dot_product_attention(
-        query, key, value, attn_mask=causal, scale=scale, enable_gqa=True
+        query, key, value, attn_mask=mask, scale=scale, enable_gqa=True
     )
     return output.squeeze(0).transpose(0, 1)

@@ -9,6 +9,7 @@ from asyncrl.config import Config
 from asyncrl.config.schema import LearnerSettings
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import Architecture, tensor_shapes
+from asyncrl.models.flops import flops_of
 
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
@@ -64,11 +65,9 @@ WIDTH = 2  # bytes in a number
 
 
 def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
-    sizes = {name: math.prod(shape) for name, shape in tensor_shapes(model).items()}
-    in_experts = sum(size for name, size in sizes.items() if ".experts." in name)
-    idle_share = 1 - model.experts_per_token / model.experts if model.experts else 0
-    active = sum(sizes.values()) - in_experts * idle_share
-    weights = WIDTH * sum(sizes.values())
+    needed = flops_of(model)
+    token_flops = needed.layers + needed.head
+    weights = WIDTH * sum(math.prod(shape) for shape in tensor_shapes(model).values())
     flops = gpu.flops * (SHARE_OF_FLOPS_WITH_EXPERTS if model.experts else SHARE_OF_FLOPS)
     bandwidth = gpu.bandwidth * SHARE_OF_BANDWIDTH
 
@@ -84,18 +83,17 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
     copy_ranks = learner.ranks // learner.data_parallel
     passes = 3 + (learner.megatron_args.get("recompute_granularity") == "full")
     passes += bool(config.algo.kl_coef) + (config.algo.method.proximal == "published")
-    pair_flops = 4 * model.layers * model.heads * model.head_size
     senders = learner.pipeline_parallel * learner.expert_parallel
     is_collective = config.weights.transport == "collective"
     return Costs(
         decode_step_s=weights / ranks / bandwidth + model.layers * LAYER_LATENCY_S,
-        decode_token_s=2 * active / ranks / flops + HOST_TOKEN_S,
+        decode_token_s=token_flops / ranks / flops + HOST_TOKEN_S,
         context_token_s=token_cache / bandwidth,
-        train_token_s=passes * 2 * active / copy_ranks / flops,
-        train_pair_s=passes * pair_flops / copy_ranks / (gpu.flops * SHARE_OF_FLOPS),
+        train_token_s=passes * token_flops / copy_ranks / flops,
+        train_pair_s=passes * needed.pair / copy_ranks / (gpu.flops * SHARE_OF_FLOPS),
         update_s=weights / max(copy_ranks, senders) / COPY_BYTES_PER_S,
         publish_s=weights / senders / COPY_BYTES_PER_S,
-        prefill_token_s=2 * active / ranks / flops,
+        prefill_token_s=token_flops / ranks / flops,
         cache_tokens=int(spare_memory / token_cache),
         load_s=weights / (1 if is_collective else ranks) / COPY_BYTES_PER_S,
         fetch_s=0.0 if is_collective else weights / STAGING_BYTES_PER_S,

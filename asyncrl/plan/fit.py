@@ -16,12 +16,16 @@ LEAST_STEPS = 3
 SAMPLING_COUNTS = ("decode_steps", "tokens", "context_tokens", "prefill_tokens")
 
 
-def fit_costs(folder: RunFolder) -> Costs:
-    config, metrics = load_config(folder.config), read_rows(folder.metrics)
+def fit_costs(*folders: RunFolder) -> Costs:
+    """Of runs with one model and layout."""
+    config = load_config(folders[0].config)
     spans: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for span in read_rows(folder.timeline) if len(metrics) >= LEAST_STEPS else []:
-        if span["end_s"] > metrics[0]["time_s"] or span["activity"] in ("loading", "publishing"):
-            spans[span["activity"]].append(span)  # the first step's passes are warm-up
+    for folder in folders:
+        metrics = read_rows(folder.metrics)
+        for span in read_rows(folder.timeline) if len(metrics) >= LEAST_STEPS else []:
+            is_warm = span["end_s"] > metrics[0]["time_s"]
+            if is_warm or span["activity"] in ("loading", "publishing"):
+                spans[span["activity"]].append(span)
     if not all(spans[activity] for activity in ("sampling", "training", "updating", "loading")):
         raise ConfigError(
             f"{folder.root} has too little to fit costs to: it takes {LEAST_STEPS} steps or more, "

@@ -9,12 +9,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
 from asyncrl.config import Config
+from asyncrl.config.placement import devices_of
 from asyncrl.config.schema import Overdue, obstacle_to_split
 from asyncrl.errors import ConfigError
 from asyncrl.plan.costs import Costs
 from asyncrl.plan.outcome import Choice, Outcome
 from asyncrl.plan.simulate import simulate
-from asyncrl.plan.workload import Shape
+from asyncrl.trial import Shape
 
 LEARNER_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 EXTRA_LAGS = (0, 1, 2, 4, 8)
@@ -51,7 +52,7 @@ def forecast(config: Config, costs: Costs, workload: list[Shape], gpus: int) -> 
     configured = Choice(
         rollout.replicas, learner.data_parallel, staleness.max_lag, staleness.overdue
     )
-    fits = gpus_of(config) <= gpus
+    fits = devices_of(config) <= gpus
     by_split = [Choice(*split, first_bound, rule) for rule in rules[:2] for split in splits]
     results: dict[Choice, Outcome] = {}
     workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
@@ -88,10 +89,6 @@ def forecast(config: Config, costs: Costs, workload: list[Shape], gpus: int) -> 
         by_rule,
         _recommend(candidates),
     )
-
-
-def gpus_of(config: Config) -> int:
-    return config.learner.ranks + config.rollout.replicas * config.rollout.tensor_parallel
 
 
 def gpu_splits(config: Config, gpus: int) -> list[tuple[int, int]]:

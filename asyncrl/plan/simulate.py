@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asyncrl.config import Config
-from asyncrl.config.schedule import round_tokens
+from asyncrl.config.schedule import round_tokens, round_up
 from asyncrl.metrics.spans import pass_size
 from asyncrl.plan.costs import Costs, pipeline_factor
 from asyncrl.plan.engine import Engine, Response
 from asyncrl.plan.outcome import Choice, Outcome, Tally
-from asyncrl.plan.workload import Shape
 from asyncrl.scheduler import Limits, Scheduler
+from asyncrl.trial import Shape
 
 MEASURED_RESPONSES = 30_000
 MOST_MEASURED_STEPS = 200
@@ -39,8 +39,8 @@ def simulate(
     )
     steps = steps or max(wanted, choice.max_lag + 1, 4)
     simulation = Simulation(config, costs, workload, choice)
-    simulation.run(_round_up(choice.max_lag + 2, every))
-    return simulation.run(_round_up(steps, every))
+    simulation.run(round_up(choice.max_lag + 2, every))
+    return simulation.run(round_up(steps, every))
 
 
 class Simulation:
@@ -246,7 +246,3 @@ class Simulation:
         fetch_s = 0.0 if self.choice.colocated else self.costs.fetch_s
         self._at(self.now + fetch_s, self._serve, self.published)
         self._free_learner(None)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -1,4 +1,4 @@
-"""Where `--costs` come from: a GPU's name, a past run, or a file."""
+"""Where `--costs` come from: a GPU's name, a past run or benchmark, or a file."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.models.source import open_architecture
 from asyncrl.plan.costs import GPUS, Costs, estimate_costs
 from asyncrl.plan.fit import fit_costs
-from asyncrl.store.folder import RunFolder
+from asyncrl.store.folder import runs_at
 
 
 def find_costs(config: Config, source: str) -> tuple[Costs, str]:
@@ -20,18 +20,17 @@ def find_costs(config: Config, source: str) -> tuple[Costs, str]:
             config.learner.kernels = "transformer_engine"
         costs = estimate_costs(config, open_architecture(config.model), gpu)
         return costs, f"estimated from the model's shape and the {source.upper()}'s data sheet"
-    if path.is_dir():
-        folder = RunFolder(path)
-        folder.require_run()
-        past = load_config(folder.config)
+    if runs := runs_at(path):
+        past = load_config(runs[0].config)
         if config.learner.kernels == "auto":
             config.learner.kernels = past.learner.kernels
         ours, theirs = _what_costs_depend_on(config), _what_costs_depend_on(past)
         other = [key for key in ours if ours[key] != theirs[key]]
         caveat = f", which had another {' and '.join(other)}: they may not apply" if other else ""
-        return fit_costs(folder), f"fitted to the run {path}{caveat}"
+        return fit_costs(*runs), f"fitted to the run {path}{caveat}"
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Costs), f"read from {path}"
+        found = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
+        return msgspec.convert(found.get("costs", found), Costs), f"read from {path}"
     except OSError:
         raise ConfigError(
             f"--costs is a run, a JSON file or one of {', '.join(GPUS)}, not {source}."

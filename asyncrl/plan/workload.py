@@ -4,28 +4,20 @@ import itertools
 import re
 from pathlib import Path
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 
 from asyncrl.config import Config
 from asyncrl.config.algo import needs_every_response
 from asyncrl.errors import ConfigError
-from asyncrl.store.folder import RunFolder
+from asyncrl.store.folder import RunFolder, runs_at
 from asyncrl.store.samples import read_groups
+from asyncrl.trial import Shape
 
 DRAWN_GROUPS = 20_000  # a longer simulation goes through them again
 STEPS_READ = 200
 USUAL_BETWEEN = 0.5
 EXAMPLE = "p10=170,p50=470,p90=1000,p99=2700,max=10000"
-
-
-class Shape(NamedTuple):
-    """Of one group."""
-
-    prompt: int
-    lengths: list[int]
-    has_signal: bool = True  # without it, the learner makes no pass
 
 
 def draw_workload(config: Config, source: str, prompt_tokens: int) -> list[Shape]:
@@ -34,8 +26,8 @@ def draw_workload(config: Config, source: str, prompt_tokens: int) -> list[Shape
     if re.match(r"(p[\d.]+|max|between)\s*=", source):
         rows = _from_quantiles(source, size, chance).tolist()
         shapes = [Shape(prompt_tokens, lengths) for lengths in rows]
-    elif path.is_dir():
-        shapes = _resample(_from_run(RunFolder(path)), size, chance)
+    elif runs := runs_at(path):
+        shapes = _resample(shapes_of_run(runs[0]), size, chance)
     else:
         shapes = _resample(_from_file(path, prompt_tokens), size, chance)
     limit, passes_all = config.rollout.max_new_tokens, needs_every_response(config.algo)
@@ -59,17 +51,17 @@ def _resample(known: list[Shape], size: int, chance: np.random.Generator) -> lis
     return shapes
 
 
-def _from_run(folder: RunFolder) -> list[Shape]:
-    folder.require_run()
+def shapes_of_run(folder: RunFolder, last_steps: int | None = STEPS_READ) -> list[Shape]:
+    """In the order of the groups' numbers."""
     shapes: dict[int, Shape] = {}
-    for file in sorted(folder.samples.glob("step-*.parquet"))[-STEPS_READ:]:
+    for file in sorted(folder.samples.glob("step-*.parquet"))[-(last_steps or 0) :]:
         for group in read_groups(file):
             has_signal = any(response.advantage for response in group.trajectories)
             shape = shapes.setdefault(group.id, Shape(len(group.prompt.tokens), [], has_signal))
             shape.lengths.extend(len(response.tokens) for response in group.trajectories)
     if not shapes:
         raise ConfigError(f"--lengths: {folder.root} has no samples yet.")
-    return list(shapes.values())
+    return [shapes[number] for number in sorted(shapes)]
 
 
 def _from_file(path: Path, prompt_tokens: int) -> list[Shape]:

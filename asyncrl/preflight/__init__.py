@@ -23,6 +23,7 @@ from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import check_sglang
 from asyncrl.store import changes
 from asyncrl.store.folder import RunFolder
+from asyncrl.trial import Trial
 
 # With "check" and "submit", the run may be meant for other machines than this one.
 Purpose = Literal["train", "eval", "check", "submit"]
@@ -39,6 +40,7 @@ class Plan:
     identity: dict[str, Any]
     resume_step: int | None
     warnings: list[str]
+    trial: Trial | None = None
 
 
 def preflight(given: Config, purpose: Purpose = "train") -> Plan:

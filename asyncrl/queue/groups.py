@@ -2,8 +2,9 @@
 
 import bisect
 import dataclasses
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from asyncrl.queue.prompts import Drawn
 from asyncrl.scheduler import Lease, Limits, Scheduler
 from asyncrl.store.state import QueueState
 from asyncrl.trajectory import Group, Trajectory
+from asyncrl.trial import Shape
 from asyncrl.wire.messages import Begin, Chunk, Routes, Sampling, Scored, Task
 
 
@@ -31,7 +33,12 @@ class Finished:
 
 class Groups:
     def __init__(
-        self, config: Config, state: QueueState, draw: Callable[[int], Drawn], trains: bool = True
+        self,
+        config: Config,
+        state: QueueState,
+        draw: Callable[[int], Drawn],
+        trains: bool = True,
+        replayed: Sequence[Shape] = (),
     ) -> None:
         limits = Limits(
             steps=config.run.steps if trains else 0,
@@ -47,6 +54,7 @@ class Groups:
         self.void_leases: list[Lease] = []  # whose replicas should stop sampling
         self.events: Counter[str] = Counter()
         self._draw = draw
+        self._replayed = replayed
         self._filter = config.filter
         self._rule = config.staleness.overdue
         self._advantage = load_advantage(config.algo.method.advantage)
@@ -66,11 +74,12 @@ class Groups:
             if lease.id in self.scheduler.leases and lease.group not in self.by_id:
                 self._add_group(lease.group)
             if group := self.by_id.get(lease.group):
-                so_far, deadline = (
-                    self._trajectory(lease),
-                    self.scheduler.ticket_of(group.id).deadline,
-                )
-                task = Task(lease.id, group.prompt, so_far, self._sampling, group.id, deadline)
+                so_far, sampling = self._trajectory(lease), self._sampling
+                if shape := self._shape_of(lease):
+                    length = shape.lengths[lease.index]
+                    sampling = replace(sampling, max_new_tokens=length, may_stop=False)
+                deadline = self.scheduler.ticket_of(group.id).deadline
+                task = Task(lease.id, group.prompt, so_far, sampling, group.id, deadline)
                 tasks.append((lease.replica, task))
         return tasks
 
@@ -89,12 +98,13 @@ class Groups:
         trajectory = self._trajectory(lease)
         if chunk.offset < len(trajectory.tokens) or trajectory.finish is not None:
             return
-        too_old = chunk.version < self.scheduler.oldest_version_for(lease)
-        if too_old or chunk.offset > len(trajectory.tokens):
+        oldest_version = self.scheduler.oldest_version_for(lease)
+        if chunk.version < oldest_version or chunk.offset > len(trajectory.tokens):
             self.scheduler.revoke(lease.id)  # sample again from the tokens that we do have
             return
         chunk.add_to(trajectory)
-        self.scheduler.tokens_sampled(lease.id, chunk.version)
+        if chunk.version > oldest_version:
+            self.scheduler.tokens_sampled(lease.id, chunk.version)
 
     def add_routes(self, part: Routes) -> None:
         if lease := self.scheduler.leases.get(part.lease):
@@ -111,6 +121,10 @@ class Groups:
             self.scheduler.revoke(lease.id)  # its last chunk never came
             return None
         scored.add_to(trajectory)
+        if (shape := self._shape_of(lease)) and scored.reward is not None:
+            # A response of a forced length is wrong, and all wrong would spare the learner a pass.
+            # With roots, none of a group's rewards is their mean.
+            trajectory.reward = shape.has_signal * math.sqrt(lease.index / len(shape.lengths))
         self.events["reward/retries"] += scored.retries
         self.events["reward/errors"] += scored.error is not None
         if self.scheduler.trajectory_done(lease.id):
@@ -151,6 +165,9 @@ class Groups:
 
     def _trajectory(self, lease: Lease) -> Trajectory:
         return self.by_id[lease.group].trajectories[lease.index]
+
+    def _shape_of(self, lease: Lease) -> Shape | None:
+        return self._replayed[lease.group % len(self._replayed)] if self._replayed else None
 
     def _settle_overdue(self, group: Group) -> None:
         self._overdue.add(group.id)

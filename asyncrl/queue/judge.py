@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from asyncrl.algo.filters import passes
 from asyncrl.config.task import FilterSettings
 from asyncrl.trajectory import Trajectory
@@ -16,7 +18,7 @@ class Flaw(NamedTuple):
 def first_flaw(responses: list[Trajectory], settings: FilterSettings) -> Flaw | None:
     rewards = []
     for response in responses:
-        if not math.isfinite(sum(response.logprobs)):
+        if not np.isfinite(response.logprobs).all():
             detail = "The engine returned a log-probability that is not finite."
             return Flaw("non_finite_logprob", detail)
         if response.reward is None:

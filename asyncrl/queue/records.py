@@ -40,11 +40,11 @@ class Records:
 
     def add_step(self, row: dict[str, Any], groups: list[Group], skipped: bool) -> None:
         step = row["step"]
-        name = f"step-{step:06d}.parquet"
+        path = self._folder.samples_of(step)
         reason = "non_finite_gradient" if skipped else None
-        self._later(write_samples, self._folder.samples / name, step, groups)
+        self._later(write_samples, path, step, groups)
         if skipped:
-            self._later(write_samples, self._folder.rejected / name, step, groups)
+            self._later(write_samples, self._folder.rejected / path.name, step, groups)
         fates = [_fate(group, step, reason) for group in groups if group.takes_seat]
         spans, self._spans = self._spans, []
         self._later(append_rows, self._folder.ledger, fates)

@@ -19,6 +19,7 @@ from asyncrl.role import Role, role_name
 from asyncrl.store.checkpoints import score_of, scores_by_version
 from asyncrl.store.state import QueueState, read_state, rewind
 from asyncrl.trajectory import Ints
+from asyncrl.trial import read_replayed
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
 
@@ -56,7 +57,8 @@ class Queue:
         self.streaks = Streaks(config, self._decode)
 
         prompts = Prompts(role)
-        self.groups = Groups(config, state, prompts.draw, role.spec.trains)
+        replayed = read_replayed(folder.replayed)
+        self.groups = Groups(config, state, prompts.draw, role.spec.trains, replayed)
         self.scheduler = self.groups.scheduler
         self.evaluator = Evaluator(config, prompts.eval, self.scheduler)
         self.evaluated_earlier = set(scores_by_version(folder))
@@ -84,7 +86,8 @@ class Queue:
                 self._send_versions()
                 self._send_groups()
                 self._send_tasks()
-            self.meter.update(sampling=bool(self.scheduler.leases), training=self.learner_busy)
+            at_work = [bool(replica.leases) for replica in self.scheduler.replicas.values()]
+            self.meter.update(sum(at_work) / max(len(at_work), 1), training=self.learner_busy)
             self._describe()
         if self.streaks.failure is not None:
             raise RunError(self.streaks.failure)
@@ -102,7 +105,7 @@ class Queue:
 
     def _handle(self, peer: bytes, message: m.Message) -> None:
         match message:
-            case m.Begin() | m.Chunk() | m.Scored() | m.Serving():
+            case m.Chunks() | m.Scored() | m.Begin() | m.Serving():
                 if replica := self.replicas.by_identity.get(peer):
                     self._from_replica(replica, message)
                 elif peer not in self.replicas.greeted:  # it reconnected, so messages may be lost
@@ -132,10 +135,15 @@ class Queue:
             case _:
                 self.listener.refused["unexpected"] += 1
 
-    def _from_replica(self, peer: Peer, message: m.Begin | m.Chunk | m.Scored | m.Serving) -> None:
-        if isinstance(message, m.Chunk) and not message.observed:
-            self.meter.tokens_sampled += len(message.tokens)
+    def _from_replica(self, peer: Peer, message: m.Chunks | m.Scored | m.Begin | m.Serving) -> None:
         match message:
+            case m.Chunks():
+                for chunk in message.chunks:
+                    self.meter.tokens_sampled += 0 if chunk.observed else chunk.length
+                    if self.evaluator.holds(chunk.lease):
+                        self.evaluator.hear(chunk)
+                    else:
+                        self.groups.add_chunk(chunk)
             case m.Serving():
                 self.replicas.serves(peer, message.version)
                 self.deliveries.served(message.version, message.pause_s)
@@ -145,8 +153,6 @@ class Queue:
                     self._record_eval(result)
             case m.Begin():
                 self.groups.begin(message)
-            case m.Chunk():
-                self.groups.add_chunk(message)
             case m.Scored():
                 if finished := self.groups.add_score(message):
                     self._record_group(finished)

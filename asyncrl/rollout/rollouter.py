@@ -13,6 +13,7 @@ from asyncrl.metrics.spans import RECORDED_REPLICAS, SamplingWatch
 from asyncrl.rewards.response import Response, Score
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
+from asyncrl.rollout.outbox import Outbox
 from asyncrl.rollout.stream import Stream, tokens_to_prefill
 from asyncrl.weights.feed import FeedReceiver
 from asyncrl.weights.receiver import WeightReceiver
@@ -41,11 +42,12 @@ class Rollouter:
         self.last_event_at = 0.0
         self.scoring: list[tuple[Stream, Future[Outcome]]] = []
         self.queue = Connection(role.spec.queue, role.key)
-        self.queue.send(
+        self.outbox = Outbox(self.queue)
+        self.outbox.send(
             m.ReplicaHello(role.spec.name, role.spec.attempt, role.spec.ip, weights.relay)
         )
         is_recorded = role.spec.index < RECORDED_REPLICAS
-        self.watch = SamplingWatch(self.queue.send if is_recorded else lambda _: None)
+        self.watch = SamplingWatch(self.outbox.send if is_recorded else lambda _: None)
         self.uncached: list[Stream] = []  # that the engine has yet to prefill
 
     def serve(self) -> None:
@@ -58,6 +60,7 @@ class Rollouter:
             self.pulse.doing = self._activity()
             self._poll_engine()
             self._send_scores()
+            self.outbox.flush()
 
     def _poll_engine(self) -> None:
         running, uncached, self.uncached = len(self.sampling), self.uncached, []
@@ -92,13 +95,13 @@ class Rollouter:
             self.version, pause_s = staged.version, time.monotonic() - began
             if self.config.weights.cache == "recompute":
                 self.uncached = list(self.sampling.values())
-            self.queue.send(m.Serving(self.version, pause_s))
-            self.queue.send(m.Span("loading", pause_s, {"fetch_s": staged.fetch_s}))
+            self.outbox.send(m.Serving(self.version, pause_s))
+            self.outbox.send(m.Span("loading", pause_s, {"fetch_s": staged.fetch_s}))
             self.pulse.advance()
 
     def _start(self, task: m.Task) -> None:
         """The one path for a new trajectory, another replica's, and one from before a restart."""
-        stream = Stream(task, self.queue, sent=len(task.so_far.tokens))
+        stream = Stream(task, self.outbox, sent=len(task.so_far.tokens))
         limit, finish = task.sampling.max_new_tokens, task.so_far.finish
         if self.episodes is not None and finish in (None, "error"):
             # From its start, whatever tokens it has: its environment's state is gone.
@@ -114,7 +117,7 @@ class Rollouter:
         number, sampling = next(self.request_ids), stream.task.sampling
         request = Request(number, stream.context, max_tokens, sampling.temperature, sampling.top_p)
         request.wants_routes = self.config.learner.replay_routing and stream.task.group is not None
-        request.deadline = stream.task.deadline
+        request.deadline, request.may_stop = stream.task.deadline, sampling.may_stop
         self.engine.submit(request)
         self.sampling[number] = stream
         self.uncached.append(stream)
@@ -171,7 +174,7 @@ class Rollouter:
         stream.send_routes()
         stream.send(self.version)
         if error is not None:
-            self.queue.send(m.Scored(task.lease, stream.sent, None, error))
+            self.outbox.send(m.Scored(task.lease, stream.sent, None, error))
             return
         prompt, tokens = trajectory.prompt_in(task.prompt).tolist(), trajectory.tokens.tolist()
         last_turn = None
@@ -200,7 +203,7 @@ class Rollouter:
                 outcome = future.result()
                 score = outcome.value or Score(None)
                 result = (score.reward, outcome.error, score.parts, outcome.retries)
-                self.queue.send(m.Scored(stream.task.lease, stream.sent, *result))
+                self.outbox.send(m.Scored(stream.task.lease, stream.sent, *result))
             else:
                 self.scoring.append((stream, future))
         if pending:

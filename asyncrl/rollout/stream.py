@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 
 from asyncrl.envs.episodes import TurnWanted
 from asyncrl.rollout.engines.interface import Output
+from asyncrl.rollout.outbox import Outbox
 from asyncrl.trajectory import Ints, Trajectory
 from asyncrl.wire import messages as m
-from asyncrl.wire.sockets import Connection
 
 MAX_CHUNK_AGE_S = 2.0  # so that the queue hears of slow responses too
 ROUTES_PART_BYTES = 2**22
@@ -18,7 +18,7 @@ ROUTES_PART_BYTES = 2**22
 @dataclass
 class Stream:
     task: m.Task
-    queue: Connection
+    outbox: Outbox
     sent: int  # tokens that the queue has
     sent_at: float = field(default_factory=time.monotonic)
     turn: TurnWanted | None = None  # in an episode: the latest
@@ -37,7 +37,7 @@ class Stream:
         if self.turn is None:
             own_prompt = None if added == self.task.prompt.tokens else added
             self.task.so_far, self.sent = Trajectory(prompt=own_prompt), 0
-            self.queue.send(m.Begin(self.task.lease, own_prompt))
+            self.outbox.send(m.Begin(self.task.lease, own_prompt))
         elif added:
             version = self.trajectory.versions[-1]
             self.trajectory.extend(added, [0.0] * len(added), version, observed=True)
@@ -75,15 +75,16 @@ class Stream:
         routes = self.trajectory.routes
         for start in range(0, len(routes), ROUTES_PART_BYTES):
             part = routes[start : start + ROUTES_PART_BYTES]
-            self.queue.send(m.Routes(self.task.lease, start, part))
+            self.outbox.send(m.Routes(self.task.lease, start, part))
 
     def send(self, serving: int, observed: bool = False) -> None:
         """Send what the queue lacks. `serving` is the version of a chunk without tokens."""
         trajectory = self.trajectory
-        tokens, logprobs = trajectory.since(self.sent)
+        tokens, logprobs = trajectory.bytes_since(self.sent)
         version = trajectory.versions[-1] if tokens else serving
         ending = (trajectory.finish, observed, trajectory.turns, trajectory.env_reward)
-        self.queue.send(m.Chunk(self.task.lease, self.sent, version, tokens, logprobs, *ending))
+        chunk = m.Chunk(self.task.lease, self.sent, version, tokens, logprobs, *ending)
+        self.outbox.add_chunk(chunk)
         self.sent, self.sent_at = len(trajectory.tokens), time.monotonic()
 
 

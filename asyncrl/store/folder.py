@@ -47,6 +47,10 @@ class RunFolder:
         self.requests = self.live / "requests"
         self.prompts = self.live / "prompts"
         self.drafts = self.live / "drafts"
+        self.replayed = self.live / "replayed.json"
+
+    def samples_of(self, step: int) -> Path:
+        return self.samples / f"step-{step:06d}.parquet"
 
     def crashed_step(self, step: int) -> Path:
         return self.rejected / f"crash-in-step-{step:06d}.parquet"
@@ -117,6 +121,36 @@ class RunFolder:
         age_s = time.time() - status["time"]
         is_running = status["state"] in ("running", "stopping") and age_s < FRESH_STATUS_S
         return is_running and status["host"] != socket.gethostname()
+
+
+class BenchFolder:
+    """Of `asyncrl bench`: two runs, and what came of them."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.result = root / "bench.json"
+        self.request = root / "bench-request.json"  # for a Slurm job
+        self.synchronous = RunFolder(root / "synchronous")
+        self.configured = RunFolder(root / "configured")
+        self.runs = [self.synchronous, self.configured]
+
+    def is_taken(self) -> bool:
+        paths = [RunFolder(self.root).marker, self.result, self.request]
+        return any(path.exists() for path in paths + [run.root for run in self.runs])
+
+
+def runs_at(path: Path) -> list[RunFolder]:
+    """The run in this folder, or those of a benchmark's folder or result. None for other files."""
+    bench = BenchFolder(path if path.is_dir() else path.parent)
+    if path.is_dir() and RunFolder(path).marker.exists():
+        runs = [RunFolder(path)]
+    elif path in (bench.root, bench.result) and bench.configured.marker.exists():
+        runs = bench.runs
+    else:
+        runs = [RunFolder(path)] if path.is_dir() else []
+    for run in runs:
+        run.require_run()
+    return runs
 
 
 def _try_lock(file: BinaryIO, kind: int) -> bool:

@@ -94,6 +94,7 @@ def _response(prompt: Prompt, trajectory: Trajectory) -> dict[str, Any]:
 
 def _write(path: Path, rows: list[dict[str, Any]], columns: dict[str, Any]) -> None:
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, pa.schema(columns)), buffer, compression="zstd")
+    table = pa.Table.from_pylist(rows, pa.schema(columns))
+    pq.write_table(table, buffer, compression="zstd", use_dictionary=False)  # smaller, and faster
     path.parent.mkdir(exist_ok=True)
     write_atomically(path, buffer.getvalue().to_pybytes())

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 MOST_CHANGED = 0.25  # beyond this share, a delta saves too little to be worth its time
 BLOCK_WORDS = 2**18  # compared at a time, so that comparing takes no memory to speak of
+GLANCE_WORDS = 1000  # compared first, since finding the changes is slow when there are many
 COUNT_BYTES = 8
 RECORD = np.dtype([("gap", "<u4"), ("change", "<u2")])
 
@@ -18,6 +19,9 @@ def make_delta(old: np.ndarray, new: np.ndarray) -> bytes | None:
     if len(old) != len(new) or len(new) >= 2**33:
         return None
     before, after = old.view(np.uint16), new.view(np.uint16)
+    glance = slice(None, None, len(after) // GLANCE_WORDS | 1)  # odd, to see both halves of a float
+    if np.mean(before[glance] != after[glance]) > 1.5 * MOST_CHANGED:
+        return None
     found, count = [np.empty(0, np.int64)], 0
     for start in range(0, len(after), BLOCK_WORDS):
         block = slice(start, start + BLOCK_WORDS)

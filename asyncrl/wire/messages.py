@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from asyncrl.config.schema import Config, Overdue
-from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
+from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 
 
 class Base(Struct, tag=True, array_like=True):
@@ -34,27 +34,39 @@ class Begin(Base):
     prompt: Ints | None  # None: its row's
 
 
-class Chunk(Base):
+class Chunk(Struct, array_like=True, gc=False):
     """The next tokens of one trajectory, all from one version."""
 
     lease: int
     offset: int
     version: int
-    tokens: Ints
-    logprobs: Floats
+    tokens: bytes  # of `Ints` and `Floats`, which take long to build for so few
+    logprobs: bytes
     finish: str | None
     observed: bool = False  # an environment's tokens, which carry no loss
     turns: int = 1  # these two matter in an episode's last chunk
     env_reward: float | None = None
 
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // 4
+
     def add_to(self, trajectory: Trajectory) -> None:
-        trajectory.extend(self.tokens, self.logprobs, self.version, self.observed)
+        trajectory.tokens.frombytes(self.tokens)
+        trajectory.logprobs.frombytes(self.logprobs)
+        trajectory.mark_new_tokens(self.version, self.observed)
         trajectory.finish, trajectory.turns = self.finish, self.turns
         trajectory.env_reward = self.env_reward
 
     def __post_init__(self) -> None:
-        if len(self.tokens) != len(self.logprobs):
-            raise ValueError("a chunk needs one log-probability for each token")
+        if len(self.tokens) != len(self.logprobs) or len(self.tokens) % 4:
+            raise ValueError("a chunk needs whole tokens, and one log-probability for each")
+
+
+class Chunks(Base):
+    """Those that were ready together. A message costs the queue more than a chunk does."""
+
+    chunks: list[Chunk]
 
 
 class Routes(Base):
@@ -93,6 +105,7 @@ class Sampling(Struct, array_like=True, frozen=True):
     max_new_tokens: int
     temperature: float  # 0 is greedy
     top_p: float = 1.0
+    may_stop: bool = True  # False where a length is replayed
 
 
 class Task(Struct, array_like=True):
@@ -291,7 +304,7 @@ Message = (
     ReplicaHello
     | Serving
     | Begin
-    | Chunk
+    | Chunks
     | Routes
     | Scored
     | Span

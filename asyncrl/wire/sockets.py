@@ -15,6 +15,7 @@ MAX_MESSAGE_BYTES = 16 * 2**20  # to a listener; above this a message is refused
 MAX_FRAME_BYTES = 4 * MAX_MESSAGE_BYTES  # above this ZeroMQ hangs up without reading it
 MAX_BATCH = 1000  # messages in one receive, so that a flood cannot starve the caller's loop
 LINGER_MS = 2000
+NO_WAIT = int(zmq.NOBLOCK)
 LOOPBACK = "127.0.0.1"
 
 
@@ -44,12 +45,13 @@ class Listener:
     def receive(self, timeout_s: float) -> list[tuple[bytes, Message]]:
         """The messages that have arrived, each with its sender. Waits only for the first."""
         received = []
-        for count in range(MAX_BATCH):
-            if not self._socket.poll(int(timeout_s * 1000) if count == 0 else 0):
-                break
-            peer, *frames = self._socket.recv_multipart()
+        for _ in range(MAX_BATCH if self._socket.poll(int(timeout_s * 1000)) else 0):
             try:
-                received.append((peer, self._decode(frames)))
+                # Frame by frame: polling and recv_multipart would double the cost of a chunk.
+                peer = self._socket.recv(NO_WAIT)
+                received.append((peer, self._read_message()))
+            except zmq.Again:
+                break
             except Refused as refusal:
                 self.refused[str(refusal)] += 1
         return received
@@ -63,12 +65,15 @@ class Listener:
     def close(self, flush: bool = True) -> None:
         _close(self._socket, flush)
 
-    def _decode(self, frames: list[bytes]) -> Message:
-        if len(frames) != 1:
+    def _read_message(self) -> Message:
+        """A message's frames arrive together, so this never waits."""
+        frame = self._socket.recv(NO_WAIT, copy=False)
+        if frame.more:
+            self._socket.recv_multipart(NO_WAIT)
             raise Refused("malformed")
-        if len(frames[0]) > MAX_MESSAGE_BYTES:
+        if len(frame) > MAX_MESSAGE_BYTES:
             raise Refused("oversized")
-        return decode(frames[0], self._key)
+        return decode(frame.bytes, self._key)
 
 
 class Connection:

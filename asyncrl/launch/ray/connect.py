@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from asyncrl.config import Config
-from asyncrl.config.placement import USUAL_GPUS_PER_NODE
+from asyncrl.config.placement import USUAL_GPUS_PER_NODE, devices_of
 from asyncrl.errors import ConfigError
 from asyncrl.launch.local import visible_gpus
 from asyncrl.launch.ray.node import NodeSpec, RayNode
@@ -52,8 +52,7 @@ def connected(config: Config, folder: RunFolder) -> Iterator[None]:
 
 def node_spec(config: Config, ip: str, token: Path, head: str | None = None) -> NodeSpec:
     """Ray's CPUs only count the ranks of a CPU run. They do not limit what a process uses."""
-    ranks = config.learner.ranks + config.rollout.replicas * config.rollout.tensor_parallel
-    slots = config.cluster.gpus_per_node or max(USUAL_GPUS_PER_NODE, ranks)
+    slots = config.cluster.gpus_per_node or max(USUAL_GPUS_PER_NODE, devices_of(config))
     gpus = 0 if config.run.device == "cpu" else len(visible_gpus())
     return NodeSpec(ip, slots, gpus, str(token), head)
 

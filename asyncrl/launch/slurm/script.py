@@ -35,7 +35,7 @@ trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 TERM  # to the steps: the driv
 "${{step[@]}}" "${{asyncrl[@]}}" slurm-task ray "$meeting" "${{settings[@]}}" &
 ray=$!
 "${{step[@]}}" --nodes=1 --ntasks=1 --relative=0 \\
-    "${{asyncrl[@]}}" slurm-task train "$meeting" "${{settings[@]}}" &
+    "${{asyncrl[@]}}" slurm-task {task} "$meeting" "${{settings[@]}}" &
 driver=$!
 while kill -0 $driver 2>/dev/null; do wait $driver; done  # a trap cuts a wait short
 wait $driver
@@ -58,7 +58,7 @@ def job_name(run_dir: Path) -> str:
     return "asyncrl-" + re.sub(r"[^\w.-]", "_", run_dir.name, flags=re.ASCII)
 
 
-def sbatch_script(config: Config) -> str:
+def sbatch_script(config: Config, task: str = "train") -> str:
     """`config` has absolute paths, and still says `auto` where only a compute node can decide."""
     assert config.run.dir is not None
     settings = [
@@ -72,6 +72,7 @@ def sbatch_script(config: Config) -> str:
         run=shlex.quote(config.run.dir),
         settings="\n".join(f"    {setting}" for setting in ['run.dir="$run"', *settings]),
         asyncrl=shlex.join(_command(config)),
+        task=task,
         requeue=REQUEUE,
     )
 

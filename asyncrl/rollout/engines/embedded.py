@@ -1,6 +1,8 @@
 """An engine inside the rollouter's process: continuous batching on a transformers model."""
 
+import itertools
 import re
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,16 @@ from asyncrl.config import Config
 from asyncrl.models.folder import weight_files
 from asyncrl.packing.pack import pack, split
 from asyncrl.role import ModelFacts
+from asyncrl.rollout.engines.cpu_linear import pack_linears
 from asyncrl.rollout.engines.interface import Output, Request
 from asyncrl.rollout.engines.kv_cache import Attend, KVCache
+from asyncrl.rollout.engines.sampler import draw, keep_nucleus
 from asyncrl.weights.feed import Feed
 
 PREFILL_TOKENS = 4096
+EMBEDDINGS = "model.embed_tokens.weight"
+
+Twins = list[Request]  # they are the same so far, and so share one row of the batch
 
 
 def _cached_attention(
@@ -41,22 +48,28 @@ class EmbeddedEngine:
             )
         self._model.tie_weights()
         self._model.eval().requires_grad_(False)
+        self._packed = pack_linears(self._model)
+        if model.architecture.tied_embeddings and "lm_head.weight" in self._packed:
+            self._packed[EMBEDDINGS] = self._packed.pop("lm_head.weight")
         self._cache = KVCache(model.architecture, dtype, self._device)
         self._generator = torch.Generator(self._device).manual_seed(seed)
         self._stop_tokens = set(model.stop_tokens)
         self._keeps_cache = config.weights.cache == "keep"
         self._version = -1
         self._waiting: list[Request] = []
-        self._running: list[Request] = []  # in the order of the cache's rows
+        self._rows: list[Twins] = []  # of the cache
 
     def load(self, weights: Path | Feed, version: int) -> None:
         assert isinstance(weights, Path)
         for file in weight_files(weights):
             for name, tensor in load_file(file).items():
-                self._place_of(name).copy_(tensor)
+                if name in self._packed:
+                    self._packed[name].load(tensor)
+                if name not in self._packed or name == EMBEDDINGS:
+                    self._place_of(name).copy_(tensor)
         self._version = version
         if not self._keeps_cache:
-            self._waiting, self._running = self._running + self._waiting, []
+            self._waiting, self._rows = [*itertools.chain(*self._rows), *self._waiting], []
 
     def submit(self, request: Request) -> None:
         self._waiting.append(request)
@@ -64,18 +77,18 @@ class EmbeddedEngine:
     @torch.inference_mode()
     def cancel(self, request_id: int) -> None:
         self._waiting = [request for request in self._waiting if request.id != request_id]
-        self._retire({request_id})
+        self._regroup(ended={request_id})
 
     @torch.inference_mode()
     def poll(self) -> list[Output]:
         if self._waiting:
-            requests, hidden = self._prefill()
-        elif self._running:
-            requests, hidden = self._running, self._decode()
+            rows, hidden = self._prefill()
+        elif self._rows:
+            rows, hidden = self._rows, self._decode()
         else:
             return []
-        outputs = self._sample(requests, hidden)
-        self._retire({output.id for output in outputs if output.finish})
+        outputs = self._sample(rows, hidden)
+        self._regroup(ended={output.id for output in outputs if output.finish})
         return outputs
 
     def close(self) -> None:
@@ -90,22 +103,24 @@ class EmbeddedEngine:
         gate, up = experts.gate_up_proj[number].chunk(2)
         return {"gate": gate, "up": up, "down": experts.down_proj[number]}[expert[3]]
 
-    def _prefill(self) -> tuple[list[Request], Tensor]:
+    def _prefill(self) -> tuple[list[Twins], Tensor]:
         """Start one pack of waiting requests. What they have in common is computed once."""
-        contexts = [np.array(request.context, np.int32) for request in self._waiting]
+        waiting = _twins_by(self._waiting, lambda x: (tuple(x.context), x.temperature, x.top_p))
+        contexts = [np.array(twins[0].context, np.int32) for twins in waiting]
         chosen = split(contexts, PREFILL_TOKENS)[0]
         packed = pack([contexts[index] for index in chosen])
-        attend = self._cache.prefill(packed, first_row=len(self._running))
+        rows = [waiting[index] for index in chosen]
+        self._cache.reserve(rows=sum(map(len, self._rows + rows)))  # for when they have all parted
+        attend = self._cache.prefill(packed, first_row=len(self._rows))
         hidden = self._forward(packed.tokens[None], packed.positions[None], attend)
-        requests = [self._waiting[index] for index in chosen]
-        started = {request.id for request in requests}
+        started = {request.id for twins in rows for request in twins}
         self._waiting = [request for request in self._waiting if request.id not in started]
-        self._running += requests
-        return requests, hidden[0, [int(path[-1]) for path in packed.paths]]
+        self._rows += rows
+        return rows, hidden[0, [int(path[-1]) for path in packed.paths]]
 
     def _decode(self) -> Tensor:
-        tokens = np.array([request.context[-1:] for request in self._running])
-        positions = np.array([[len(request.context) - 1] for request in self._running])
+        tokens = np.array([twins[0].context[-1:] for twins in self._rows])
+        positions = np.array([[len(twins[0].context) - 1] for twins in self._rows])
         attend = self._cache.decode(torch.from_numpy(positions[:, 0]).to(self._device))
         return self._forward(tokens, positions, attend)[:, 0]
 
@@ -118,51 +133,43 @@ class EmbeddedEngine:
         )
         return output.last_hidden_state
 
-    def _sample(self, requests: list[Request], hidden: Tensor) -> list[Output]:
-        temperatures = torch.tensor([[r.temperature] for r in requests], device=self._device)
+    def _sample(self, rows: list[Twins], hidden: Tensor) -> list[Output]:
+        temperatures = torch.tensor([[twins[0].temperature] for twins in rows], device=self._device)
         logits = self._model.lm_head(hidden).float()
-        for row, request in enumerate(requests):
+        for row, (request, *_) in enumerate(rows):
             if request.top_p < 1 and request.temperature > 0:
                 keep_nucleus(logits[row], request.temperature, request.top_p)
-        tokens, logprobs = draw(logits, temperatures, self._generator)
+        tokens, logprobs = draw(logits, temperatures, self._generator, max(map(len, rows)))
         outputs = []
-        for request, token, logprob in zip(
-            requests, tokens.tolist(), logprobs.tolist(), strict=True
-        ):
-            request.extend([token])
-            finish = None
-            if token in self._stop_tokens:
-                finish = "stop"
-            elif request.max_tokens == 0:
-                finish = "length"
-            outputs.append(Output(request.id, [token], [logprob], self._version, finish))
+        for twins, *drawn in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            for request, token, logprob in zip(twins, *drawn, strict=False):
+                request.extend([token])
+                finish = None
+                if token in self._stop_tokens and request.may_stop:
+                    finish = "stop"
+                elif request.max_tokens == 0:
+                    finish = "length"
+                outputs.append(Output(request.id, [token], [logprob], self._version, finish))
         return outputs
 
-    def _retire(self, finished: set[int]) -> None:
-        """Fill each freed row with the last one."""
-        for row in reversed(range(len(self._running))):
-            if self._running[row].id in finished:
-                last = self._running.pop()
-                if row < len(self._running):
-                    self._running[row] = last
-                    self._cache.move(len(self._running), row)
+    def _regroup(self, ended: set[int]) -> None:
+        """Twins that drew different tokens get rows of their own, and the last row fills a gap."""
+        for row in reversed(range(len(self._rows))):
+            running = [request for request in self._rows[row] if request.id not in ended]
+            if running:
+                self._rows[row], *parted = _twins_by(running, lambda x: x.context[-1])
+                for twins in parted:
+                    self._cache.copy(row, len(self._rows))
+                    self._rows.append(twins)
+                continue
+            last = self._rows.pop()
+            if row < len(self._rows):
+                self._rows[row] = last
+                self._cache.copy(len(self._rows), row)
 
 
-def keep_nucleus(logits: Tensor, temperature: float, top_p: float) -> None:
-    """Rule out all but the likeliest tokens that together reach `top_p`."""
-    probabilities, order = (logits / temperature).softmax(dim=0).sort(descending=True)
-    logits[order[probabilities.cumsum(dim=0) - probabilities >= top_p]] = -torch.inf
-
-
-def draw(logits: Tensor, temperatures: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-probability. Temperature 0 takes the likeliest."""
-    greedy = temperatures == 0
-    probabilities = (logits / temperatures.masked_fill(greedy, 1.0)).softmax(dim=1)
-    # Inverting the distribution takes one random number a row; multinomial takes one a token.
-    cumulative = probabilities.cumsum(dim=1)
-    uniform = torch.rand(temperatures.shape, generator=generator, device=logits.device)
-    tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp(max=logits.shape[1] - 1)
-    if greedy.any():
-        tokens = torch.where(greedy, logits.argmax(dim=1, keepdim=True), tokens)
-    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
+def _twins_by(requests: list[Request], key: Callable[[Request], Hashable]) -> list[Twins]:
+    found: dict[Hashable, Twins] = {}
+    for request in requests:
+        found.setdefault(key(request), []).append(request)
+    return list(found.values())

@@ -16,6 +16,7 @@ class Request:
     max_tokens: int  # still to be sampled
     temperature: float  # 0 is greedy
     top_p: float = 1.0  # only for evaluation, where log-probabilities do not matter
+    may_stop: bool = True  # before max_tokens
     wants_routes: bool = False
     deadline: int = 0  # of requests that wait, the earliest starts first
 

@@ -16,7 +16,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class KVCache:
-    """A row for each running request. Rows stay contiguous, so that decoding reads a plain view."""
+    """A row for each running sequence. Rows stay contiguous, so decoding reads a plain view."""
 
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
         shape = (model.layers, 2, 0, model.kv_heads, 0, model.head_size)
@@ -27,7 +27,7 @@ class KVCache:
         """Attention over a pack, which also gives each of its sequences a row."""
         lengths = [len(path) for path in packed.paths]
         end_row = first_row + len(lengths)
-        self._reserve(end_row, max(lengths))
+        self.reserve(end_row, max(lengths))
         self._data[:, :, first_row:end_row] = 0  # a mask would not hide a NaN that was left here
         layout = layout_of(packed, self._device)
         sources = self._index(np.concatenate(packed.paths))
@@ -46,7 +46,7 @@ class KVCache:
     def decode(self, positions: Tensor) -> Attend:
         """Attention for one new token in each row."""
         count, length = len(positions), int(positions.max()) + 1
-        self._reserve(count, length)
+        self.reserve(count, length)
         rows = torch.arange(count, device=self._device)
         visible = torch.arange(length, device=self._device) <= positions[:, None, None, None]
 
@@ -61,10 +61,10 @@ class KVCache:
 
         return attend
 
-    def move(self, source: int, target: int) -> None:
+    def copy(self, source: int, target: int) -> None:
         self._data[:, :, target] = self._data[:, :, source]
 
-    def _reserve(self, rows: int, length: int) -> None:
+    def reserve(self, rows: int, length: int = 0) -> None:
         old = self._data
         shape = list(old.shape)
         if rows <= shape[2] and length <= shape[4]:

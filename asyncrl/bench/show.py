@@ -1,0 +1,37 @@
+"""A benchmark's result, for people."""
+
+import shlex
+from typing import Any
+
+LINES = {
+    "max_lag": ("max_lag", "d"),
+    "step_s": ("s/step", ",.2f"),
+    "tokens": ("trained tokens", ",d"),
+    "tokens_per_s": ("tokens/s", ",.0f"),
+    "tokens_per_s_per_device": ("tokens/s per {device}", ",.0f"),
+    "mfu": ("model FLOP utilisation", ".1%"),
+    "rollout_idle": ("idle: replicas", ".0%"),
+    "learner_idle": ("idle: learner", ".0%"),
+    "mean_lag": ("lag: mean", ".2f"),
+    "greatest_lag": ("lag: greatest", "d"),
+}
+
+
+def as_text(result: dict[str, Any]) -> str:
+    device, runs = "GPU" if result["device"] == "cuda" else "rank", ("synchronous", "configured")
+    lines = [
+        f"{result['steps']} steps after {result['warmup']} of warm-up, on "
+        f"{result['configured']['devices']} {device}s ({result['device']}).",
+        "",
+        f"{'':<24}" + "".join(f"{name:>14}" for name in runs),
+    ]
+    for key, (label, style) in LINES.items():
+        cells = ["-" if result[x][key] is None else format(result[x][key], style) for x in runs]
+        lines.append(f"{label.format(device=device):<24}" + "".join(f"{x:>14}" for x in cells))
+    lines += ["", f"Speed-up: {result['speedup']:.2f}x"]
+    if peak := result["peak_flops"]:
+        lines.append(f"Utilisation is of {peak / 1e12:.3g} TFLOP/s per {device}.")
+    else:
+        lines.append("The device's rate could not be measured here. Give --peak-tflops.")
+    lines.append(f"For asyncrl plan: --costs {shlex.quote(result['folder'])}")
+    return "\n".join(lines)

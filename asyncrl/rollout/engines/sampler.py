@@ -1,0 +1,26 @@
+"""From logits to tokens, for the embedded engine. Both functions overwrite the logits."""
+
+import torch
+from torch import Tensor
+
+
+def keep_nucleus(logits: Tensor, temperature: float, top_p: float) -> None:
+    """Rule out all but the likeliest tokens that together reach `top_p`."""
+    probabilities, order = (logits / temperature).softmax(dim=0).sort(descending=True)
+    logits[order[probabilities.cumsum(dim=0) - probabilities >= top_p]] = -torch.inf
+
+
+def draw(
+    logits: Tensor, temperatures: Tensor, generator: torch.Generator, count: int
+) -> tuple[Tensor, Tensor]:
+    """`count` tokens for each row, and their log-probabilities. Temperature 0 is greedy."""
+    greedy = temperatures == 0
+    probabilities = logits.div_(temperatures.masked_fill(greedy, 1.0)).softmax(dim=1)
+    # Inverting the distribution takes one random number a draw; multinomial takes one a logit.
+    cumulative = probabilities.cumsum(dim=1)
+    uniform = torch.rand(len(logits), count, generator=generator, device=logits.device)
+    tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    tokens = tokens.clamp(max=logits.shape[1] - 1)
+    if greedy.any():
+        tokens = torch.where(greedy, logits.argmax(dim=1, keepdim=True), tokens)
+    return tokens, probabilities.gather(1, tokens).log()

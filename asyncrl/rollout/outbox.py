@@ -1,0 +1,28 @@
+"""A rollouter's messages to the queue, in order, with chunks gathered until the next `flush`."""
+
+from asyncrl.wire import messages as m
+from asyncrl.wire.sockets import Connection
+
+MOST_TOKENS = 2**16  # gathered, which keeps a message far below the queue's limit
+
+
+class Outbox:
+    def __init__(self, queue: Connection) -> None:
+        self._queue = queue
+        self._chunks: list[m.Chunk] = []
+        self._tokens = 0
+
+    def add_chunk(self, chunk: m.Chunk) -> None:
+        self._chunks.append(chunk)
+        self._tokens += chunk.length
+        if self._tokens >= MOST_TOKENS:
+            self.flush()
+
+    def send(self, message: m.Message) -> None:
+        self.flush()
+        self._queue.send(message)
+
+    def flush(self) -> None:
+        if self._chunks:
+            self._queue.send(m.Chunks(self._chunks))
+            self._chunks, self._tokens = [], 0
