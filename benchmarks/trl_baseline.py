@@ -5,6 +5,7 @@ import runpy
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
@@ -17,13 +18,22 @@ compute_score = runpy.run_path(str(MATH_REWARD))["compute_score"]
 
 
 class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
+    """It also ends the run once the mean reward of a few steps has reached the goal."""
+
+    def __init__(self, goal: float, window: int) -> None:
+        self.goal, self.window = goal, window
         self.times: list[float] = []
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
-        self.times.append(time.monotonic())
+        self.began = time.monotonic()
 
-    on_step_end = on_train_begin
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self.times.append(time.monotonic() - self.began)
+
+    def on_log(self, args: object, state: Any, control: Any, **kwargs: object) -> None:
+        rewards = [row["reward"] for row in state.log_history if "reward" in row]
+        if sum(rewards[-self.window :]) / self.window >= self.goal and len(rewards) >= self.window:
+            control.should_training_stop = True
 
 
 def reward(completions: list, answer: list[str], **_: object) -> list[float]:
@@ -57,7 +67,7 @@ def main(work_file: Path, result_file: Path) -> None:
         save_strategy="no",
         report_to="none",
     )
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(*work["goal"])
     trainer = GRPOTrainer(
         model=work["model"],
         reward_funcs=reward,
@@ -69,7 +79,7 @@ def main(work_file: Path, result_file: Path) -> None:
     history = [row for row in trainer.state.log_history if "reward" in row]
     result = {
         "name": f"TRL {__version__}",
-        "seconds": stopwatch.times[-1] - stopwatch.times[0],
+        "times": stopwatch.times,
         "rewards": [row["reward"] for row in history],
         "lengths": [row["completions/mean_length"] for row in history],
     }

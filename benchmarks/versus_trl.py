@@ -4,31 +4,57 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
+import sys
 import tempfile
+import time
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import asyncrl
+from asyncrl import load_config
+from asyncrl.bench.matmul import machine_rate
+from asyncrl.bench.measure import work_of
 from asyncrl.data import arithmetic
-from benchmarks.audit import read_jsonl
+from asyncrl.preflight import Plan, preflight
+from asyncrl.store.files import read_rows
+from benchmarks.memory import run_watched
+
+GOAL, WINDOW = 0.6, 5  # the mean reward of so many steps
 
 
-def run_asyncrl(config: asyncrl.Config) -> dict[str, Any]:
-    rows = read_jsonl(asyncrl.train(config) / "metrics.jsonl")
-    return {
-        "name": "asyncrl",
-        "seconds": rows[-1]["time_s"],
-        "rewards": [row["reward/mean"] for row in rows],
-        "lengths": [row["tokens/response"] for row in rows],
-    }
+class Result(NamedTuple):
+    name: str
+    times: list[float]  # at the end of each step, since the start of the first
+    rewards: list[float]
+    lengths: list[float]
+    outside_s: float  # before the first step, and after the last
+    memory: int
+
+    @property
+    def steps_to_goal(self) -> int | None:
+        for step in range(WINDOW, len(self.rewards) + 1):
+            if statistics.mean(self.rewards[step - WINDOW : step]) >= GOAL:
+                return step
+        return None
+
+    @property
+    def seconds_to_goal(self) -> float:
+        return self.times[self.steps_to_goal - 1] if self.steps_to_goal else float("inf")
 
 
-def run_trl(config: asyncrl.Config, micro_batch: int, scratch: Path) -> dict[str, Any]:
-    rows = arithmetic.rows(held_out=False)
-    ledger = sorted(read_jsonl(scratch / "run" / "ledger.jsonl"), key=lambda entry: entry["group"])
+def run_asyncrl(plan: Plan, settings: list[str]) -> Result:
+    began = time.monotonic()
+    memory = run_watched([sys.executable, "-m", "asyncrl", "train", *settings], dict(os.environ))
+    seconds, rows = time.monotonic() - began, read_rows(plan.folder.metrics)
+    series = [[row[key] for row in rows] for key in ("time_s", "reward/mean", "tokens/response")]
+    return Result("asyncrl", *series, seconds - rows[-1]["time_s"], memory)
+
+
+def run_trl(plan: Plan, rows: list[dict[str, Any]], micro_batch: int) -> Result:
+    config, folder = plan.config, plan.folder.root
+    ledger = sorted(read_rows(plan.folder.ledger), key=lambda entry: entry["group"])
     work = {
-        "model": config.model.path,
+        "model": plan.model.weights,
         "rows": [rows[entry["row"]] for entry in ledger],  # the same prompts, in the same order
         "steps": config.run.steps,
         "seed": config.run.seed,
@@ -38,41 +64,84 @@ def run_trl(config: asyncrl.Config, micro_batch: int, scratch: Path) -> dict[str
         "temperature": config.rollout.temperature,
         "lr": config.learner.lr,
         "micro_batch": micro_batch,
+        "goal": [GOAL, WINDOW],
     }
-    (scratch / "work.json").write_text(json.dumps(work))
+    (folder / "work.json").write_text(json.dumps(work))
     script = Path(__file__).with_name("trl_baseline.py")
-    threads = str(len(os.sched_getaffinity(0)))
-    subprocess.run(
-        [os.environ["TRL_PYTHON"], script, scratch / "work.json", scratch / "result.json"],
-        env=os.environ | {"OMP_NUM_THREADS": threads, "HF_HUB_DISABLE_TELEMETRY": "1"},
-        stdout=subprocess.DEVNULL,
-        check=True,
-    )
-    return json.loads((scratch / "result.json").read_text())
+    command = [os.environ["TRL_PYTHON"], script, folder / "work.json", folder / "trl.json"]
+    # All cores, and the huge pages that asyncrl asks for too.
+    tuning = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "THP_MEM_ALLOC_ENABLE": "1"}
+    began = time.monotonic()
+    memory = run_watched(command, os.environ | tuning | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+    found = json.loads((folder / "trl.json").read_text())
+    return Result(**found, outside_s=time.monotonic() - began - found["times"][-1], memory=memory)
+
+
+def show_profile(plan: Plan, seconds: float) -> None:
+    peak, steps = machine_rate("cpu", "float32"), plan.config.run.steps
+    for shares, counted in ((True, "once for a group"), (False, "for each response")):
+        rate = sum(work_of(plan, step + 1, shares).flops for step in range(steps)) / seconds
+        print(f"With the prompt {counted}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the rate")
+    print(f"The machine's matmul rate is {peak / 1e9:.0f} GFLOP/s.")
+    totals: dict[str, float] = defaultdict(float)
+    for span in read_rows(plan.folder.timeline):
+        totals[span["activity"]] += span["seconds"]
+        totals["fetching"] += span.get("fetch_s", 0)
+    parts = ", ".join(f"{name} {total / steps:.2f}" for name, total in totals.items())
+    print(f"A step of {seconds / steps:.2f} s has: {parts}", flush=True)
+
+
+def show(results: list[Result], steps: int) -> None:
+    print(f"Over the {steps} steps that both ran:")
+    print("| | s/step | tokens/response | to the goal | outside steps | peak memory |")
+    for x in results:
+        goal = f"{x.steps_to_goal} steps, {x.seconds_to_goal:.0f} s" if x.steps_to_goal else "never"
+        print(
+            f"| {x.name} | {x.times[steps - 1] / steps:.2f} "
+            f"| {statistics.mean(x.lengths[:steps]):.1f} | {goal} | {x.outside_s:.0f} s "
+            f"| {x.memory / 1e9:.2f} GB |",
+            flush=True,
+        )
+
+
+def task_of(gsm8k: Path | None) -> tuple[list[dict[str, Any]], list[str]]:
+    if gsm8k is None:
+        return arithmetic.rows(held_out=False), []
+    rows = [{"prompt": row["question"], "answer": row["answer"]} for row in read_rows(gsm8k)]
+    return rows, [f"data.train={gsm8k.absolute()}", "rollout.max_new_tokens=128"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=asyncrl.load_config().run.steps)
+    parser.add_argument("--steps", type=int, default=40, help="TRL stops earlier, at the goal")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--gsm8k", type=Path, help="its train.jsonl, in place of the arithmetic")
     parser.add_argument("--trl-micro-batch", type=int, default=8, help="responses in a pass")
+    parser.add_argument("--alone", action="store_true", help="only asyncrl, and its profile")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        overrides = [f"run.dir={scratch}/run", f"run.steps={options.steps}", "eval.every_steps=0"]
-        config = asyncrl.load_config(None, [*overrides, "run.device=cpu"])
-        ours = run_asyncrl(config)
-        theirs = run_trl(config, options.trl_micro_batch, Path(scratch))
-
-    responses = options.steps * config.batch.prompts * config.batch.samples_per_prompt
-    print(
-        f"\n{'':<12}{'s/step':>8}{'responses/s':>13}{'tokens/response':>17}{'last 5 rewards':>16}"
-    )
-    for result in (ours, theirs):
-        print(
-            f"{result['name']:<12}{result['seconds'] / options.steps:>8.1f}"
-            f"{responses / result['seconds']:>13.2f}{statistics.mean(result['lengths']):>17.1f}"
-            f"{statistics.mean(result['rewards'][-5:]):>16.2f}"
-        )
-    print(f"asyncrl trains {theirs['seconds'] / ours['seconds']:.2f}x as many responses a second.")
+    rows, common = task_of(options.gsm8k)
+    common += [f"run.steps={options.steps}", "eval.every_steps=0", "run.device=cpu"]
+    pairs, speedups = [], []
+    for seed in options.seeds:
+        print(f"\nSeed {seed}")
+        with tempfile.TemporaryDirectory() as scratch:
+            settings = [*common, f"run.seed={seed}", f"run.dir={scratch}/run"]
+            plan = preflight(load_config(None, settings))
+            results = [run_asyncrl(plan, settings)]
+            show_profile(plan, results[0].times[-1])
+            results += [] if options.alone else [run_trl(plan, rows, options.trl_micro_batch)]
+        steps = len(results[-1].times)
+        show(results, steps)
+        pairs.append(results)
+        speedups.append(results[-1].times[steps - 1] / results[0].times[steps - 1])
+    if options.alone:
+        return
+    ours, theirs = zip(*pairs, strict=True)
+    to_goal = [statistics.median(x.seconds_to_goal for x in side) for side in (ours, theirs)]
+    memory = [max(x.memory for x in side) for side in (ours, theirs)]
+    print(f"\nasyncrl trains {statistics.median(speedups):.2f}x as many responses a second,")
+    print(f"takes {to_goal[0]:.0f} s to a reward of {GOAL} where TRL takes {to_goal[1]:.0f} s,")
+    print(f"and peaks at {memory[0] / memory[1]:.2f}x the memory.")
 
 
 if __name__ == "__main__":

@@ -76,9 +76,9 @@ class Cluster:
 
 
 class Job:
-    def __init__(self, cluster, folder, overrides):
+    def __init__(self, cluster, folder, overrides, command="slurm"):
         self.cluster, self.folder = cluster, folder
-        said = cluster.must(*ASYNCRL, "slurm", *overrides, f"run.dir={folder}", "--submit")
+        said = cluster.must(*ASYNCRL, command, *overrides, f"run.dir={folder}", "--submit")
         self.id = re.search(r"Submitted job (\d+)", said)[1]
 
     @property

@@ -130,6 +130,20 @@ def test_responses_that_begin_alike_part_ways_and_end_alone(embedded, versions):
     assert 1 < beginnings[0] < beginnings[1] < len(jobs)
 
 
+def test_a_replayed_length_goes_past_the_stop_token(engine, versions):
+    engine.load(versions[0][0], 0)
+    tokens = defaultdict(list)
+    for number in range(8):
+        engine.submit(Request(number, list(PROMPT), 100, 2.0, may_stop=False))
+    finishes = []
+    while len(finishes) < 8:
+        for output in engine.poll():
+            tokens[output.id] += output.tokens
+            finishes += [output.finish] if output.finish else []
+    assert [len(each) for each in tokens.values()] == [100] * 8
+    assert any(1 in each[:-1] for each in tokens.values())
+
+
 def test_temperature_zero_is_greedy(engine, versions):
     folder, model = versions[0]
     engine.load(folder, 0)

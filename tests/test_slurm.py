@@ -40,8 +40,8 @@ def submit(cluster, task, task_folder, tmp_path, hurry):
     common += ["cluster.gpus_per_node=1", "learner.lr=1e-5", f"run.steps={STEPS}"]
     jobs = []
 
-    def submit(*overrides):
-        jobs.append(Job(cluster, tmp_path / "it's a $run 100%", [*common, *overrides]))
+    def submit(*overrides, command="slurm"):
+        jobs.append(Job(cluster, tmp_path / "it's a $run 100%", [*common, *overrides], command))
         return jobs[-1]
 
     yield submit
@@ -139,6 +139,15 @@ def test_a_replica_spans_nodes_and_stop_ends_the_job(cluster, submit, sglang_pyt
     job.wait_until(lambda: job.field("JobState") == "COMPLETED")
     for row in read_jsonl(job.folder / "metrics.jsonl"):
         assert (row["mismatch/abs_logprob_gap"] or 0) < 1e-4
+
+
+def test_a_benchmark_is_submitted(cluster, submit, hurry):
+    hurry.touch()
+    job = submit("--steps=2", "--warmup=1", "--lengths=p10=9,p90=9", command="bench")
+    job.wait_until(lambda: job.field("JobState") == "COMPLETED")
+    result = json.loads((job.folder / "bench.json").read_text())
+    assert result["synchronous"]["tokens"] == result["configured"]["tokens"] == 2 * 8 * 9
+    assert "Speed-up" in job.log
 
 
 def test_a_job_that_fails_says_why_and_has_the_runs_exit_code(cluster, submit):

@@ -1,5 +1,6 @@
 """The queue's loop: take in messages, then send out whatever has become possible."""
 
+import gc
 from collections import defaultdict
 from typing import Any
 
@@ -37,6 +38,7 @@ MAX_PENDING_EVALS = 2  # the learner keeps a copy of the weights for each
 
 
 def main(role: Role) -> None:
+    gc.set_threshold(100_000)  # or the collector keeps walking through every live trajectory
     Queue(role).serve()
 
 
