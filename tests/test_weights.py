@@ -103,6 +103,31 @@ def test_deltas_where_they_help_and_full_copies_elsewhere(fleet):
     assert max(sent[1], sent[2], sent[5]) < sent[0] / 20
 
 
+def test_on_one_host_a_replica_links_to_the_learners_files(fleet, tmp_path):
+    folders = [tmp_path / name for name in "ab"]
+    for stage, folder in enumerate(folders):
+        folder.mkdir()
+        sender = WeightSender(KEY, "127.0.0.1", shared=folder)
+        fleet.senders[stage] = fleet.stack.enter_context(closing(sender))
+    fleet.add("127.0.0.1")
+    for keep in (True, False, False):
+        fleet.publish(0.1, keep)
+        fleet.deliver()
+        fleet.assert_exact()
+    assert {file.stat().st_nlink for file in fleet.folders[0].iterdir()} == {2}
+    assert {file.name.partition("-")[0] for file in folders[0].iterdir()} == {
+        "version0",
+        "version2",
+    }
+    assert next(fleet.senders[0].held(0)).tobytes() == (folders[0] / "version0-0").read_bytes()
+
+    fleet.receivers.clear()
+    fleet.folder = folders[0]
+    fleet.add("elsewhere")
+    assert fleet.deliver() > 0
+    fleet.assert_exact()
+
+
 def test_a_damaged_copy_is_replaced_by_a_full_one(fleet):
     fleet.add("a", "b")
     fleet.publish()

@@ -29,8 +29,11 @@ class BackgroundSaver(torch_dist.TorchDistSaveShardedStrategy):
         self._group = group  # its own, because training uses the others meanwhile
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[Any] | None = None
+        self._copies = True
 
-    def start(self, trainer: Trainer, folder: Path) -> None:
+    def start(self, trainer: Trainer, folder: Path, trains_on: bool = True) -> None:
+        """Unless it trains on, the state stays as it is, and what is on the host needs no copy."""
+        self._copies = trains_on
         folder.mkdir(parents=True, exist_ok=True)
         state = _sharded_state(trainer, is_loading=False)
         dist_checkpointing.save(state, str(folder), self, content_metadata=_format())
@@ -54,7 +57,7 @@ class BackgroundSaver(torch_dist.TorchDistSaveShardedStrategy):
         for pieces in shards.values():
             for piece in pieces:
                 if torch.is_tensor(piece.data):
-                    piece.data = piece.data.detach().to("cpu", copy=True)
+                    piece.data = piece.data.detach().to("cpu", copy=self._copies)
         self._writing = self._thread.submit(
             dcp.save,
             torch_dist.mcore_to_pyt_state_dict(shards, False),

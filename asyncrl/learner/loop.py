@@ -118,7 +118,7 @@ class Learner:
                 self._publish()
             if is_saved(self.config, self.version, planned.seconds_since_save):
                 with timed(self._tell_queue, "saving"):
-                    self._start_save()
+                    self._start_save(trains_on=self.version < self.config.run.steps)
         if not (self.planner and self.planner.has_work):
             self._report_busy(False)
 
@@ -147,13 +147,13 @@ class Learner:
     def _checkpoint_of(self, step: int) -> Path:
         return checkpoints.path_of(self.folder, step) / checkpoints.LEARNER
 
-    def _start_save(self) -> None:
+    def _start_save(self, trains_on: bool) -> None:
         self._report_save(wait=True)
         self.pulse.doing = f"saving step {self.version}"
         self._tell_queue(m.Saving(self.version))
         if self.saved != self.version:
             draft = checkpoints.draft_of(self.folder, self.version)
-            self.saver.start(self.trainer, draft / checkpoints.LEARNER)
+            self.saver.start(self.trainer, draft / checkpoints.LEARNER, trains_on)
         self.saving = self.saved = self.version
         if self.planner:
             self.planner.last_save = time.monotonic()
@@ -170,7 +170,8 @@ class Learner:
 
     def _finish(self, model_version: int | None) -> None:
         """The open step's gradient is dropped; the queue's state has its groups as ready."""
-        self._start_save()  # if the weights are saved already, this adds the queue's newest state
+        # If the weights are saved already, this adds the queue's newest state.
+        self._start_save(trains_on=False)
         if model_version is not None:
             self._write_model(model_version)
         self._report_save(wait=True)
@@ -212,8 +213,11 @@ class Learner:
 
 
 def _open_sender(role: Role) -> WeightSender:
-    config, ip, broadcaster = role.config, role.spec.ip, None
+    config, ip = role.config, role.spec.ip
     if config.weights.transport == "collective":
         ranks, timeout_s = config.rollout.tensor_parallel, config.faults.stall_s
         broadcaster = Broadcaster(role.folder.live, config.run.device, ranks, timeout_s)
-    return WeightSender(role.key, ip, broadcaster)
+        return WeightSender(role.key, ip, broadcaster)
+    # In float32 no delta pays, and on one machine no socket is needed for a full copy.
+    shares = config.run.launcher == "local" and config.weights.dtype == "float32"
+    return WeightSender(role.key, ip, shared=role.staging if shares else None)

@@ -4,8 +4,9 @@ Replicas pull, so the learner never waits for one, and a slow one skips to the n
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +18,15 @@ from asyncrl.wire import messages as m
 
 
 class WeightSender:
-    def __init__(self, key: bytes, ip: str, broadcaster: Broadcaster | None = None) -> None:
+    def __init__(
+        self,
+        key: bytes,
+        ip: str,
+        broadcaster: Broadcaster | None = None,
+        shared: Path | None = None,
+    ) -> None:
+        """With `shared`, it makes no deltas, and moves buckets there for replicas to link to."""
+        self._shared, self._bytes_shared = shared, 0
         # These are replaced and never changed, because other threads read them.
         self._versions: dict[int, list[np.ndarray]] = {}
         self._ready: dict[int, list[Held]] = {}  # but these lists grow as buckets are encoded
@@ -25,12 +34,13 @@ class WeightSender:
         self._broadcaster = broadcaster
         self._encoder = ThreadPoolExecutor(1, thread_name_prefix="weight-encoder")
         self._encoding: Future[None] | None = None
-        self._depot = Depot(key, ip, self._find, answer_other=self._answer_for_broadcaster)
+        self._depot = Depot(key, ip, self._find, ip, self._answer_for_broadcaster)
         self.address = self._depot.address
 
     @property
     def bytes_sent(self) -> int:
-        return self._depot.bytes_sent + (self._broadcaster.bytes_sent if self._broadcaster else 0)
+        broadcast = self._broadcaster.bytes_sent if self._broadcaster else 0
+        return self._depot.bytes_sent + self._bytes_shared + broadcast
 
     def offer(self, version: int, buckets: Iterable[np.ndarray], keep: bool) -> None:
         """Replace the newest version. With `keep`, this one stays until it is released."""
@@ -46,15 +56,21 @@ class WeightSender:
             self._ready | {version: ready},
         )
         self._forget_old()
-        bases = [] if self._broadcaster else list(older)
-        self._encoding = self._encoder.submit(_encode, version, contents, bases, ready)
+        if self._shared:
+            self._bytes_shared += sum(map(len, contents))
+            self._encoding = self._encoder.submit(_share, version, contents, self._shared, ready)
+        else:
+            bases = [] if self._broadcaster else list(older)
+            self._encoding = self._encoder.submit(_encode, version, contents, bases, ready)
 
     def wait_until_encoded(self) -> None:
         if self._encoding is not None:
             self._encoding.result()
 
-    def held(self, version: int) -> list[np.ndarray]:
-        return self._versions[version]
+    def held(self, version: int) -> Iterator[np.ndarray]:
+        self.wait_until_encoded()
+        for content in [held.content for held in self._ready[version]]:
+            yield np.fromfile(content, np.uint8) if isinstance(content, Path) else content
 
     def release(self, version: int) -> None:
         self._kept.discard(version)
@@ -65,6 +81,8 @@ class WeightSender:
 
     def _forget_old(self) -> None:
         wanted = {max(self._versions), *self._kept}
+        for version in self._ready.keys() - wanted if self._shared else []:
+            self._encoder.submit(_unlink, self._ready[version])
         self._versions = {version: self._versions[version] for version in wanted}
         self._ready = {version: self._ready[version] for version in wanted}
 
@@ -86,3 +104,17 @@ def _encode(version: int, contents: list[np.ndarray], bases: list[Held], ready: 
             delta = make_delta(base.content, content)
             held = dataclasses.replace(held, base=base.checksum, delta=delta)
         ready.append(held)
+
+
+def _share(version: int, contents: list[np.ndarray], folder: Path, ready: list[Held]) -> None:
+    count = len(contents)
+    for index in range(count):
+        content, path = contents.pop(0), folder / f"version{version}-{index}"
+        path.write_bytes(content.data)
+        ready.append(Held(version, count, checksum_of(content), path))
+
+
+def _unlink(buckets: list[Held]) -> None:
+    for held in buckets:
+        assert isinstance(held.content, Path)
+        held.content.unlink()

@@ -15,9 +15,12 @@ class PackedLinear(torch.nn.Module):
     def __init__(self, bias: Tensor | None) -> None:
         super().__init__()
         self.bias = bias
+        self.packed: Tensor | None = None
 
     def load(self, weight: Tensor) -> None:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.float(), USUAL_ROWS)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.float(), USUAL_ROWS)
+        # Copied, because keeping the new tensors would fragment the heap by half a model each time.
+        self.packed = packed if self.packed is None else self.packed.copy_(packed)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(hidden, self.packed, self.bias, "none", [], "")
