@@ -15,9 +15,10 @@ from asyncrl import load_config
 from asyncrl.bench.matmul import machine_rate
 from asyncrl.bench.measure import work_of
 from asyncrl.data import arithmetic
+from asyncrl.launch.environment import HUGE_PAGES
 from asyncrl.preflight import Plan, preflight
 from asyncrl.store.files import read_rows
-from benchmarks.memory import run_watched
+from benchmarks.memory import Peak, run_watched
 
 GOAL, WINDOW = 0.6, 5  # the mean reward of so many steps
 
@@ -28,7 +29,7 @@ class Result(NamedTuple):
     rewards: list[float]
     lengths: list[float]
     outside_s: float  # before the first step, and after the last
-    memory: int
+    memory: Peak
 
     @property
     def steps_to_goal(self) -> int | None:
@@ -70,7 +71,7 @@ def run_trl(plan: Plan, rows: list[dict[str, Any]], micro_batch: int) -> Result:
     script = Path(__file__).with_name("trl_baseline.py")
     command = [os.environ["TRL_PYTHON"], script, folder / "work.json", folder / "trl.json"]
     # All cores, and the huge pages that asyncrl asks for too.
-    tuning = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "THP_MEM_ALLOC_ENABLE": "1"}
+    tuning = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))} | HUGE_PAGES
     began = time.monotonic()
     memory = run_watched(command, os.environ | tuning | {"HF_HUB_DISABLE_TELEMETRY": "1"})
     found = json.loads((folder / "trl.json").read_text())
@@ -93,13 +94,13 @@ def show_profile(plan: Plan, seconds: float) -> None:
 
 def show(results: list[Result], steps: int) -> None:
     print(f"Over the {steps} steps that both ran:")
-    print("| | s/step | tokens/response | to the goal | outside steps | peak memory |")
+    print("| | s/step | tokens/response | to the goal | outside steps | peak PSS | with /dev/shm |")
     for x in results:
         goal = f"{x.steps_to_goal} steps, {x.seconds_to_goal:.0f} s" if x.steps_to_goal else "never"
         print(
             f"| {x.name} | {x.times[steps - 1] / steps:.2f} "
             f"| {statistics.mean(x.lengths[:steps]):.1f} | {goal} | {x.outside_s:.0f} s "
-            f"| {x.memory / 1e9:.2f} GB |",
+            f"| {x.memory.pss / 1e9:.2f} GB | {x.memory.with_files / 1e9:.2f} GB |",
             flush=True,
         )
 
@@ -138,10 +139,10 @@ def main() -> None:
         return
     ours, theirs = zip(*pairs, strict=True)
     to_goal = [statistics.median(x.seconds_to_goal for x in side) for side in (ours, theirs)]
-    memory = [max(x.memory for x in side) for side in (ours, theirs)]
+    memory = [max(x.memory.pss for x in side) for side in (ours, theirs)]
     print(f"\nasyncrl trains {statistics.median(speedups):.2f}x as many responses a second,")
     print(f"takes {to_goal[0]:.0f} s to a reward of {GOAL} where TRL takes {to_goal[1]:.0f} s,")
-    print(f"and peaks at {memory[0] / memory[1]:.2f}x the memory.")
+    print(f"and peaks at {memory[0] / memory[1]:.2f}x the PSS.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from asyncrl.config import Config
 
+# Far fewer page faults. torch's own switch for it aligns every tensor, which fragments the heap.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 
 @dataclass(frozen=True)
 class Place:
@@ -18,10 +21,9 @@ class Place:
 
 def environment_of(config: Config, kind: str, place: Place) -> dict[str, str]:
     threads = max(1, len(os.sched_getaffinity(0)) // place.sharers)
-    environment = {
-        "OMP_NUM_THREADS": str(threads),
-        "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages: far fewer page faults
-    }
+    environment = {"OMP_NUM_THREADS": str(threads)}
+    if config.run.device == "cpu":
+        environment |= HUGE_PAGES
     environment |= os.environ
     is_a_guess = place.interface not in ("lo", config.cluster.interface)
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -1,5 +1,6 @@
 """The model under Hugging Face names: as buckets for the replicas, and as a folder."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from asyncrl.models.folder import complete_folder
 from asyncrl.store.files import replace_folder, sync
 from asyncrl.weights.buckets import as_buckets
 
-FILE_BUCKET_BYTES = 2**30  # gathered tensors stay on the device until their bucket is full
+FILE_BUCKET_BYTES = 2**28  # gathered tensors stay on the device until their bucket is full
 METADATA = {"format": "pt"}
 
 
@@ -31,9 +32,11 @@ def write_model(
 ) -> None:
     """Every rank calls this, with the buckets that it has."""
     draft.mkdir(exist_ok=True)
-    for index, content in enumerate(files):
-        file = draft / f"model-{dist.get_rank():04d}-{index:03d}.safetensors"
+    names = (f"model-{dist.get_rank():04d}-{index:03d}.safetensors" for index in itertools.count())
+    for content in files:
+        file = draft / next(names)
         file.write_bytes(content.data)
+        del content  # before the next is made
         sync(file)
     dist.barrier()
     if dist.get_rank() == 0:
