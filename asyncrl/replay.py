@@ -79,7 +79,7 @@ def _plan(
 
 def _files(folder: RunFolder, start: int, stop: int | None) -> list[Path]:
     files: list[Path] = []
-    while (file := folder.samples / f"step-{start + len(files) + 1:06d}.parquet").exists():
+    while (file := folder.samples_of(start + len(files) + 1)).exists():
         files.append(file)
     if (crashed := folder.crashed_step(start + len(files) + 1)).exists():
         files.append(crashed)

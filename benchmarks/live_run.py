@@ -50,8 +50,8 @@ class LiveRun:
                 return status
         return {"step": -1, "restarts": 0, "roles": [], "state": "starting"}
 
-    def pid(self, role: str) -> int:
-        return next(entry["pid"] for entry in self.status()["roles"] if entry["name"] == role)
+    def pid(self, role: str) -> int | None:
+        return {entry["name"]: entry["pid"] for entry in self.status()["roles"]}.get(role)
 
     def all_ready(self) -> bool:
         roles = self.status()["roles"]

@@ -78,5 +78,6 @@ def make_task(folder: Path, rows: int = 10) -> list[str]:
         "rollout.max_new_tokens=12",
         "rollout.temperature=1.0",
         "learner.lr=1e-3",
+        "staleness.max_lag=1",
         "run.device=cpu",
     ]

@@ -76,7 +76,9 @@ def tokens_in(batch: Batch) -> int:
     return sum(len(response.tokens) for group in batch for response in group.trajectories)
 
 
-def time_engine(plan: Plan, batches: list, scratch: Path) -> tuple[float, list[Batch]]:
+def time_engine(
+    plan: Plan, batches: list, scratch: Path, timer: Callable = rate_of
+) -> tuple[float, list[Batch]]:
     save_model_files(plan.source, scratch / "files")
     engine = EmbeddedEngine(plan.config, plan.model, scratch / "files", seed=0)
     engine.load(Path(plan.model.weights), 0)
@@ -102,10 +104,12 @@ def time_engine(plan: Plan, batches: list, scratch: Path) -> tuple[float, list[B
         sampled.append(batch)
         return tokens_in(batch)
 
-    return rate_of(sample, batches), sampled
+    return timer(sample, batches), sampled
 
 
-def time_learner(plan: Plan, batches: list[Batch], scratch: Path) -> tuple[float, float]:
+def time_learner(
+    plan: Plan, batches: list[Batch], scratch: Path, timer: Callable = rate_of
+) -> tuple[float, float]:
     prepare_megatron(plan.config.run.device)
     from asyncrl.learner.trainer import Trainer
 
@@ -120,7 +124,7 @@ def time_learner(plan: Plan, batches: list[Batch], scratch: Path) -> tuple[float
         assert not results[-1].skipped
         return tokens_in(batch)
 
-    rate = rate_of(train, batches)
+    rate = timer(train, batches)
     torch.distributed.destroy_process_group()
     return rate, results[0].metrics["mismatch/abs_logprob_gap"]
 

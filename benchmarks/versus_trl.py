@@ -141,7 +141,8 @@ def main() -> None:
     to_goal = [statistics.median(x.seconds_to_goal for x in side) for side in (ours, theirs)]
     memory = [max(x.memory.pss for x in side) for side in (ours, theirs)]
     print(f"\nasyncrl trains {statistics.median(speedups):.2f}x as many responses a second,")
-    print(f"takes {to_goal[0]:.0f} s to a reward of {GOAL} where TRL takes {to_goal[1]:.0f} s,")
+    if min(to_goal) < float("inf"):
+        print(f"takes {to_goal[0]:.0f} s to a reward of {GOAL} where TRL takes {to_goal[1]:.0f} s,")
     print(f"and peaks at {memory[0] / memory[1]:.2f}x the PSS.")
 
 

@@ -128,6 +128,15 @@ def test_on_one_host_a_replica_links_to_the_learners_files(fleet, tmp_path):
     fleet.assert_exact()
 
 
+def test_buckets_that_cannot_be_shared_go_by_socket(fleet, tmp_path):
+    sender = WeightSender(KEY, "127.0.0.1", shared=tmp_path / "absent")
+    fleet.senders[0] = fleet.stack.enter_context(closing(sender))
+    fleet.add("127.0.0.1")
+    fleet.publish()
+    fleet.deliver()
+    fleet.assert_exact()
+
+
 def test_a_damaged_copy_is_replaced_by_a_full_one(fleet):
     fleet.add("a", "b")
     fleet.publish()

@@ -22,6 +22,8 @@ SHARES_OF_TIME = {"rollout_idle": "busy/replicas", "learner_idle": "busy/learner
 class Work:
     tokens: int = 0  # that reached the loss
     flops: float = 0.0
+    responses: int = 0
+    passed: int = 0  # of those, how many needed a pass of the learner
 
 
 def measure(plan: Plan, warmup: int, steps: int, peak_flops: float | None) -> dict[str, Any]:
@@ -41,6 +43,7 @@ def measure(plan: Plan, warmup: int, steps: int, peak_flops: float | None) -> di
         "tokens": tokens,
         "tokens_per_s": tokens / seconds,
         "tokens_per_s_per_device": tokens / seconds / devices,
+        "with_pass": sum(x.passed for x in works) / sum(x.responses for x in works),
         "flops_per_s": flops / seconds,
         "mfu": flops / seconds / devices / peak_flops if peak_flops else None,
         "mean_lag": sum(lags) / tokens,
@@ -68,6 +71,7 @@ def work_of(plan: Plan, step: int, shares: bool = True) -> Work:
     for (_, prompt), responses in groups.items():
         sampled = [length for length, _ in responses]
         trained = [length for length, advantage in responses if advantage or passes_all]
+        work.responses, work.passed = work.responses + len(sampled), work.passed + len(trained)
         for passes, lengths in ((1, sampled), (3, trained)):
             tokens, pairs = pass_size(prompt, lengths, shares)
             work.flops += passes * (

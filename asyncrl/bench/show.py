@@ -7,6 +7,7 @@ LINES = {
     "max_lag": ("max_lag", "d"),
     "step_s": ("s/step", ",.2f"),
     "tokens": ("trained tokens", ",d"),
+    "with_pass": ("responses with a pass", ".0%"),
     "tokens_per_s": ("tokens/s", ",.0f"),
     "tokens_per_s_per_device": ("tokens/s per {device}", ",.0f"),
     "mfu": ("model FLOP utilisation", ".1%"),

@@ -34,10 +34,10 @@ def export(
 
     from asyncrl.config.schema import ModelSettings
     from asyncrl.learner.main import export_checkpoint
-    from asyncrl.models.source import open_source
+    from asyncrl.models.source import open_architecture
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    model = open_source(ModelSettings(path=str(folder.model_files))).architecture
+    model = open_architecture(ModelSettings(path=str(folder.model_files)))
     config = load_config(folder.config)
     export_checkpoint(config, model, checkpoint / checkpoints.LEARNER, folder.model_files, target)
     print(f"Step {chosen} is in {target}")

@@ -6,6 +6,7 @@ from asyncrl.cli.arguments import Run, folder_from
 from asyncrl.config import load_config
 from asyncrl.errors import ConfigError
 from asyncrl.launch.requests import LIVE_SETTINGS, ask
+from asyncrl.store.changes import value_of
 
 ANSWER_S = 120
 
@@ -20,13 +21,12 @@ def set_live(
     folder = folder_from(run)
     if not folder.is_live() or not folder.config.exists():
         raise ConfigError(f"{folder.root} is not running. Give the settings when you resume it.")
-    settings = load_config(folder.config, changes).model_dump()
+    wanted = load_config(folder.config, changes)
     values = {}
     for change in changes:
         key = change.partition("=")[0]
         if key not in LIVE_SETTINGS:
             raise ConfigError(f"{key} cannot change in a live run; {', '.join(LIVE_SETTINGS)} can.")
-        section, name = key.split(".")
-        values[key] = settings[section][name]
+        values[key] = value_of(wanted, key)
     ask(folder, values, ANSWER_S)
     print("\n".join(f"{key} is now {value}." for key, value in values.items()))

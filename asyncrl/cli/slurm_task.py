@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -62,7 +63,8 @@ def _bench(config: Config, folder: BenchFolder) -> None:
     from asyncrl.bench import Request, bench
     from asyncrl.bench.show import as_text
 
-    # After a requeue, these runs start over, as any without a checkpoint does.
+    for run in folder.runs:  # from before a requeue: a resume would spoil the figures
+        shutil.rmtree(run.root, ignore_errors=True)
     print(as_text(bench(config, msgspec.json.decode(folder.request.read_bytes(), type=Request))))
 
 

@@ -20,8 +20,7 @@ from asyncrl.envs.tools import ToolLoop
 from asyncrl.errors import ConfigError
 from asyncrl.trajectory import Prompt
 from asyncrl.user_code import import_name
-
-MAX_ERROR_CHARACTERS = 4000
+from asyncrl.workers.process import MAX_ERROR_CHARACTERS
 
 Driver = Callable[[Row, Generate], Awaitable[float | None]]
 

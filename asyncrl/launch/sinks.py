@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from asyncrl.config import load_config
+from asyncrl.launch.signals import STOP_SIGNALS
 from asyncrl.store import checkpoints
 from asyncrl.store.files import write_atomically
 from asyncrl.store.folder import RunFolder
@@ -65,9 +66,7 @@ def _points() -> Iterator[tuple[str, int, dict[str, float]]]:
 
 
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(
-            number, signal.SIG_IGN
-        )  # Slurm signals every process; this ends with its input
+    for number in STOP_SIGNALS:  # Slurm signals every process; this one ends with its input
+        signal.signal(number, signal.SIG_IGN)
     sink = {"wandb": to_wandb, "tensorboard": to_tensorboard}[sys.argv[1]]
     sink(RunFolder(sys.argv[2]), _points())

@@ -6,10 +6,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import EMBEDDING, Architecture
 
 Split = Literal["none", "rows", "columns", "vocabulary", "experts"]
-EMBEDDING = "model.embed_tokens.weight"
 
 # A module in a layer: how tensor parallelism splits it, and the modules that it fuses.
 LAYER_MODULES: dict[str, tuple[Split, list[str]]] = {

@@ -18,9 +18,8 @@ def prepare_megatron(device: str) -> None:
         cpu_compat.install()
     from megatron.core.transformer.moe import moe_utils
 
-    vars(moe_utils).setdefault(
-        "te_general_gemm", None
-    )  # 0.16 forgets it without Transformer Engine
+    # 0.16 forgets it without Transformer Engine.
+    vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def collective_timeout(config: Config) -> timedelta:

@@ -1,5 +1,6 @@
 """The shape of a supported model, in plain numbers, so that the learner needs no transformers."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from asyncrl.errors import ConfigError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # those that do not depend on the length
+EMBEDDING = "model.embed_tokens.weight"
 
 
 class Architecture(Struct, frozen=True, omit_defaults=True):
@@ -146,7 +148,7 @@ def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
             layer[f"self_attn.{name}_norm.weight"] = (model.head_size,)
 
     shapes: dict[str, tuple[int, ...]] = {
-        "model.embed_tokens.weight": (model.vocab_size, hidden),
+        EMBEDDING: (model.vocab_size, hidden),
         "model.norm.weight": (hidden,),
     }
     if not model.tied_embeddings:
@@ -154,3 +156,13 @@ def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     for index in range(model.layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
+
+
+def first_misfit(shapes: Mapping[str, Sequence[int]], model: Architecture) -> str | None:
+    """Describes a tensor that the model needs, and that is missing or has another shape."""
+    for name, needed in tensor_shapes(model).items():
+        if name not in shapes:
+            return f"{name} is missing"
+        if tuple(shapes[name]) != needed:
+            return f"{name} has shape {tuple(shapes[name])} where the config needs {needed}"
+    return None

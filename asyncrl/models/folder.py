@@ -8,8 +8,6 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from asyncrl.models.architecture import Architecture, tensor_shapes
-
 INDEX = "model.safetensors.index.json"
 
 
@@ -34,17 +32,6 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
             for name in names:
                 tensors[name] = StoredTensor(file, tuple(opened.get_slice(name).get_shape()))
     return tensors
-
-
-def first_misfit(folder: Path, model: Architecture) -> str | None:
-    """Describes a tensor that the model needs and that the folder lacks or has in another shape."""
-    stored = stored_tensors(folder)
-    for name, shape in tensor_shapes(model).items():
-        if name not in stored:
-            return f"{name} is missing"
-        if stored[name].shape != shape:
-            return f"{name} has shape {stored[name].shape} where the config needs {shape}"
-    return None
 
 
 def complete_folder(folder: Path, model_files: Path, dtype: str) -> None:

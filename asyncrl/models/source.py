@@ -9,8 +9,8 @@ from typing import Any
 from asyncrl.config.load import suggest
 from asyncrl.config.schema import ModelSettings
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import FAMILIES, Architecture, architecture_of
-from asyncrl.models.folder import first_misfit, weight_files
+from asyncrl.models.architecture import FAMILIES, Architecture, architecture_of, first_misfit
+from asyncrl.models.folder import stored_tensors, weight_files
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 
@@ -46,12 +46,12 @@ def fetch_weights(settings: ModelSettings, source: Source) -> None:
     try:
         if not weight_files(folder):
             raise ConfigError(f"model.path: {settings.path} has no safetensors weights.")
-        misfit = first_misfit(folder, source.architecture)
+        shapes = {name: stored.shape for name, stored in stored_tensors(folder).items()}
     except ConfigError:
         raise
     except Exception as error:
         raise ConfigError(f"model.path: cannot read the weights in {folder}: {error}") from None
-    if misfit:
+    if misfit := first_misfit(shapes, source.architecture):
         raise ConfigError(f"model.path: the weights do not fit the model's config: {misfit}.")
 
 

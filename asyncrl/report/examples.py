@@ -29,7 +29,7 @@ class Example:
 
 def examples_of(run: Run) -> list[Example]:
     """The last step's best response, its worst, and the one that spans the most versions."""
-    table = read_samples(run.folder.samples / f"step-{len(run.metrics):06d}.parquet", COLUMNS)
+    table = read_samples(run.folder.samples_of(len(run.metrics)), COLUMNS)
     if not table:
         return []
     rewards = table["reward"].to_pylist()

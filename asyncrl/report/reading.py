@@ -52,7 +52,7 @@ def read_run(folder: RunFolder, name: str) -> Run:
     steps = set(np.linspace(1, len(metrics), STEPS_READ).round().astype(int).tolist())
     by_lag, sampled, trained = np.zeros(1, int), [], []
     for step in steps:
-        for versions, mask in _versions_and_masks(folder.samples / f"step-{step:06d}.parquet"):
+        for versions, mask in _versions_and_masks(folder.samples_of(step)):
             counts = np.bincount(step - 1 - versions[mask], minlength=len(by_lag))
             by_lag = counts + np.pad(by_lag, (0, len(counts) - len(by_lag)))
             trained.append(int(mask.sum()))

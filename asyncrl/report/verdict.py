@@ -19,10 +19,9 @@ def verdict(config: Config, metrics: list[dict[str, Any]]) -> str:
         row for row in metrics[len(metrics) // 2 :] if [row.get(key) for key in SETTINGS] == last
     ]
     seconds = sum(row["step_s"] for row in rows)
-    rollout, learner = (
-        sum(row[f"busy/{side}"] * row["step_s"] for row in rows) / seconds
-        for side in ("rollout", "learner")
-    )
+    learner = sum(row["busy/learner"] * row["step_s"] for row in rows) / seconds
+    sampling = "busy/replicas" if all("busy/replicas" in row for row in rows) else "busy/rollout"
+    rollout = sum(row[sampling] * row["step_s"] for row in rows) / seconds
     had_overdue = sum(bool(row.get("overdue/groups")) for row in rows) / len(rows)
     staleness = config.staleness
     if learner >= BUSY:
@@ -43,5 +42,4 @@ def verdict(config: Config, metrics: list[dict[str, Any]]) -> str:
             f"The bound limits it, since the replicas are idle {1 - rollout:.0%} of the time and "
             f"{idle}: raise staleness.max_lag."
         )
-    unless = ", or staleness.max_lag if some are idle" if config.rollout.replicas > 1 else ""
-    return f"Sampling limits it, and {idle}: raise rollout.replicas{unless}."
+    return f"Sampling limits it, and {idle}: raise rollout.replicas."

@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from asyncrl.config.load import EXPONENT
 from asyncrl.errors import ConfigError
 from asyncrl.verl.words import UNKNOWN
 
@@ -59,7 +60,7 @@ class Overrides:
 
 def _parse(text: str) -> Any:
     """Hydra's values are YAML's, nearly: 1e-6 is a number, and a mapping needs no spaces."""
-    if re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", text):
+    if EXPONENT.fullmatch(text):
         return float(text)
     if text.startswith("{"):
         text = re.sub(r"(?<=[\w'\"]):(?=[^\s/])", ": ", text)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncrl.models.architecture import Architecture, tensor_shapes
+from asyncrl.models.architecture import Architecture
 from asyncrl.weights.names import check_names
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
@@ -41,7 +41,7 @@ class FeedReceiver:
 
     def __init__(self, hello: m.ReplicaHello, key: bytes, model: Architecture, blank: Feed) -> None:
         self._hello, self._key, self._blank = hello, key, blank
-        self._shapes = tensor_shapes(model)
+        self._model = model
         self._connections: dict[str, Connection] = {}
         self._order: m.Serve | None = None
         self._version = -1
@@ -68,7 +68,7 @@ class FeedReceiver:
             tensors += [entry for bucket in manifest.buckets for entry in bucket.items()]
             send_next = m.SendNext(self._hello.name, manifest.group)
             stages.append((manifest, functools.partial(connection.send, send_next)))
-        check_names(order.version, tensors, self._shapes)
+        check_names(order.version, tensors, self._model)
         self._version = order.version
         feed = dataclasses.replace(self._blank, stages=stages)
         return Staged(order.version, feed, time.monotonic() - began)

@@ -3,19 +3,13 @@
 from collections import Counter
 
 from asyncrl.errors import RunError
+from asyncrl.models.architecture import Architecture, first_misfit, tensor_shapes
 
 
-def check_names(
-    version: int, arrived: list[tuple[str, list[int]]], expected: dict[str, tuple[int, ...]]
-) -> None:
+def check_names(version: int, arrived: list[tuple[str, list[int]]], model: Architecture) -> None:
     counts = Counter(name for name, _ in arrived)
-    problems = [f"{name} is missing" for name in expected if name not in counts]
-    for name, shape in arrived:
-        if name not in expected:
-            problems.append(f"{name} is unknown")
-        elif counts[name] > 1:
-            problems.append(f"{name} came {counts[name]} times")
-        elif tuple(shape) != expected[name]:
-            problems.append(f"{name} has shape {shape}")
-    if problems:
-        raise RunError(f"Version {version} is not the model: {problems[0]}.")
+    problems = [first_misfit(dict(arrived), model)]
+    problems += [f"{name} is unknown" for name in sorted(counts.keys() - tensor_shapes(model))]
+    problems += [f"{name} came {count} times" for name, count in counts.items() if count > 1]
+    if problem := next(filter(None, problems), None):
+        raise RunError(f"Version {version} is not the model: {problem}.")

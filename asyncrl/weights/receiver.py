@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from asyncrl.models.architecture import Architecture, tensor_shapes
+from asyncrl.models.architecture import Architecture
 from asyncrl.weights.buckets import checksum_of
 from asyncrl.weights.delta import apply_delta
 from asyncrl.weights.depot import Depot, Held
@@ -48,7 +48,7 @@ class WeightReceiver:
     ) -> None:
         site.folder.mkdir(exist_ok=True)
         self._site, self._followers, self._on_progress = site, followers, on_progress
-        self._shapes = tensor_shapes(model)
+        self._model = model
         self._order = self._begun = m.Serve(-1, [])  # the latest, and the last that was begun
         self._gave_up = False  # on that one
         self._retry_at = 0.0
@@ -111,7 +111,7 @@ class WeightReceiver:
                     return None
                 self._on_progress()
                 index, count = index + 1, held.count
-        check_names(order.version, self._staged_tensors(), self._shapes)
+        check_names(order.version, self._staged_tensors(), self._model)
         return Staged(order.version, self._site.folder, time.monotonic() - began)
 
     def _stage_bucket(self, order: m.Serve, stage: int, index: int) -> Held | None:

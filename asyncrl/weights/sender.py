@@ -110,11 +110,16 @@ def _share(version: int, contents: list[np.ndarray], folder: Path, ready: list[H
     count = len(contents)
     for index in range(count):
         content, path = contents.pop(0), folder / f"version{version}-{index}"
-        path.write_bytes(content.data)
-        ready.append(Held(version, count, checksum_of(content), path))
+        held = Held(version, count, checksum_of(content), content)
+        try:
+            path.write_bytes(content.data)
+            ready.append(dataclasses.replace(held, content=path))
+        except OSError:  # so it goes by socket, and the replica says so if it has no room either
+            path.unlink(missing_ok=True)
+            ready.append(held)
 
 
 def _unlink(buckets: list[Held]) -> None:
     for held in buckets:
-        assert isinstance(held.content, Path)
-        held.content.unlink()
+        if isinstance(held.content, Path):
+            held.content.unlink()

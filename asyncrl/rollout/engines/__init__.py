@@ -2,7 +2,7 @@
 
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine
-from asyncrl.rollout.engines.sglang.server import Server, Span
+from asyncrl.rollout.engines.sglang.server import Part, Server
 
 
 def start_engine(role: Role) -> Engine:
@@ -20,8 +20,8 @@ def start_engine(role: Role) -> Engine:
 def start_sglang_server(role: Role) -> Server:
     spec, folder = role.spec, role.folder
     log = folder.logs / f"{spec.name}-sglang.log"
-    span = Span(spec.node, spec.nodes, spec.ip, spec.rendezvous) if spec.nodes > 1 else None
-    return Server(role.config, spec.model, folder.model_files, role.staging, log, _seed(role), span)
+    part = Part(spec.node, spec.nodes, spec.ip, spec.rendezvous) if spec.nodes > 1 else None
+    return Server(role.config, spec.model, folder.model_files, role.staging, log, _seed(role), part)
 
 
 def _seed(role: Role) -> int:

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from asyncrl.config import Config
+from asyncrl.models.architecture import EMBEDDING
 from asyncrl.models.folder import weight_files
 from asyncrl.packing.pack import pack, split
 from asyncrl.role import ModelFacts
@@ -24,7 +25,6 @@ from asyncrl.rollout.engines.sampler import draw, keep_nucleus
 from asyncrl.weights.feed import Feed
 
 PREFILL_TOKENS = 4096
-EMBEDDINGS = "model.embed_tokens.weight"
 
 Twins = list[Request]  # they are the same so far, and so share one row of the batch
 
@@ -50,7 +50,7 @@ class EmbeddedEngine:
         self._model.eval().requires_grad_(False)
         self._packed = pack_linears(self._model)
         if model.architecture.tied_embeddings and "lm_head.weight" in self._packed:
-            self._packed[EMBEDDINGS] = self._packed.pop("lm_head.weight")
+            self._packed[EMBEDDING] = self._packed.pop("lm_head.weight")
         self._cache = KVCache(model.architecture, dtype, self._device)
         self._generator = torch.Generator(self._device).manual_seed(seed)
         self._stop_tokens = set(model.stop_tokens)
@@ -65,7 +65,7 @@ class EmbeddedEngine:
             for name, tensor in load_file(file).items():
                 if name in self._packed:
                     self._packed[name].load(tensor)
-                if name not in self._packed or name == EMBEDDINGS:
+                if name not in self._packed or name == EMBEDDING:
                     self._place_of(name).copy_(tensor)
         self._version = version
         if not self._keeps_cache:

@@ -19,7 +19,7 @@ LOG_LINES_IN_ERROR = 12
 
 
 @dataclass(frozen=True)
-class Span:
+class Part:
     """This node's part in a server that spans several."""
 
     node: int
@@ -37,7 +37,7 @@ class Server:
         scratch: Path,
         log: Path,
         seed: int,
-        span: Span | None = None,
+        part: Part | None = None,
     ) -> None:
         self.api_key = secrets.token_hex(16)
         self.admin_key = secrets.token_hex(16)
@@ -53,10 +53,10 @@ class Server:
             # Its ranks meet through a file, because a TCP store listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
         }
-        if span is not None:
-            settings |= {"nnodes": span.nodes, "node_rank": span.node}
-            environment["SGLANG_HOST_IP"] = span.ip
-            environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{span.rendezvous}"
+        if part is not None:
+            settings |= {"nnodes": part.nodes, "node_rank": part.node}
+            environment["SGLANG_HOST_IP"] = part.ip
+            environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{part.rendezvous}"
         command = [options.interpreter(config), str(options.SCRIPT)]
         with log.open("ab") as output:
             self._process = subprocess.Popen(
