@@ -31,15 +31,15 @@ COSTS = Costs(
     fetch_s=0.5,
     load_s=0.2,
 )
-# Lengths, prompt tokens, and how much faster than real time two cores can play 32 GPUs.
-WORKLOADS = {"heavy-tail": (HEAVY_TAIL, 161, 5.0), "capped": (CAPPED, 485, 10.0)}
+# Lengths, prompt tokens, steps to measure, and how much faster than life two cores play 32 GPUs.
+WORKLOADS = {"heavy-tail": (HEAVY_TAIL, 161, 24, 5.0), "capped": (CAPPED, 485, 8, 10.0)}
 RUNS = {"sync": (0, "wait"), "wait": (4, "wait"), "split": (4, "split")}
 WARMUP = 6  # steps
 
 
-def compare(name: str, runs: list[str], gpus: int, steps: int, speed: float | None) -> None:
-    lengths, prompt_tokens, usual_speed = WORKLOADS[name]
-    speed = speed or usual_speed * 32 / gpus
+def compare(name: str, runs: list[str], gpus: int, steps: int | None, speed: float | None) -> None:
+    lengths, prompt_tokens, usual_steps, usual_speed = WORKLOADS[name]
+    steps, speed = steps or usual_steps, speed or usual_speed * 32 / gpus
     common = [f"batch.prompts={2 * gpus}", "rollout={max_new_tokens: 16000, max_running: 256}"]
     config = load_config(None, common)
     workload = draw_workload(config, lengths, prompt_tokens)
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--gpus", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=10, help="that are measured")
+    parser.add_argument("--steps", type=int, help="that are measured")
     parser.add_argument("--speed", type=float, help="emulated seconds in a real one")
     options = parser.parse_args()
     print(

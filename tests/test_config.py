@@ -47,7 +47,7 @@ def test_a_dumped_config_reads_back_the_same(tmp_path):
         ("rollout.top_p=0.8", "biases the importance ratio"),
         ("rollout.top_k=50", "biases the importance ratio"),
         ("rollout.temperature=0", "rollout.temperature"),
-        ("staleness.publish_every=3", "needs max_lag >= 2"),
+        ("staleness.publish_every=4", "needs max_lag >= 3"),
         ("run=5", "run is a section"),
         ("run.steps.x=5", "Cannot set run.steps.x"),
         ("learner.betas=[", "not valid YAML"),
