@@ -27,6 +27,9 @@ from benchmarks.emulated.run import run_emulated
 
 PROMPTS, SAMPLES, PROMPT_TOKENS = 128, 8, 161
 MOST_CHUNKS = 31  # in a response, so 1,024 tokens on average
+# All trajectories start at once. Until they were replaced this often, memory and the mix of lengths
+# still change, so that two sizes cannot be compared.
+TURNOVERS = 3
 
 
 class Reading(NamedTuple):
@@ -58,7 +61,7 @@ def flood(live: int, together: int, steps: int) -> None:
         shapes.append(
             Shape(PROMPT_TOKENS, [CHUNK_TOKENS * chance.randint(1, MOST_CHUNKS)] * SAMPLES)
         )
-    warmup = live // (PROMPTS * SAMPLES) + 5
+    warmup = TURNOVERS * live // (PROMPTS * SAMPLES)
     settings = [
         f"batch={{prompts: {PROMPTS}, samples_per_prompt: {SAMPLES}}}",
         f"rollout.max_running={-(-live // CONNECTIONS // SAMPLES) * SAMPLES}",
