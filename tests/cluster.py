@@ -115,8 +115,9 @@ class Job:
         self.wait_until(lambda: self.status()["step"] >= goal)
 
     def start_again_now(self):
-        """Slurm holds a requeued job back for two minutes."""
-        self.cluster.must("scontrol", "update", f"jobid={self.id}", "StartTime=now")
+        """Slurm holds a requeued job back for two minutes. A little of that must stay: a node
+        refuses a job that starts in the second in which its old credential was revoked."""
+        self.cluster.must("scontrol", "update", f"jobid={self.id}", "StartTime=now+3seconds")
 
 
 ASYNCRL = [sys.executable, "-m", "asyncrl"]
