@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import sys
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -57,7 +58,7 @@ def serve(pipe, rank, count, rendezvous, megatron_path):
     assert not megatron_path or megatron.core.__version__.startswith("0.19")
     torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=count)
     gc.freeze()  # or every collection would walk through all that was imported
-    formed = None
+    formed, taken = None, reuse_groups()
     while True:
         settings, model, steps, options = pipe.recv()
         try:
@@ -65,15 +66,34 @@ def serve(pipe, rank, count, rendezvous, megatron_path):
             layout = [size for key, size in settings["learner"].items() if key.endswith("parallel")]
             if layout != formed:
                 megatron.core.parallel_state.destroy_model_parallel()
-                # Megatron only forgets its groups, and each has a thread that keeps polling.
-                for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:
-                    torch.distributed.destroy_process_group(group)
-                gc.collect()
+                taken.clear()
                 form_layout(config)
                 formed = layout
             pipe.send(train(config, model, steps, **options))
         except BaseException:
             pipe.send(traceback.format_exc())
+
+
+def reuse_groups():
+    """Let a layout take over the process groups of earlier ones, but never one group twice.
+
+    Each group has a thread that polls, and goes on after `destroy_process_group` while anything
+    refers to the group. Hundreds of them would take most of a core.
+    Returns how many groups are taken for each set of ranks. Clear it to free them all.
+    """
+    create, made, taken = torch.distributed.new_group, {}, Counter()
+
+    def new_group(ranks=None, **options):
+        members = tuple(ranks or range(torch.distributed.get_world_size()))
+        taken[members] += 1
+        key = (members, taken[members])
+        if key not in made:
+            made[key] = create(ranks, **options)
+        return made[key]
+
+    torch.distributed.new_group = new_group
+    torch.distributed.destroy_process_group = lambda group: None
+    return taken
 
 
 def train(
