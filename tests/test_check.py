@@ -98,9 +98,9 @@ def test_bad_megatron_args(refused, argument, message):
     ("argument", "message"),
     [
         ("page_sise=2", "Did you mean page_size"),
-        ("page_size=large", "invalid int value"),
+        pytest.param("page_size=large", "invalid int value", marks=pytest.mark.extended),
         ("host=0.0.0.0", "asyncrl sets it"),
-        ("tensor_parallel_size=2", "asyncrl sets it"),
+        pytest.param("tensor_parallel_size=2", "asyncrl sets it", marks=pytest.mark.extended),
         ("preferred_sampling_params={top_p: 0.5}", "would differ from the policy"),
     ],
 )

@@ -68,12 +68,14 @@ def test_calculator(run_example, tmp_path):
     assert runpy.run_path(ROOT / "examples/calculator.py")["calculate"](1, "/", 4) == 0.25
 
 
+@pytest.mark.extended
 def test_guessing_game(run_example):
     row = run_example("guessing_game.py")
     assert row["turns/mean"] > 1
     assert row["grad_norm"] > 0
 
 
+@pytest.mark.extended
 def test_judge_with_a_real_sglang_server(run_example, sglang_python, tmp_path):
     """The judge is random, and knows little but yes and no."""
     model = make_model(

@@ -165,6 +165,7 @@ def test_a_stall_says_who_waits_for_whom(start, triggers):
         assert expected in run.output
 
 
+@pytest.mark.extended
 def test_a_slow_start_and_a_slow_step_are_no_stall(start, tmp_path):
     (tmp_path / "slow.py").write_text(
         "import time\ndef score(solution_str):\n    time.sleep(3)\n    return len(solution_str)\n"
@@ -248,6 +249,7 @@ def test_a_bad_gradient_is_skipped_and_repeats_stop_the_run(start, triggers):
     assert all(torch.tensor(s["logprobs"]).isfinite().all() for s in read_samples(run.folder))
 
 
+@pytest.mark.extended
 def test_the_best_checkpoint_is_kept(start, task_folder, tmp_path):
     # Training raises the share of even words, and this evaluation rewards the opposite.
     reward = (task_folder / "reward.py").read_text() + (

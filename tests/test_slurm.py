@@ -126,6 +126,7 @@ def test_a_dead_node_requeues_the_job_and_scancel_leaves_nothing(cluster, submit
     assert job.field("Restarts") == "1"
 
 
+@pytest.mark.extended
 def test_a_replica_spans_nodes_and_stop_ends_the_job(cluster, submit, sglang_python):
     job = submit(
         "rollout.engine=sglang",
@@ -141,6 +142,7 @@ def test_a_replica_spans_nodes_and_stop_ends_the_job(cluster, submit, sglang_pyt
         assert (row["mismatch/abs_logprob_gap"] or 0) < 1e-4
 
 
+@pytest.mark.extended
 def test_a_benchmark_is_submitted(cluster, submit, hurry):
     hurry.touch()
     job = submit("--steps=2", "--warmup=1", "--lengths=p10=9,p90=9", command="bench")

@@ -120,8 +120,8 @@ def test_the_folder_has_what_the_docs_say(run):
     [
         (1, 4, 5, ["rollout.temperature=0.6"]),
         (7, 0, 1, ["rollout.temperature=1.3", "rollout.max_running=3"]),
-        (2, 1, 2, ["learner.data_parallel=2"]),
-        (7, 3, 3, ["rollout.replicas=2"]),
+        pytest.param(2, 1, 2, ["learner.data_parallel=2"], marks=pytest.mark.extended),
+        pytest.param(7, 3, 3, ["rollout.replicas=2"], marks=pytest.mark.extended),
     ],
 )
 def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more):
@@ -143,7 +143,7 @@ def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more)
     ("family", "settings"),
     [
         ("qwen3", ["learner.tensor_parallel=2", "learner.pipeline_parallel=2"]),
-        (
+        pytest.param(
             "qwen3_moe",
             [
                 "learner.data_parallel=2",
@@ -152,6 +152,7 @@ def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more)
                 "rollout.temperature=0.6",
                 "model.overrides.rope_theta=500",
             ],
+            marks=pytest.mark.extended,
         ),
     ],
     ids=["tp2-pp2", "cold-experts-with-overrides"],
@@ -174,6 +175,7 @@ def test_sglang_follows_the_learner(start, sglang_python, tmp_path, family, sett
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_terminal_gets_the_live_display(task, tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "asyncrl", "train", *task, "run.steps=3"]

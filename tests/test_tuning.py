@@ -130,6 +130,7 @@ def test_tensorboard_has_every_step(tuned):
 
 
 @slow
+@pytest.mark.extended
 def test_a_logger_that_fails_does_not_stop_training(start):
     settings = ["log.wandb_project=no/such:name", "run.steps=3"]
     run = finish(start(*settings, environment={"WANDB_MODE": "offline"}))

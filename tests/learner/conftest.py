@@ -9,6 +9,15 @@ from tests.learner.common import MODELS, SETTINGS
 from tests.learner.ranks import Ranks
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """On the second Megatron, only the quick tier's tests run by default."""
+    for item in items:
+        is_second = hasattr(item, "callspec") and item.callspec.params.get("train") == "0.19"
+        if is_second and len(list(item.iter_markers("slow"))) > 1:  # one is the version's own
+            item.add_marker("extended")
+
+
 @pytest.fixture(scope="package", params=["installed", pytest.param("0.19", marks=pytest.mark.slow)])
 def train(request, tmp_path_factory):
     path = from_test_script("ASYNCRL_TEST_MEGATRON") if request.param == "0.19" else None
