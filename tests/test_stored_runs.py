@@ -27,6 +27,7 @@ def stored(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_it_resumes_whole(stored):
     step = preflight(stored()).resume_step
     before = read_samples(Path("run"))

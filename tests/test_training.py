@@ -72,6 +72,7 @@ def test_the_final_model_equals_a_replay_in_transformers(run, task_folder, tmp_p
     assert rows[0]["mismatch/abs_logprob_gap"] < 1e-4  # so the engine has the override too
 
 
+@pytest.mark.slow
 def test_evaluates_first_last_and_in_between_on_exactly_that_version(run, task_folder):
     from transformers import AutoTokenizer
 
