@@ -55,6 +55,19 @@ install_sglang() {
     fi
 }
 
+# The packages of the tests' emulated GPU: Triton, and Transformer Engine's Python without its
+# compiled parts. Each has a folder of its own, because Megatron uses them wherever it finds them.
+setup_emulated_gpu() {
+    export ASYNCRL_TEST_GPU_PACKAGES=$root/.venv/emulated-gpu
+    once "$root/.venv/installed-emulated-gpu" install_emulated_gpu "$ASYNCRL_TEST_GPU_PACKAGES"
+}
+
+install_emulated_gpu() {
+    local pip=(install "$root/.venv" --upgrade --no-deps -c "$root/scripts/constraints.txt")
+    "${pip[@]}" --target "$1/triton" triton &&
+        "${pip[@]}" --target "$1/engine" -r "$root/scripts/emulated-engine.txt"
+}
+
 # The newer of the two supported Megatron versions, for tests to put first on their path.
 setup_second_megatron() {
     once "$root/.venv/installed-megatron-0.19" install "$root/.venv" --upgrade --no-deps \

@@ -34,12 +34,13 @@ def sums_of(tokens: Tokens, result: Objective) -> dict[str, float]:
     by_response.index_add_(0, tokens.responses, log_ratio)
     for unit, logs in (("tokens", log_ratio), ("responses", by_response)):
         ratios = logs.clamp(-LOG_LIMIT, LOG_LIMIT).exp()
-        sums[unit] = ratios.new_tensor(len(ratios))
+        sums[unit] = ratios.new_full((), len(ratios))
         sums[f"ratios of {unit}"] = ratios.sum()
         sums[f"squares of {unit}"] = ratios.square().sum()
     for lag in tokens.lags.unique().tolist():
-        sums[f"tokens at lag {lag}"] = (tokens.lags == lag).sum()
-        sums[f"gaps at lag {lag}"] = gaps[tokens.lags == lag].sum()
+        is_at_lag = tokens.lags == lag
+        sums[f"tokens at lag {lag}"] = is_at_lag.sum()
+        sums[f"gaps at lag {lag}"] = gaps.where(is_at_lag, 0.0).sum()  # indexing would wait
     values = torch.stack([value.double() for value in sums.values()])  # one wait for the device
     return dict(zip(sums, values.tolist(), strict=True))
 

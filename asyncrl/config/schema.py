@@ -17,6 +17,7 @@ from asyncrl.config.task import (
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Overdue = Literal["wait", "split", "drop", "allow"]
+FastPath = Literal["attention", "head", "swiglu", "rope", "weight_gradient", "moe_permutation"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -29,6 +30,9 @@ class RunSettings(Section):
     launcher: Literal["local", "ray"] = setting("local", "choice", "What starts the roles.")
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "choice", "Where models run. `auto`: CUDA if there is a GPU."
+    )
+    disable_fast_paths: list[FastPath] = setting(
+        [], "names", "The GPU kernels to replace with their plain, slower equivalents."
     )
 
 
@@ -109,9 +113,7 @@ class LearnerSettings(Section):
     @property
     def shares(self) -> bool:
         """Whether prefixes are shared in fact."""
-        # Transformer Engine's attention takes whole sequences, and each has routes of its own.
-        needs_whole = self.kernels == "transformer_engine" and self.context_parallel == 1
-        return self.share_prefixes and not needs_whole and not self.replay_routing
+        return self.share_prefixes and not self.replay_routing  # each has routes of its own
 
 
 class LoraSettings(Section):

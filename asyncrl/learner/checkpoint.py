@@ -1,141 +1,96 @@
-"""The learner's part of a checkpoint, in Megatron's distributed format, which any layout loads."""
+"""The learner's part of a checkpoint. Each rank saves its own share, and any layout loads it."""
 
 import dataclasses
-import functools
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
+from asyncrl.learner import storage
+from asyncrl.learner.adam import Share, create_state, shares_of
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.model import Policy
+from asyncrl.learner.pieces import Piece, Place, places_of
 from asyncrl.learner.trainer import Trainer
 
 
-class BackgroundSaver(torch_dist.TorchDistSaveShardedStrategy):
+class BackgroundSaver:
     """Copies the state to host memory, and writes it from a thread.
 
     Megatron's own asynchronous writer forks, waits for its children with no deadline, and on a CPU
-    writes the live tensors while training changes them. The files here are the same as its.
+    writes the live tensors while training changes them.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__("torch_dist", 1)
         self._group = group  # its own, because training uses the others meanwhile
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._writing: Future[Any] | None = None
-        self._copies = True
+        self._writing: Future[None] | None = None
 
     def start(self, trainer: Trainer, folder: Path, trains_on: bool = True) -> None:
         """Unless it trains on, the state stays as it is, and what is on the host needs no copy."""
-        self._copies = trains_on
         folder.mkdir(parents=True, exist_ok=True)
-        state = _sharded_state(trainer, is_loading=False)
-        dist_checkpointing.save(state, str(folder), self, content_metadata=_format())
+        pieces = [
+            dataclasses.replace(piece, data=piece.data.to("cpu", copy=trains_on))
+            for piece in _pieces_to_save(trainer)
+        ]
+        counters: dict[str, Any] = {"updates": trainer.updates}
+        if trainer.loss_scale:
+            counters["loss_scale"] = dataclasses.asdict(trainer.loss_scale)
+        self._writing = self._thread.submit(storage.write, folder, pieces, counters, self._group)
 
     def is_done(self, wait: bool = False) -> bool:
         """Whether every rank's files are written. Raises what any of them ran into."""
         if self._writing is not None and (wait or self._writing.done()):
-            error, self._writing = self._writing.exception(), None
-            if isinstance(error, dcp.CheckpointException):
-                error = next(iter(error.failures.values()))[0]
-            # torch reports a failed write as its own confusion about the file's position.
-            while error is not None and isinstance(error.__context__, OSError):
-                error = error.__context__
-            if error is not None:
-                raise error
+            writing, self._writing = self._writing, None
+            writing.result()
         return self._writing is None
-
-    def save(self, sharded_state_dict: Any, checkpoint_dir: Path) -> None:
-        """Megatron calls this, once it has checked that the ranks' shards fit together."""
-        shards = torch_dist._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)[0]
-        for pieces in shards.values():
-            for piece in pieces:
-                if torch.is_tensor(piece.data):
-                    piece.data = piece.data.detach().to("cpu", copy=self._copies)
-        self._writing = self._thread.submit(
-            dcp.save,
-            torch_dist.mcore_to_pyt_state_dict(shards, False),
-            storage_writer=dcp.FileSystemWriter(checkpoint_dir, per_thread_copy_ahead=0),
-            planner=torch_dist.MCoreSavePlanner(
-                flatten_state_dict=False, flatten_sharded_tensors=False
-            ),
-            process_group=self._group,
-        )
 
 
 def load_checkpoint(trainer: Trainer, folder: Path, version: int) -> None:
-    common = dist_checkpointing.load_common_state_dict(str(folder))
-    trainer.version, trainer.updates = version, common["updates"]
+    counters = storage.read_counters(folder)
+    trainer.version, trainer.updates = version, counters["updates"]
     if trainer.loss_scale:
-        trainer.loss_scale = LossScale(**common["loss_scale"])
-    if trainer.updates:
-        _prepare_adam(trainer)
-    state = dist_checkpointing.load(_sharded_state(trainer, is_loading=True), str(folder))
-    trainer.policy.load_state_dict(state["model"])
-    if trainer.updates:
-        trainer.optimizer.load_state_dict(state["optimizer"])
-        _set_adam_steps(trainer)
-    else:
+        trainer.loss_scale = LossScale(**counters["loss_scale"])
+    places = places_of(trainer.policy)
+    pieces = _whole_weights(places)
+    for share in shares_of(trainer.optimizer, trainer.policy) if trainer.updates else []:
+        create_state(share, trainer.updates)
+        pieces += _optimizer_pieces(share, places[share.parameter])
+    storage.read(folder, pieces)
+    if not trainer.updates:
         trainer.optimizer.reload_model_params()
 
 
 def load_model_only(policy: Policy, folder: Path) -> None:
-    state = {"model": policy.sharded_state_dict(metadata=_metadata())}
-    policy.load_state_dict(dist_checkpointing.load(state, str(folder))["model"])
+    storage.read(folder, _whole_weights(places_of(policy)))
 
 
-def _format() -> dict[str, Any]:
-    return {"distrib_optim_sharding_type": "fully_reshardable"}  # or TP and PP could not change
+def _pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
+    """With the distributed optimizer, a rank saves just the weights that it updates."""
+    places, is_distributed = (
+        places_of(trainer.policy),
+        trainer.optimizer.config.use_distributed_optimizer,
+    )
+    for parameter, place in places.items():
+        if place.is_first_copy and not (is_distributed and parameter.requires_grad):
+            yield from place.pieces(parameter)
+    for share in shares_of(trainer.optimizer, trainer.policy):
+        place = places[share.parameter]
+        if not (place.is_first_in_model if is_distributed else place.is_first_copy):
+            continue
+        if is_distributed:
+            weights = share.parameter.view(-1)[share.start :][: share.master.numel()]
+            yield from place.pieces(weights, share.start)
+        if trainer.updates:  # before the first update, Adam has no state
+            yield from _optimizer_pieces(share, place)
 
 
-def _metadata() -> dict[str, Any]:
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return _format() | {"dp_cp_group": group}
+def _whole_weights(places: dict[Any, Place]) -> list[Piece]:
+    return [piece for parameter, place in places.items() for piece in place.pieces(parameter)]
 
 
-def _sharded_state(trainer: Trainer, is_loading: bool) -> dict[str, Any]:
-    model = trainer.policy.sharded_state_dict(metadata=_metadata())
-    state = {"model": model, "updates": trainer.updates}
-    if trainer.loss_scale:
-        state["loss_scale"] = dataclasses.asdict(trainer.loss_scale)
-    if trainer.updates:  # before that Adam has no state, and Megatron cannot describe that
-        state["optimizer"] = trainer.optimizer.sharded_state_dict(
-            {"model": model}, is_loading=is_loading, metadata=_metadata()
-        )
-    return state
-
-
-# Megatron's distributed optimizer expects Transformer Engine's Adam, which counts steps for each
-# group of parameters. torch's counts them for each parameter, and needs the help below.
-
-
-def _torch_adams(trainer: Trainer) -> list[tuple[Any, torch.optim.AdamW]]:
-    pairs = [(wrapper, wrapper.optimizer) for wrapper in trainer.optimizer.chained_optimizers]
-    return [pair for pair in pairs if isinstance(pair[1], torch.optim.AdamW)]
-
-
-def _prepare_adam(trainer: Trainer) -> None:
-    """Give the loader state to load into, and the step count that it asks for but never saved."""
-    for wrapper, adam in _torch_adams(trainer):
-        for parameter in wrapper.get_parameters():
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            adam.state[parameter] = moments | {"step": torch.ones(())}
-        if setter := getattr(wrapper, "_set_main_param_and_optimizer_states", None):
-            wrapper._set_main_param_and_optimizer_states = functools.partial(_with_step, setter)
-
-
-def _with_step(setter: Any, parameter: torch.Tensor, tensors: dict[str, torch.Tensor]) -> None:
-    setter(parameter, tensors | {"step": torch.ones(())})
-
-
-def _set_adam_steps(trainer: Trainer) -> None:
-    """Loading makes all parameters share one counter, which each of them would then advance."""
-    for _, adam in _torch_adams(trainer):
-        for state in adam.state.values():
-            state["step"] = torch.tensor(float(trainer.updates), device=trainer.device)
+def _optimizer_pieces(share: Share, place: Place) -> Iterator[Piece]:
+    for name, values in share.state.items():
+        yield from place.pieces(values, share.start, f"optimizer.state.{name}.")

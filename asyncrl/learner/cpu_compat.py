@@ -23,7 +23,6 @@ CPU = torch.device("cpu")
 MODULES = (
     "megatron.core.models.gpt.gpt_layer_specs",
     "megatron.core.optimizer",
-    "megatron.core.dist_checkpointing.strategies.torch",
 )
 
 
@@ -31,6 +30,8 @@ MODULES = (
 def install() -> None:
     """Call before anything imports Megatron."""
     _stand_in_for_triton()
+    # Megatron takes Transformer Engine's Adam wherever that imports, and it runs only on a GPU.
+    sys.modules["transformer_engine"] = None  # type: ignore[assignment]
     # Megatron's fused operations are torch.compile'd, and just importing the compiler is slow.
     with unittest.mock.patch.object(torch, "compile", _uncompiled):
         for name in MODULES:

@@ -20,7 +20,7 @@ from asyncrl.packing.attention import packed_attention
 
 @dataclass
 class PackParams(PackedSeqParams):
-    """Carries a micro-batch to each layer. Unless its format is "thd", Megatron ignores it."""
+    """Carries a micro-batch to each layer. Megatron ignores it, since it names no format."""
 
     batch: MicroBatch | None = None
 
@@ -58,30 +58,10 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
         )
     else:
         layer = _torch_layer(config)
-    if not _attends_with_transformer_engine(config):
-        layer.submodules.self_attention.submodules.core_attention = PackedAttention
+    # Transformer Engine's own attention takes whole sequences, and so could share no prefix.
+    layer.submodules.self_attention.submodules.core_attention = PackedAttention
     layers = [layer] * get_num_layers_to_build(config)
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
-
-
-def pack_params(config: TransformerConfig, batch: MicroBatch) -> PackParams:
-    if not _attends_with_transformer_engine(config):
-        return PackParams(batch=batch)
-    lengths = batch.layout.query_lengths  # whole sequences, because nothing is shared
-    starts = torch.tensor([0, *lengths], device=batch.tokens.device).cumsum(0, dtype=torch.int32)
-    return PackParams(
-        qkv_format="thd",
-        cu_seqlens_q=starts,
-        cu_seqlens_kv=starts,
-        max_seqlen_q=max(lengths),
-        max_seqlen_kv=max(lengths),
-        batch=batch,
-    )
-
-
-def _attends_with_transformer_engine(config: TransformerConfig) -> bool:
-    # Its context parallelism splits each sequence, where ours splits the pack.
-    return config.transformer_impl == "transformer_engine" and config.context_parallel_size == 1
 
 
 def _torch_layer(config: TransformerConfig) -> Any:

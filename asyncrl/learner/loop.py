@@ -43,6 +43,8 @@ class Learner:
         needs_first_weights = spec.resume_step is None or 0 in spec.unscored or config.algo.kl_coef
         weights = Path(spec.model.weights) if needs_first_weights else None
         self.trainer = Trainer(config, spec.model.architecture, weights, self.pulse.advance)
+        for warning in self.trainer.warnings if spec.index == 0 else []:
+            self.pulse.say(warning)
         self.unscored = spec.unscored
         for version in self.unscored:
             if version > 0:

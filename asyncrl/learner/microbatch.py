@@ -9,6 +9,7 @@ from torch import Tensor
 
 from asyncrl.config import Config
 from asyncrl.config.algo import needs_every_response
+from asyncrl.learner.logprobs import Targets
 from asyncrl.models.architecture import Architecture
 from asyncrl.packing.attention import Layout, layout_of, places_of
 from asyncrl.packing.balance import deal
@@ -30,16 +31,20 @@ class MicroBatch:
     positions: Tensor
     routes: Tensor | None  # [token, layer, choice]: the sampler's experts, or -1
     layout: Layout
+    # Only those of `tokens` that predict a sampled token get logits.
+    predictors: Tensor
+    targets: Targets
+    target_order: Tensor  # where each of the targets stands among the entries below
     # The rest have an entry for each sampled token of the whole pack, in the order of `responses`.
-    targets: Tensor
-    target_places: Tensor  # which of `tokens` predicts it, or -1 if another rank has that
     target_responses: Tensor
     advantages: Tensor
     versions: Tensor
     sampler_logprobs: Tensor
 
 
-def micro_batches(groups: list[Group], config: Config, model: Architecture) -> list[MicroBatch]:
+def micro_batches(
+    groups: list[Group], config: Config, model: Architecture, flash: bool
+) -> list[MicroBatch]:
     """Every data-parallel rank gets equally many; the spare ones have no targets."""
     settings, needs_all = config.learner, needs_every_response(config.algo)
     examples = [
@@ -51,12 +56,12 @@ def micro_batches(groups: list[Group], config: Config, model: Architecture) -> l
     inputs = [example.inputs for example in examples]
     hands = deal(inputs, settings.micro_batch_tokens, settings.shares, settings.data_parallel)
     return [
-        _build([examples[index] for index in chosen], config, model)
+        _build([examples[index] for index in chosen], config, model, flash)
         for chosen in hands[parallel_state.get_data_parallel_rank()]
     ]
 
 
-def _build(examples: list[Example], config: Config, model: Architecture) -> MicroBatch:
+def _build(examples: list[Example], config: Config, model: Architecture, flash: bool) -> MicroBatch:
     device = torch.device(config.run.device)
     packed = _pack_evenly([example.inputs for example in examples], config)
     part = (parallel_state.get_context_parallel_rank(), config.learner.context_parallel)
@@ -70,13 +75,20 @@ def _build(examples: list[Example], config: Config, model: Architecture) -> Micr
         for example, path in zip(examples, packed.paths, strict=False)
     ]
 
-    def sampled(values: list, dtype: torch.dtype) -> Tensor:
+    def sampled_on_host(values: list) -> np.ndarray:
         """From a value or an array for each response, one entry for each of its sampled tokens."""
-        pieces = [np.empty(0)]
+        pieces = [np.empty(0, np.int64)]
         for response, value in zip(responses, values, strict=True):
             pieces.append(np.broadcast_to(value, len(response.tokens))[response.loss_mask])
-        return torch.from_numpy(np.concatenate(pieces)).to(device, dtype)
+        return np.concatenate(pieces)
 
+    def sampled(values: list, dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(sampled_on_host(values)).to(device, dtype)
+
+    target_places = sampled_on_host(places)  # -1 where another rank has the predicting token
+    order = target_places.argsort(kind="stable")[np.count_nonzero(target_places < 0) :]
+    predictors, counts = np.unique(target_places[order], return_counts=True)
+    target_tokens = sampled_on_host([response.tokens for response in responses])[order]
     routes = None
     if config.learner.replay_routing:
         routes = torch.from_numpy(_routes(examples, packed, model)[ours]).to(device)
@@ -85,9 +97,10 @@ def _build(examples: list[Example], config: Config, model: Architecture) -> Micr
         tokens=torch.from_numpy(packed.tokens[ours]).to(device),
         positions=torch.from_numpy(packed.positions[ours]).to(device),
         routes=routes,
-        layout=layout_of(packed, device, *part),
-        targets=sampled([response.tokens for response in responses], torch.long),
-        target_places=sampled(places, torch.long),
+        layout=layout_of(packed, device, *part, flash=flash),
+        predictors=torch.from_numpy(predictors).to(device),
+        targets=Targets.of(target_tokens, counts, device),
+        target_order=torch.from_numpy(order).to(device),
         target_responses=sampled(list(range(len(responses))), torch.long),
         advantages=sampled([response.advantage for response in responses], torch.float32),
         versions=sampled([response.versions for response in responses], torch.long),

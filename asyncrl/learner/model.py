@@ -1,5 +1,7 @@
 """Megatron's GPT model, taking packs. This is the one place where the model is built."""
 
+from collections.abc import Collection
+
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
@@ -7,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from asyncrl.config import Config
-from asyncrl.learner.layers import block_spec, pack_params
+from asyncrl.learner.layers import PackParams, block_spec
 from asyncrl.learner.logprobs import Head, token_scores
 from asyncrl.learner.lora import add_adapters
 from asyncrl.learner.microbatch import MicroBatch
@@ -18,7 +20,13 @@ from asyncrl.models.architecture import Architecture
 class Policy(GPTModel):
     """One stage of the model. The last returns `token_scores` for a micro-batch's targets."""
 
-    def __init__(self, options: TransformerConfig, model: Architecture, config: Config) -> None:
+    def __init__(
+        self,
+        options: TransformerConfig,
+        model: Architecture,
+        config: Config,
+        fast_paths: Collection[str] = (),
+    ) -> None:
         super().__init__(
             options,
             block_spec(options),
@@ -33,6 +41,11 @@ class Policy(GPTModel):
         )
         self.architecture = model
         self.temperature = config.rollout.temperature
+        self.fuses_head = "head" in fast_paths
+        # Not by Megatron's option, under which the output layer that we never call demands Apex.
+        for module in self.decoder.modules():
+            if hasattr(module, "fuse_wgrad_accumulation"):
+                module.fuse_wgrad_accumulation = "weight_gradient" in fast_paths
         self.frequencies = self.rotary_pos_emb.inv_freq.to(config.run.device)
         if model.rope_frequencies:
             self.frequencies = self.frequencies.new_tensor(model.rope_frequencies)
@@ -44,12 +57,13 @@ class Policy(GPTModel):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         # Positions are explicit, since a response goes on from where its shared prompt ends.
+        # With an angle for each token, the fused kernel can take the pack for one long sequence.
         angles = torch.outer(batch.positions.float(), self.frequencies).repeat(1, 2)
         hidden = self.decoder(
             hidden_states=self._embed(batch.tokens) if self.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles[:, None, None],
-            packed_seq_params=pack_params(self.config, batch),
+            packed_seq_params=PackParams(batch=batch),
         )
         return self._score(hidden, batch) if self.post_process else hidden
 
@@ -72,11 +86,12 @@ class Policy(GPTModel):
         weight = self.output_layer.weight
         if self.share_embeddings_and_output_weights:
             weight = self.shared_embedding_or_output_weight()
-        head = Head(weight, self.architecture.vocab_size, self.temperature)
-        ours = (batch.target_places >= 0).nonzero()[:, 0]
-        rows, target_rows = batch.target_places[ours].unique(return_inverse=True)
-        scores = token_scores(hidden[rows, 0], head, target_rows, batch.targets[ours])
-        scores = scores.new_zeros(2, len(batch.targets)).index_copy(1, ours, scores)
+        sharers = parallel_state.get_tensor_model_parallel_group()
+        head = Head(
+            weight, self.architecture.vocab_size, self.temperature, self.fuses_head, sharers
+        )
+        scores = token_scores(hidden[:, 0].index_select(0, batch.predictors), head, batch.targets)
+        scores = scores.new_zeros(2, len(batch.versions)).index_copy(1, batch.target_order, scores)
         # A loss needs whole responses. Each context-parallel rank gets its own tokens' gradient.
         group = parallel_state.get_context_parallel_group()
         return tensor_parallel.reduce_from_tensor_model_parallel_region(scores, group=group)

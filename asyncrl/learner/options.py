@@ -1,6 +1,7 @@
 """Megatron's three config objects, from our settings and `learner.megatron_args`."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,13 @@ PASSED_THROUGH: dict[str, Any] = {
     "optimizer_cpu_offload": bool,
     "optimizer_offload_fraction": float,
     "overlap_cpu_optimizer_d2h_h2d": bool,
-    "bucket_size": int | None,
+    "bucket_size": int | None,  # has no effect, and `check_learner` says so
+}
+# The fast paths that Megatron has an option for.
+FUSION_OPTIONS = {
+    "swiglu": "bias_activation_fusion",
+    "rope": "apply_rope_fusion",
+    "moe_permutation": "moe_permute_fusion",
 }
 
 
@@ -48,7 +55,9 @@ class MegatronOptions:
     data_parallel: DistributedDataParallelConfig
 
 
-def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
+def megatron_options(
+    config: Config, model: Architecture, fast_paths: Collection[str] = ()
+) -> MegatronOptions:
     settings = config.learner
     extra = {key: _checked(key, value) for key, value in settings.megatron_args.items()}
     dtype = getattr(torch, settings.dtype)
@@ -58,6 +67,8 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
         "fp16": dtype == torch.float16,
     }
     uses_engine = settings.kernels == "transformer_engine"
+    if config.run.device == "cuda":
+        extra |= {option: name in fast_paths for name, option in FUSION_OPTIONS.items()}
     if model.experts and settings.tensor_parallel > 1:
         extra["sequence_parallel"] = True  # or each of those ranks would route every token
     if not any(key.startswith("num_layers_in_") for key in extra):
@@ -80,6 +91,8 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
             perform_initialization=False,
             transformer_impl="transformer_engine" if uses_engine else "local",
             moe_grouped_gemm=uses_engine and model.experts > 0,
+            # Or Transformer Engine's first pass would overwrite the gradient, and not add to it.
+            disable_parameter_transpose_cache=True,
             calculate_per_token_loss=True,  # sums gradients; we divide when the step closes
             variable_seq_lengths=True,
             moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths
@@ -90,9 +103,7 @@ def megatron_options(config: Config, model: Architecture) -> MegatronOptions:
         )
         optimizer = OptimizerConfig(
             optimizer="adam",
-            # The trainer sets the real rate. Megatron 0.19 finds a checkpoint's parameter groups
-            # by this one, so it must be the same in every run.
-            lr=0.0,
+            lr=0.0,  # the trainer sets the real rate
             loss_scale=1.0 if precision["fp16"] else None,  # the trainer scales the loss
             **precision,
             **passed_to(OptimizerConfig),

@@ -41,6 +41,8 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
     join_ranks(config, rank, rendezvous)
     form_layout(config)
     trainer = Trainer(config, replay.model, Path(replay.weights))
+    for warning in trainer.warnings if rank == 0 else []:
+        print(warning)
     if replay.checkpoint is not None:
         load_checkpoint(trainer, Path(replay.checkpoint), replay.start)
     with torch.profiler.profile() if replay.profile else contextlib.nullcontext() as profiler:

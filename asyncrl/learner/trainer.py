@@ -23,6 +23,8 @@ from asyncrl.algo.objective import denominator, objective
 from asyncrl.algo.tokens import Tokens
 from asyncrl.config import Config
 from asyncrl.config.schedule import learning_rate
+from asyncrl.fast_paths import warnings_about
+from asyncrl.learner.fusions import try_fusions
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.mapping import load_weights
 from asyncrl.learner.microbatch import MicroBatch, micro_batches
@@ -59,8 +61,11 @@ class Trainer:
         self.loss_scale = LossScale() if config.learner.dtype == "float16" else None
         self.rounds: list[list[Group]] = []  # of the open step
         self._on_progress = on_progress
-        options = megatron_options(config, model)
-        self.policy = Policy(options.transformer, model, config).to(self.device)
+        problems = try_fusions(config, model)
+        self.fast_paths = {name for name, problem in problems.items() if not problem}
+        self.warnings = warnings_about(problems, "the learner")
+        options = megatron_options(config, model, self.fast_paths)
+        self.policy = Policy(options.transformer, model, config, self.fast_paths).to(self.device)
         if weights is not None:
             load_weights(self.policy, weights)
         self._ddp = DistributedDataParallel(options.transformer, options.data_parallel, self.policy)
@@ -80,7 +85,7 @@ class Trainer:
     def accumulate(self, groups: list[Group]) -> list[tuple[MicroBatch, Tensor]]:
         """One round of passes. On the last stage, returns each micro-batch's log-probabilities."""
         self.rounds.append(groups)
-        batches = micro_batches(groups, self.config, self.model)
+        batches = micro_batches(groups, self.config, self.model, "attention" in self.fast_paths)
         if not batches:
             return []
         has_moved = self.updates > self._published_updates
@@ -173,7 +178,7 @@ class Trainer:
 
     def _update(self, factor: float) -> None:
         settings = self.config.learner
-        for group in self.optimizer.param_groups:  # each time, since a checkpoint brings its own
+        for group in self.optimizer.param_groups:  # each time, since the rate can change
             group["lr"] = learning_rate(self.config, self.version)
             group["betas"] = settings.betas
             group["eps"] = self.optimizer.config.adam_eps

@@ -1,7 +1,7 @@
-"""Causal attention over a pack, one run of tokens at a time, so that no mask spans the pack."""
+"""Causal attention over a pack. Each run of tokens has its own keys, so no mask spans the pack."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from asyncrl.packing.flash import Spans, flash_attention
 from asyncrl.packing.pack import Pack
 
 CPU_RUN_TOKENS = 128  # short runs are joined up to this, since a call costs more than they do
@@ -28,6 +29,7 @@ class Layout:
     key_lengths: list[int]
     key_index: Tensor
     masks: list[Tensor | None]
+    spans: Spans | None  # if all runs go to the flash kernel in one call
 
 
 def spans_of(size: int, rank: int, ranks: int) -> list[range]:
@@ -42,7 +44,9 @@ def places_of(size: int, rank: int, ranks: int) -> np.ndarray:
     return np.concatenate([np.arange(s.start, s.stop) for s in spans_of(size, rank, ranks)])
 
 
-def layout_of(packed: Pack, device: torch.device, rank: int = 0, ranks: int = 1) -> Layout:
+def layout_of(
+    packed: Pack, device: torch.device, rank: int = 0, ranks: int = 1, flash: bool = False
+) -> Layout:
     """For one rank's queries, and the keys of all ranks, one rank after the other."""
     size, ends = len(packed.tokens), np.cumsum(packed.added).tolist()
     runs = []
@@ -55,11 +59,13 @@ def layout_of(packed: Pack, device: torch.device, rank: int = 0, ranks: int = 1)
         runs = _join_short(runs)
     gathered = np.concatenate([places_of(size, other, ranks) for other in range(ranks)])
     key_index = torch.from_numpy(gathered.argsort()[np.concatenate([run.keys for run in runs])])
+    queries, keys = [run.queries for run in runs], [len(run.keys) for run in runs]
     return Layout(
-        [run.queries for run in runs],
-        [len(run.keys) for run in runs],
+        queries,
+        keys,
         key_index.to(device),
         [None if run.visible is None else torch.from_numpy(run.visible) for run in runs],
+        Spans.of(queries, keys, device) if flash else None,
     )
 
 
@@ -67,11 +73,38 @@ def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None = None
 ) -> Tensor:
     """Inputs and output are [tokens, heads, head size]; keys and values may have fewer heads."""
+    select = _SelectKeys.apply if key.is_cuda else lambda x, index: x.index_select(0, index)
+    key, value = select(key, layout.key_index), select(value, layout.key_index)
+    if layout.spans is not None:
+        return flash_attention(query, key, value, layout.spans, scale)
+    if key.is_cuda and key.dtype == torch.float32:
+        # With grouped heads, float32 would fall to the kernel that holds every query-key score.
+        group = query.shape[1] // key.shape[1]
+        key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
     queries = query.split(layout.query_lengths)
-    keys = key.index_select(0, layout.key_index).split(layout.key_lengths)
-    values = value.index_select(0, layout.key_index).split(layout.key_lengths)
+    keys, values = key.split(layout.key_lengths), value.split(layout.key_lengths)
     runs = zip(queries, keys, values, layout.masks, strict=True)
     return torch.cat([_attend(*run, scale) for run in runs])
+
+
+class _SelectKeys(torch.autograd.Function):
+    """`index_select`, with a shared prefix's gradients summed in float32 and in a fixed order.
+
+    On a GPU, torch's own backward pass adds them in 16 bits, in whatever order its threads arrive.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, keys: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = keys.shape
+        return keys.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = gradients
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
+        total.index_put_(ctx.saved_tensors, gradient.float(), accumulate=True)
+        return total.to(gradient.dtype), None
 
 
 def _join_short(runs: list[Run]) -> list[Run]:

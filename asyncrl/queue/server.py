@@ -213,7 +213,7 @@ class Queue:
         if finished.reason not in (None, *BY_CHOICE):
             last_line = finished.detail.strip().rpartition("\n")[2]
             text = f"Set row {finished.group.prompt.row} aside ({finished.reason}): {last_line}"
-            self.pulse.report("note", {"text": text})
+            self.pulse.say(text)
 
     def _decode(self, tokens: Ints) -> str:
         return self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
@@ -231,7 +231,7 @@ class Queue:
         row |= self.deliveries.take_metrics() | {"mismatch/alarm": alarm is not None}
         self.deliveries.step_closed(done.step)
         if alarm is not None:
-            self.pulse.report("note", {"text": alarm})
+            self.pulse.say(alarm)
         self.records.add_step(row, groups, done.skipped)
         self.pulse.report("step", row)
         self.streaks.step_ended(done.skipped)

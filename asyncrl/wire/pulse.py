@@ -41,6 +41,10 @@ class Pulse:
     def report(self, kind: str, row: dict[str, Any]) -> None:
         self._send(Report(kind, row))
 
+    def say(self, text: str) -> None:
+        """Have the driver show this to the user."""
+        self.report("note", {"text": text})
+
     def fail(self, summary: str, fatal: bool) -> None:
         self._send(Failed(self._name, self._attempt, summary, fatal))
 

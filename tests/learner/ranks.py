@@ -1,39 +1,49 @@
 """Learner ranks that stay up between tests, because each takes seconds to start."""
 
+import contextlib
 import gc
 import multiprocessing
+import os
 import sys
 import traceback
+import unittest.mock
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import torch
 
 from asyncrl.config import Config
 
 
 class Ranks:
-    def __init__(self, count, rendezvous, megatron_path=None):
+    def __init__(self, count, rendezvous, megatron_path=None, emulated_gpu=None):
+        """`emulated_gpu` is that device's environment. Without it, the ranks run on the CPU."""
         context = multiprocessing.get_context("spawn")
-        self.pipes, self.processes = [], []
-        for rank in range(count):
-            ours, theirs = context.Pipe()
-            arguments = (theirs, rank, count, f"file://{rendezvous}", megatron_path)
-            self.processes.append(context.Process(target=serve, args=arguments, daemon=True))
-            self.processes[-1].start()
-            self.pipes.append(ours)
+        self.pipes, theirs = zip(*(context.Pipe() for _ in range(count)), strict=True)
+        device = "cuda" if emulated_gpu else "cpu"
+        arguments = (theirs, f"file://{rendezvous}", megatron_path, device, emulated_gpu)
+        self.first = context.Process(target=start_ranks, args=arguments, daemon=True)
+        with unittest.mock.patch.dict(os.environ, emulated_gpu or {}):
+            self.first.start()
+
+    def call(self, function, config, *arguments, **options):
+        """Each rank's result of `function(config, ...)`, in the config's layout."""
+        for pipe in self.pipes:
+            pipe.send((function, config.model_dump(), arguments, options))
+        results = []
+        for pipe in self.pipes:
+            assert pipe.poll(200), "a rank did not answer"
+            results.append(pipe.recv())
+            assert not isinstance(results[-1], str), results[-1]
+        return results
 
     def train(self, config, model, steps, **options):
         """Each step is a list of rounds, and each round a list of groups. Merges all results."""
         from asyncrl.wire.codec import pack
 
-        for pipe in self.pipes:
-            pipe.send((config.model_dump(), model, pack(steps), options))
         merged = [{"logprobs": {}, "gradients": {}, "weights": {}} for _ in steps]
-        for pipe in self.pipes:
-            assert pipe.poll(200), "a rank did not answer"
-            results = pipe.recv()
-            assert not isinstance(results, str), results
+        for results in self.call(train, config, model, pack(steps), **options):
             for total, result in zip(merged, results, strict=True):
                 assert not total["weights"].keys() & result["weights"].keys(), "published twice"
                 for kind in ("logprobs", "gradients", "weights"):
@@ -42,25 +52,44 @@ class Ranks:
         return merged
 
     def close(self):
-        for process in self.processes:
-            process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self.first.pid).children():
+                process.kill()
+        self.first.kill()
 
 
-def serve(pipe, rank, count, rendezvous, megatron_path):
+def start_ranks(pipes, rendezvous, megatron_path, device, environment):
+    """One process does the imports, and then forks the other ranks."""
     gc.set_threshold(100_000)
-    if megatron_path:
-        sys.path.insert(0, megatron_path)
-    from asyncrl.learner.setup import form_layout, prepare_megatron
+    sys.path[:0] = [megatron_path] if megatron_path else []
+    sys.path += (environment or {}).get("PYTHONPATH", "").split(os.pathsep)
+    from asyncrl.learner.setup import prepare_megatron
 
-    prepare_megatron("cpu")
+    prepare_megatron(device)
     import megatron.core
+    import torch._dynamo
+
+    import asyncrl.learner.loop  # noqa: F401
 
     assert not megatron_path or megatron.core.__version__.startswith("0.19")
-    torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=count)
+    rank = next((rank for rank in range(1, len(pipes)) if os.fork() == 0), 0)
+    backend = "nccl" if device == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, rendezvous, rank=rank, world_size=len(pipes))
+    try:
+        serve(pipes[rank])
+    finally:
+        os._exit(0)
+
+
+def serve(pipe):
+    import megatron.core
+
+    from asyncrl.learner.setup import form_layout
+
     gc.freeze()  # or every collection would walk through all that was imported
     formed, taken = None, reuse_groups()
     while True:
-        settings, model, steps, options = pipe.recv()
+        function, settings, arguments, options = pipe.recv()
         try:
             config = Config.model_validate(settings)
             layout = [size for key, size in settings["learner"].items() if key.endswith("parallel")]
@@ -69,7 +98,7 @@ def serve(pipe, rank, count, rendezvous, megatron_path):
                 taken.clear()
                 form_layout(config)
                 formed = layout
-            pipe.send(train(config, model, steps, **options))
+            pipe.send(function(config, *arguments, **options))
         except BaseException:
             pipe.send(traceback.format_exc())
 
@@ -84,7 +113,7 @@ def reuse_groups():
     create, made, taken = torch.distributed.new_group, {}, Counter()
 
     def new_group(ranks=None, **options):
-        members = tuple(ranks or range(torch.distributed.get_world_size()))
+        members = (*(ranks or range(torch.distributed.get_world_size())), options.get("backend"))
         taken[members] += 1
         key = (members, taken[members])
         if key not in made:
@@ -135,7 +164,7 @@ def train_step(trainer, rounds, poison):
 
     def export(take):
         pairs = export_weights(trainer.policy, take)
-        return {name: tensor.float().numpy().copy() for name, tensor in pairs}
+        return {name: tensor.float().cpu().numpy().copy() for name, tensor in pairs}
 
     logprobs, gradients = {}, {}
     for groups in rounds:
@@ -143,7 +172,7 @@ def train_step(trainer, rounds, poison):
         for batch, values in trainer.accumulate(groups):
             pieces = values.split([int(response.loss_mask.sum()) for response in batch.responses])
             for response, piece in zip(batch.responses, pieces, strict=True):
-                logprobs[keys[id(response)]] = piece.numpy()
+                logprobs[keys[id(response)]] = piece.cpu().numpy()
     if poison:
         weights = [p for name, p in trainer.policy.named_parameters() if "linear_fc2" in name]
         weights[0].main_grad[0, 0] = torch.nan

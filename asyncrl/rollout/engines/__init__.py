@@ -14,7 +14,10 @@ def start_engine(role: Role) -> Engine:
 
     from asyncrl.rollout.engines.embedded import EmbeddedEngine
 
-    return EmbeddedEngine(role.config, role.spec.model, role.folder.model_files, _seed(role))
+    engine = EmbeddedEngine(role.config, role.spec.model, role.folder.model_files, _seed(role))
+    for warning in engine.warnings:
+        role.pulse.say(warning)
+    return engine
 
 
 def start_sglang_server(role: Role) -> Server:

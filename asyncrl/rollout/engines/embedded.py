@@ -1,5 +1,6 @@
 """An engine inside the rollouter's process: continuous batching on a transformers model."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Hashable
@@ -14,13 +15,14 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from asyncrl.config import Config
+from asyncrl.fast_paths import try_fast_paths, warnings_about
 from asyncrl.models.architecture import EMBEDDING
 from asyncrl.models.folder import weight_files
 from asyncrl.packing.pack import pack, split
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.cpu_linear import pack_linears
 from asyncrl.rollout.engines.interface import Output, Request
-from asyncrl.rollout.engines.kv_cache import Attend, KVCache
+from asyncrl.rollout.engines.kv_cache import Attend, KVCache, cache_trial
 from asyncrl.rollout.engines.sampler import draw, keep_nucleus
 from asyncrl.weights.feed import Feed
 
@@ -51,7 +53,11 @@ class EmbeddedEngine:
         self._packed = pack_linears(self._model)
         if model.architecture.tied_embeddings and "lm_head.weight" in self._packed:
             self._packed[EMBEDDING] = self._packed.pop("lm_head.weight")
-        self._cache = KVCache(model.architecture, dtype, self._device)
+        trial = functools.partial(cache_trial, model.architecture, dtype)
+        problems = try_fast_paths(config, {} if dtype == torch.float32 else {"attention": trial})
+        self.warnings = warnings_about(problems, "the embedded engine")
+        flash = problems == {"attention": None}
+        self._cache = KVCache(model.architecture, dtype, self._device, flash)
         self._generator = torch.Generator(self._device).manual_seed(seed)
         self._stop_tokens = set(model.stop_tokens)
         self._keeps_cache = config.weights.cache == "keep"
@@ -121,7 +127,7 @@ class EmbeddedEngine:
     def _decode(self) -> Tensor:
         tokens = np.array([twins[0].context[-1:] for twins in self._rows])
         positions = np.array([[len(twins[0].context) - 1] for twins in self._rows])
-        attend = self._cache.decode(torch.from_numpy(positions[:, 0]).to(self._device))
+        attend = self._cache.decode(positions[:, 0])
         return self._forward(tokens, positions, attend)[:, 0]
 
     def _forward(self, tokens: np.ndarray, positions: np.ndarray, attend: Attend) -> Tensor:

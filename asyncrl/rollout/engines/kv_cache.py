@@ -2,26 +2,34 @@
 
 from collections.abc import Callable
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from asyncrl.fast_paths import random_tensors, small_pack
 from asyncrl.models.architecture import Architecture
 from asyncrl.packing.attention import layout_of, packed_attention
+from asyncrl.packing.flash import Spans, flash_attention
 from asyncrl.packing.pack import Pack
 
 # (layer, query, key, value) as [batch, heads, tokens, head size] -> [batch, tokens, heads, size]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# (queries by key head, a layer's cached keys, its cached values) -> an output for each query
+Read = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class KVCache:
     """A row for each running sequence. Rows stay contiguous, so decoding reads a plain view."""
 
-    def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, model: Architecture, dtype: torch.dtype, device: torch.device, flash: bool
+    ) -> None:
         shape = (model.layers, 2, 0, model.kv_heads, 0, model.head_size)
         self._data = torch.zeros(shape, dtype=dtype, device=device)
         self._device = device
+        self._flash = flash
 
     def prefill(self, packed: Pack, first_row: int) -> Attend:
         """Attention over a pack, which also gives each of its sequences a row."""
@@ -29,7 +37,7 @@ class KVCache:
         end_row = first_row + len(lengths)
         self.reserve(end_row, max(lengths))
         self._data[:, :, first_row:end_row] = 0  # a mask would not hide a NaN that was left here
-        layout = layout_of(packed, self._device)
+        layout = layout_of(packed, self._device, flash=self._flash)
         sources = self._index(np.concatenate(packed.paths))
         rows = self._index(np.repeat(np.arange(first_row, end_row), lengths))
         positions = self._index(packed.positions)[sources]
@@ -43,21 +51,19 @@ class KVCache:
 
         return attend
 
-    def decode(self, positions: Tensor) -> Attend:
+    def decode(self, positions: np.ndarray) -> Attend:
         """Attention for one new token in each row."""
-        count, length = len(positions), int(positions.max()) + 1
-        self.reserve(count, length)
-        rows = torch.arange(count, device=self._device)
-        visible = torch.arange(length, device=self._device) <= positions[:, None, None, None]
+        count = len(positions)
+        self.reserve(count, int(positions.max()) + 1)
+        rows, places = torch.arange(count, device=self._device), self._index(positions)
+        read = self._flash_reader(positions) if self._flash else self._masked_reader(positions)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = self._data[layer, :, :count, :, :length]
-            keys[rows, :, positions] = key[:, :, 0]
-            values[rows, :, positions] = value[:, :, 0]
-            # Heads that share keys pose as several queries of one head, which saves copying keys.
+            keys, values = self._data[layer, :, :count]
+            keys[rows, :, places] = key[:, :, 0]
+            values[rows, :, places] = value[:, :, 0]
             grouped = query.reshape(count, keys.shape[1], -1, keys.shape[3])
-            output = scaled_dot_product_attention(grouped, keys, values, attn_mask=visible)
-            return output.reshape(count, 1, -1, keys.shape[3])
+            return read(grouped, keys, values).reshape(count, 1, -1, keys.shape[3])
 
         return attend
 
@@ -75,5 +81,37 @@ class KVCache:
         self._data = old.new_zeros(shape)
         self._data[:, :, : old.shape[2], :, : old.shape[4]] = old
 
+    def _masked_reader(self, positions: np.ndarray) -> Read:
+        """Heads that share keys pose as several queries of one head, which saves copying keys."""
+        length = int(positions.max()) + 1
+        visible = self._index(np.arange(length) <= positions[:, None, None, None])
+        return lambda query, keys, values: scaled_dot_product_attention(
+            query, keys[:, :, :length], values[:, :, :length], attn_mask=visible
+        )
+
+    def _flash_reader(self, positions: np.ndarray) -> Read:
+        """Each key head of a row poses as a sequence, so the kernel reads the cache where it is."""
+        heads, room, size = self._data.shape[3:]
+        used = np.repeat(positions + 1, heads).astype(np.int32)
+        numbers = torch.arange(len(used) + 1, dtype=torch.int32, device=self._device)
+        spans = Spans(numbers, numbers * room, 1, int(used.max()), self._index(used))
+        return lambda query, keys, values: flash_attention(
+            query.flatten(0, 1), keys.view(-1, 1, size), values.view(-1, 1, size), spans
+        )
+
     def _index(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._device)
+
+
+def cache_trial(model: Architecture, dtype: torch.dtype, flash: bool) -> list[Tensor]:
+    """One layer's prefill of a small pack, and then a decode step."""
+    cache = KVCache(msgspec.structs.replace(model, layers=1), dtype, torch.device("cuda"), flash)
+    packed = small_pack()
+    lengths = np.array([len(path) for path in packed.paths])
+
+    def inputs(rows: int, tokens: int) -> list[Tensor]:
+        heads = (model.heads, model.kv_heads, model.kv_heads)
+        return random_tensors(dtype, *((rows, count, tokens, model.head_size) for count in heads))
+
+    prefilled = cache.prefill(packed, first_row=0)(0, *inputs(1, len(packed.tokens)))
+    return [prefilled, cache.decode(lengths)(0, *inputs(len(lengths), 1))]

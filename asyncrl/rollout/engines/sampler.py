@@ -7,7 +7,8 @@ from torch import Tensor
 def keep_nucleus(logits: Tensor, temperature: float, top_p: float) -> None:
     """Rule out all but the likeliest tokens that together reach `top_p`."""
     probabilities, order = (logits / temperature).softmax(dim=0).sort(descending=True)
-    logits[order[probabilities.cumsum(dim=0) - probabilities >= top_p]] = -torch.inf
+    is_beyond = probabilities.cumsum(dim=0) - probabilities >= top_p
+    logits[order] = logits[order].masked_fill(is_beyond, -torch.inf)
 
 
 def draw(

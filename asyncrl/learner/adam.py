@@ -1,0 +1,70 @@
+"""Where Adam's state for a parameter is, under each of the optimizers that Megatron may choose.
+
+Megatron's own loaders expect Transformer Engine's Adam. With torch's, or with the offloading
+optimizer, they fail or miscount the steps, so a checkpoint reads and writes the tensors directly.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Share:
+    """The run of a parameter's flattened elements that this rank updates."""
+
+    parameter: Tensor
+    start: int
+    master: Tensor  # in float32. For a float32 model, this is the parameter's own memory
+    adam: Any
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """By the names that a checkpoint has for them."""
+        moments = {name: self.adam.state[self.master][name] for name in MOMENTS}
+        has_own_master = self.parameter.dtype != torch.float32
+        return moments | ({"param": self.master} if has_own_master else {})
+
+
+def shares_of(optimizer: Any, policy: torch.nn.Module) -> Iterator[Share]:
+    for wrapper in optimizer.chained_optimizers:  # experts have their own
+        if wrapper.is_stub_optimizer:
+            continue
+        # The offloading optimizer hands copies of its parameters to one Adam on each side.
+        copies = getattr(wrapper.optimizer, "param_to_inner_param", {})
+        adams = {
+            master: adam
+            for adam in getattr(wrapper.optimizer, "sub_optimizers", [wrapper.optimizer])
+            for group in adam.param_groups
+            for master in group["params"]
+        }
+        for parameter, start, given in _updated_by(wrapper, policy):
+            if (master := copies.get(given, given)) in adams:
+                yield Share(parameter, start, master, adams[master])
+
+
+def create_state(share: Share, steps: int) -> None:
+    """Make Adam's state as if after so many steps, for a checkpoint to fill."""
+    state = {name: torch.zeros_like(share.master) for name in MOMENTS}
+    if isinstance(share.adam, torch.optim.Adam | torch.optim.AdamW):
+        state["step"] = share.master.new_full((), steps)
+    else:  # Transformer Engine's and Apex's count steps for each group of parameters
+        for group in share.adam.param_groups:
+            group["step"] = steps
+    share.adam.state[share.master] = state
+
+
+def _updated_by(wrapper: Any, policy: torch.nn.Module) -> Iterator[tuple[Tensor, int, Tensor]]:
+    if not isinstance(wrapper, DistributedOptimizer):
+        for whole in policy.parameters():
+            yield whole, 0, getattr(whole, "main_param", whole)
+        return
+    for parameter, (group, order) in wrapper.model_param_group_index_map.items():
+        start = wrapper._get_model_param_range_map(parameter)["param"].start
+        yield parameter, start, wrapper.optimizer.param_groups[group]["params"][order]

@@ -1,0 +1,92 @@
+"""A rank's part of a checkpoint, as boxes within the whole model's tensors.
+
+The distributed optimizer gives each rank a run of a parameter's flattened elements. Megatron either
+saves those runs as they are, which no other TP or PP can load, or gathers the whole optimizer on
+every rank first. But a run of a matrix is at most three boxes, and any layout can load boxes.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    key: str  # of the whole tensor, which has an axis for the layers and one for the experts
+    whole: torch.Size
+    offsets: torch.Size
+    data: Tensor  # a view of the live tensor, with as many axes as the whole
+    is_padded: bool  # the vocabulary, whose padding depends on the layout
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a rank's parameter lies in the whole model."""
+
+    parts: list[ShardedTensor]  # consecutive rows of it: gate and up are two, and all else is one
+
+    @property
+    def is_first_in_model(self) -> bool:
+        """False for the other copies of a norm under TP, and of a tied embedding under PP."""
+        return not any(self.parts[0].replica_id[:2])
+
+    @property
+    def is_first_copy(self) -> bool:
+        """True on exactly one of the ranks that hold these values."""
+        return not any(self.parts[0].replica_id)
+
+    def pieces(self, values: Tensor, start: int = 0, prefix: str = "") -> Iterator[Piece]:
+        """`values` belong to the parameter's flattened elements from `start` on."""
+        flat = values.detach().view(-1)
+        for part in self.parts:
+            size, outer = math.prod(part.local_shape), (0,) * part.prepend_axis_num
+            run = range(max(start, 0), min(start + len(flat), size))
+            for first, corner, shape in boxes_of(run, part.local_shape):
+                data = flat[first - start :][: math.prod(shape)].view((1,) * len(outer) + shape)
+                offsets = map(sum, zip(part.global_offset, outer + corner, strict=True))
+                key, whole = canonical(prefix + part.key), torch.Size(part.global_shape)
+                yield Piece(key, whole, torch.Size(offsets), data, part.allow_shape_mismatch)
+            start -= size
+
+
+def places_of(policy: Any) -> dict[Tensor, Place]:
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    found = {}
+    for entry in policy.sharded_state_dict(metadata={"dp_cp_group": group}).values():
+        if isinstance(entry, ShardedTensorFactory):
+            found[entry.data] = Place(entry.build())
+        elif isinstance(entry, ShardedTensor):
+            found[entry.data] = Place([entry])
+    return {parameter: found[parameter] for parameter in policy.parameters()}
+
+
+def boxes_of(
+    run: range, shape: tuple[int, ...]
+) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+    """Cut a run of a vector's or matrix's elements into boxes: first element, corner and shape."""
+    first = run.start
+    while first < run.stop:
+        left = run.stop - first
+        corner: tuple[int, ...] = (first,)
+        box: tuple[int, ...] = (left,)
+        if len(shape) > 1:
+            _, width = shape
+            corner = divmod(first, width)
+            has_whole_rows = corner[1] == 0 and left >= width
+            box = (left // width, width) if has_whole_rows else (1, min(width - corner[1], left))
+        yield first, corner, box
+        first += math.prod(box)
+
+
+def canonical(key: str) -> str:
+    """One name for a tensor, whichever of Megatron's optimizers and layers gave it another."""
+    key = re.sub(r"^chained_\d+\.", "", key)
+    key = key.replace("optimizer.state.fp32_param.", "optimizer.state.param.")
+    return key.replace(".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_")

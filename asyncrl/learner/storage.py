@@ -1,0 +1,131 @@
+"""Pieces and counters to and from a folder in Megatron's `torch_dist` format."""
+
+import io
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from torch.distributed.checkpoint import metadata, planner
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from asyncrl.errors import RunError
+from asyncrl.learner.pieces import Piece, canonical
+
+COUNTERS_FILE = "common.pt"
+COUNTERS_KEY = "common_state/shard_0_1"  # where Megatron 0.19 itself puts them
+# Megatron pickles these classes among an offloading optimizer's settings, which nothing reads.
+UNUSED_CLASSES = [
+    "torch.optim.adam.Adam",
+    "torch.optim.adamw.AdamW",
+    "transformer_engine.pytorch.optimizers.fused_adam.FusedAdam",
+    "apex.optimizers.fused_adam.FusedAdam",
+]
+
+
+def write(
+    folder: Path, pieces: list[Piece], counters: dict[str, Any], group: dist.ProcessGroup
+) -> None:
+    """All ranks call this. torch refuses pieces that overlap, or that leave a tensor unfilled."""
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    try:
+        dcp.save({}, storage_writer=writer, planner=_Writing(pieces), process_group=group)
+    except dcp.CheckpointException as failure:
+        raise _cause_of(failure) from None
+    if group.rank() == 0:
+        content = io.BytesIO()  # torch's own file writer would not report a full disk as such
+        torch.save(counters, content)
+        (folder / COUNTERS_FILE).write_bytes(content.getvalue())
+        save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+
+
+def read(folder: Path, pieces: list[Piece]) -> None:
+    """Fill the pieces in place. Each rank reads only the stored boxes that touch its own."""
+    _load(folder, _Reading(pieces))
+
+
+def read_counters(folder: Path) -> dict[str, Any]:
+    with torch.serialization.safe_globals([(object, name) for name in UNUSED_CLASSES]):
+        if (folder / COUNTERS_FILE).exists():
+            return torch.load(folder / COUNTERS_FILE, map_location="cpu", weights_only=True)
+        reading = _ReadingCounters()
+        _load(folder, reading)
+        return reading.counters
+
+
+def _load(folder: Path, reading: dcp.LoadPlanner) -> None:
+    # torch warns when ranks load without talking to each other, which is what we want here.
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    state = {COUNTERS_KEY: io.BytesIO()}
+    try:
+        dcp.load(state, storage_reader=dcp.FileSystemReader(folder), planner=reading, no_dist=True)
+    except dcp.CheckpointException as failure:
+        raise _cause_of(failure) from None
+
+
+def _cause_of(failure: dcp.CheckpointException) -> BaseException:
+    error = next(iter(failure.failures.values()))[0]
+    # torch reports a failed write as its own confusion about the file's position.
+    while isinstance(error.__context__, OSError):
+        error = error.__context__
+    return error
+
+
+def _chunk_of(piece: Piece) -> metadata.ChunkStorageMetadata:
+    return metadata.ChunkStorageMetadata(piece.offsets, piece.data.shape)
+
+
+class _Writing(dcp.DefaultSavePlanner):
+    def __init__(self, pieces: list[Piece]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._pieces = {metadata.MetadataIndex(x.key, x.offsets): x for x in pieces}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for index, piece in self._pieces.items():
+            properties = metadata.TensorProperties(piece.data.dtype)
+            about = planner.TensorWriteData(_chunk_of(piece), properties, piece.whole)
+            items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=about))
+        return dcp.SavePlan(items)
+
+    def resolve_data(self, write_item: planner.WriteItem) -> torch.Tensor:
+        return self._pieces[write_item.index].data
+
+
+class _Reading(dcp.DefaultLoadPlanner):
+    def __init__(self, pieces: list[Piece]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            self._pieces[piece.key].append(piece)
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        stored: dict[str, Any] = self.metadata.state_dict_metadata
+        names, items = {canonical(name): name for name in stored}, []
+        for key, pieces in self._pieces.items():
+            if key not in names:
+                raise RunError(f"The checkpoint has no tensor {key}.")
+            tensor = stored[names[key]]
+            if pieces[0].is_padded:
+                for piece in pieces:
+                    piece.data.zero_()
+            elif tensor.size != pieces[0].whole:
+                shapes = f"{tuple(tensor.size)}, and the model needs {tuple(pieces[0].whole)}"
+                raise RunError(f"The checkpoint's {key} has the shape {shapes}.")
+            chunks = [_chunk_of(piece) for piece in pieces]
+            items += create_read_items_for_chunk_list(names[key], tensor, chunks)
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: metadata.MetadataIndex) -> torch.Tensor:
+        assert index.index is not None
+        return self._pieces[canonical(index.fqn)][index.index].data
+
+
+class _ReadingCounters(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: planner.ReadItem, value: io.BytesIO) -> None:
+        (self.counters,) = torch.load(value, map_location="cpu", weights_only=True)

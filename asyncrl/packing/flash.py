@@ -1,0 +1,49 @@
+"""Attention over many sequences in one call, by the FlashAttention kernel that torch ships.
+
+This calls the operator behind `torch.nn.attention.varlen`, because that wrapper takes neither
+grouped heads nor a partly filled cache in torch 2.11. It needs 16 bits, and Ampere or newer.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Where each sequence's queries and keys start, with the end of the last one after them."""
+
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+    used_keys: Tensor | None = None  # of each sequence, if a cache has room for more
+
+    @classmethod
+    def of(cls, queries: list[int], keys: list[int], device: torch.device) -> Self:
+        starts = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (queries, keys))
+        query_starts, key_starts = (torch.from_numpy(each).to(device) for each in starts)
+        return cls(query_starts, key_starts, max(queries), max(keys))
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None = None
+) -> Tensor:
+    """Causal attention on [tokens, heads, head size]. A sequence's queries are its last tokens."""
+    return torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        spans.query_starts,
+        spans.key_starts,
+        spans.most_queries,
+        spans.most_keys,
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        seqused_k=spans.used_keys,
+    )[0]
