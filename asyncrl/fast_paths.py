@@ -3,6 +3,7 @@
 Which kernels work depends on the GPU and on the builds of torch, Triton and Transformer Engine.
 """
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -58,8 +59,8 @@ def with_gradients(
     """The function's output for random inputs of these shapes, and then their gradients."""
     inputs = [tensor.requires_grad_() for tensor in random_tensors(dtype, *shapes)]
     output = function(*inputs)
-    output.backward(random_tensors(output.dtype, output.shape)[0])
-    return [output.detach(), *(tensor.grad for tensor in inputs)]  # type: ignore[misc]
+    gradients = torch.autograd.grad(output, inputs, random_tensors(output.dtype, output.shape))
+    return [output.detach(), *gradients]
 
 
 def attention_trial(model: Architecture, dtype: torch.dtype, flash: bool) -> list[Tensor]:
@@ -67,7 +68,7 @@ def attention_trial(model: Architecture, dtype: torch.dtype, flash: bool) -> lis
     layout = layout_of(packed, torch.device("cuda"), flash=flash)
     heads = (model.heads, model.kv_heads, model.kv_heads)
     shapes = [(len(packed.tokens), count, model.head_size) for count in heads]
-    return with_gradients(lambda *inputs: packed_attention(*inputs, layout), dtype, *shapes)
+    return with_gradients(functools.partial(packed_attention, layout=layout), dtype, *shapes)
 
 
 def _problem_of(trial: Trial) -> str | None:

@@ -117,11 +117,7 @@ def lay_out(plan: Plan) -> None:
         path.mkdir(exist_ok=True)
 
     folder.status.unlink(missing_ok=True)
-    shutil.rmtree(folder.live, ignore_errors=True)
-    folder.live.mkdir(mode=0o700)
-    folder.requests.mkdir()
-    with os.fdopen(os.open(folder.key, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-        file.write(secrets.token_hex(32))
+    make_live(folder)
     for kind, sources in (("train", plan.train), ("eval", plan.eval)):
         for number, source in enumerate(sources):
             with source.spool:
@@ -131,6 +127,15 @@ def lay_out(plan: Plan) -> None:
         folder.replayed.write_text(json.dumps(plan.trial.replayed))
     save_model_files(plan.source, folder.live / "model_files")
     replace_folder(folder.live / "model_files", folder.model_files)
+
+
+def make_live(folder: RunFolder) -> None:
+    """A fresh private folder, with the key that the roles sign their messages with."""
+    shutil.rmtree(folder.live, ignore_errors=True)
+    folder.live.mkdir(mode=0o700)
+    folder.requests.mkdir()
+    with os.fdopen(os.open(folder.key, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        file.write(secrets.token_hex(32))
 
 
 def how_to_resume(folder: RunFolder) -> str:

@@ -25,6 +25,7 @@ learner:
   micro_batch_tokens: 8192
 staleness:
   max_lag: 2
+cluster:
+  gpu_memory_gb: 80
 slurm:
   cpus_per_gpu: 8
-  sbatch: [--mem=0]

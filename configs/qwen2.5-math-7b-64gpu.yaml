@@ -54,8 +54,9 @@ eval:
   samples: 32
 cluster:
   gpus_per_node: 8
+  gpu_memory_gb: 80
 slurm:
   time: "24:00:00"
   lead_s: 900
   cpus_per_gpu: 8
-  sbatch: [--exclusive, --mem=0]
+  sbatch: [--exclusive]

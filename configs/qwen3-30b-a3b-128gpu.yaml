@@ -36,7 +36,6 @@ learner:
   micro_batch_tokens: 20480
   megatron_args:
     use_distributed_optimizer: true
-    optimizer_cpu_offload: true  # Adam's state takes about 90 GB of each training node's memory
     recompute_granularity: full
     recompute_method: uniform
     recompute_num_layers: 1
@@ -52,8 +51,9 @@ eval:
   samples: 32
 cluster:
   gpus_per_node: 8
+  gpu_memory_gb: 80
 slurm:
   time: "24:00:00"
   lead_s: 1200
   cpus_per_gpu: 8
-  sbatch: [--exclusive, --mem=0]
+  sbatch: [--exclusive]

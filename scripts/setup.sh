@@ -39,20 +39,28 @@ setup_dev_tools() {
         install "$root/.venv" -c "$root/scripts/constraints.txt" -e "$root[dev]"
 }
 
-# SGLang gets an environment of its own: it pins other versions, and on a CPU its torchvision
-# breaks transformers for every other program.
-setup_sglang() {
-    once "$root/.venv-sglang/installed" install_sglang "$root/.venv-sglang"
-    export ASYNCRL_SGLANG_PYTHON=$root/.venv-sglang/bin/python
+# setup_extra NAME
+setup_extra() {
+    once "$root/.venv/installed-$1" \
+        install "$root/.venv" -c "$root/scripts/constraints.txt" -e "$root[$1]"
 }
 
-install_sglang() {
-    if nvidia-smi -L; then
-        install "$1" sglang==1.0.1
-    else
-        install "$1" --no-compile -r "$root/scripts/sglang-cpu.txt" &&
-            install "$1" --no-compile --no-deps -r "$root/scripts/sglang-cpu-no-deps.txt"
-    fi
+# setup_sglang [cpu|cuda]. SGLang gets an environment of its own for each device: it pins other
+# versions, and on a CPU its torchvision breaks transformers for every other program.
+setup_sglang() {
+    local device=${1:-cpu} environment=$root/.venv-sglang
+    [ "$device" = cpu ] || environment+=-$device
+    once "$environment/installed" "install_sglang_for_$device" "$environment"
+    export ASYNCRL_SGLANG_PYTHON=$environment/bin/python
+}
+
+install_sglang_for_cuda() {
+    install "$1" sglang==1.0.1
+}
+
+install_sglang_for_cpu() {
+    install "$1" --no-compile -r "$root/scripts/sglang-cpu.txt" &&
+        install "$1" --no-compile --no-deps -r "$root/scripts/sglang-cpu-no-deps.txt"
 }
 
 # The packages of the tests' emulated GPU: Triton, and Transformer Engine's Python without its

@@ -11,6 +11,7 @@ import typer
 from asyncrl.cli import (
     bench,
     check,
+    doctor,
     eval,
     export,
     import_verl,
@@ -38,6 +39,7 @@ app = typer.Typer(
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "check": check.check,
+    "doctor": doctor.doctor,
     "status": status.status,
     "set": set.set_live,
     "stop": stop.stop,

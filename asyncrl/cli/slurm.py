@@ -25,17 +25,17 @@ def slurm(
         submit_job(config)
         return
 
-    from asyncrl.preflight.portable import for_printing
+    from asyncrl.preflight.portable import for_printing, host_memory_of
 
     config, warnings = for_printing(config)
-    print(sbatch_script(config), end="")
+    print(sbatch_script(config, host_memory=host_memory_of(config)), end="")
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
 
 
 def submit_job(config: Config, bench_request: bytes | None = None) -> None:
     from asyncrl.preflight.describe import describe
-    from asyncrl.preflight.portable import for_printing, for_submitting
+    from asyncrl.preflight.portable import for_printing, for_submitting, host_memory_of
 
     sbatch_script(for_printing(config)[0])  # its mistakes need no download to be found
     with contextlib.redirect_stdout(sys.stderr):
@@ -51,7 +51,8 @@ def submit_job(config: Config, bench_request: bytes | None = None) -> None:
             folder.mark(plan.identity)
         else:
             write_atomically(BenchFolder(folder.root).request, bench_request)
-        script = sbatch_script(config, "train" if bench_request is None else "bench")
+        task = "train" if bench_request is None else "bench"
+        script = sbatch_script(config, task, host_memory_of(config))
         number = job.submit(folder, script)
         job.write_job(folder, job.Job(number, job_name(folder.root)))
     print(f"Submitted job {number}. Its log will be {folder.root}/slurm-{number}.log")

@@ -16,15 +16,19 @@ from asyncrl.launch.slurm.script import REQUEUE
 from asyncrl.store import checkpoints
 from asyncrl.store.folder import BenchFolder, RunFolder
 
+TASKS = ("ray", "examine", "train", "bench", "doctor")
+
 
 def slurm_task(
-    task: Annotated[str, typer.Argument(help="`ray` on every node, or `train` or `bench` on one.")],
+    task: Annotated[
+        str, typer.Argument(help="`ray` or `examine` on every node, or a command on one.")
+    ],
     meeting: Annotated[Path, typer.Argument(help="A private folder that all nodes see.")],
     settings: Settings = None,
 ) -> None:
     """What the script of `asyncrl slurm` runs on the nodes."""
-    if task not in ("ray", "train", "bench") or "SLURM_JOB_ID" not in os.environ:
-        raise ConfigError("slurm-task takes ray, train or bench, and runs inside a Slurm job.")
+    if task not in TASKS or "SLURM_JOB_ID" not in os.environ:
+        raise ConfigError(f"slurm-task takes one of {', '.join(TASKS)}, inside a Slurm job.")
     for number in STOP_SIGNALS:  # until the run takes them over, there is nothing to save
         signal.signal(number, lambda *_: sys.exit(REQUEUE))
     config = config_from(settings, without_file={})
@@ -36,6 +40,14 @@ def slurm_task(
 
     if task == "ray":
         keep_ray_up(config, meeting)
+        return
+    if task in ("examine", "doctor"):
+        from asyncrl.doctor.job import drive, examine_this_node
+
+        if task == "examine":
+            examine_this_node(config, meeting)
+        elif not drive(config, meeting)["ok"]:
+            sys.exit(1)
         return
     folder = RunFolder(Path(config.run.dir).absolute())
     job = _take_up_job(config, folder)

@@ -16,6 +16,13 @@ class ClusterSettings(Section):
     gpus_per_node: int | None = setting(
         None, "GPUs", "In a CPU run, ranks. Unset: what Ray's nodes have, and 8 for Slurm.", ge=1
     )
+    gpu_memory_gb: float | None = setting(
+        None,
+        "GiB",
+        "Each GPU's memory. A run whose weights and optimizer exceed it is refused. Unset: that "
+        "of this machine's GPUs, if the run uses them. 0: refuse nothing.",
+        ge=0,
+    )
     interface: str | None = setting(
         None, "name", "The network between nodes, such as `ib0`. Unset: that of the host name."
     )

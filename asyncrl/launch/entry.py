@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import importlib
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -21,6 +22,9 @@ from asyncrl.wire.pulse import Pulse
 
 def run_role(spec: RoleSpec) -> int:
     gc.disable()  # until the role is ready: collecting would take a fifth of the time to import
+    # A rollouter has a socket for each running response, and login nodes often allow 1,024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     folder = RunFolder(spec.run_dir)
     key = folder.key.read_bytes()
     stacks = spec.stacks_file.open("w")

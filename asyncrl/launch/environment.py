@@ -24,6 +24,8 @@ def environment_of(config: Config, kind: str, place: Place) -> dict[str, str]:
     environment = {"OMP_NUM_THREADS": str(threads)}
     if config.run.device == "cpu":
         environment |= HUGE_PAGES
+    else:
+        environment |= _gpu_defaults(config, kind)
     environment |= os.environ
     is_a_guess = place.interface not in ("lo", config.cluster.interface)
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -39,3 +41,19 @@ def environment_of(config: Config, kind: str, place: Place) -> dict[str, str]:
     environment |= {name: str(value) for name, value in chosen.items()}
     devices = {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus), "LOCAL_RANK": str(place.local_rank)}
     return environment | devices
+
+
+def _gpu_defaults(config: Config, kind: str) -> dict[str, str]:
+    defaults = {}
+    runs_model = kind == "learner" or (kind == "rollout" and config.rollout.engine == "embedded")
+    if runs_model and "PYTORCH_ALLOC_CONF" not in os.environ:  # the variable's other name
+        # Every pack has another size, which fragments an allocator with fixed segments.
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if config.weights.transport == "collective":
+        # SGLang sets this for itself, and all members of an NCCL group must allocate alike.
+        defaults["NCCL_CUMEM_ENABLE"] = "0"
+    elif kind == "learner":
+        # Megatron overlaps a collective with a product only if kernels start in the order given.
+        # Under the collective transport, training would then queue behind each broadcast.
+        defaults["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    return defaults

@@ -35,6 +35,10 @@ MODULES = {
 }
 
 
+def new_staging_dir() -> Path:
+    return SHARED_MEMORY / f"asyncrl-{secrets.token_hex(8)}"
+
+
 class Supervisor:
     def __init__(
         self,
@@ -134,7 +138,7 @@ class Supervisor:
     def _start(self, kind: str, index: int) -> None:
         nodes = self.launcher.nodes_per_replica if kind == "rollout" else 1
         team = role_name(kind, index) if kind == "rollout" else kind
-        staging = SHARED_MEMORY / f"asyncrl-{secrets.token_hex(8)}"
+        staging = new_staging_dir()
         modules = MODULES | (self.trial.modules if self.trial else {})
         for node in range(nodes):
             spec = RoleSpec(

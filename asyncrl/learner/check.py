@@ -35,12 +35,26 @@ def check_learner(config: Config, model: Architecture) -> list[str]:
             "learner.megatron_args.optimizer_cpu_offload needs a GPU, bfloat16, and "
             "use_distributed_optimizer."
         )
+    if options.get("moe_permute_fusion") and config.run.device == "cpu":
+        raise ConfigError("learner.megatron_args.moe_permute_fusion needs a GPU.")
     if settings.megatron_args:
         _check_megatron_args(config, model)
+    warnings = []
     version = importlib.metadata.version("megatron-core")
     if not version.startswith(TESTED_VERSIONS):
-        return [f"megatron-core {version} is untested; asyncrl is made for 0.16.1 and 0.19."]
-    return []
+        warnings.append(
+            f"megatron-core {version} is untested; asyncrl is made for 0.16.1 and 0.19."
+        )
+    if options.get("moe_permute_fusion") and settings.kernels == "torch":
+        warnings.append(
+            "learner.megatron_args.moe_permute_fusion needs Transformer Engine's layers."
+        )
+    if options.get("bucket_size") is not None:
+        warnings.append(
+            "learner.megatron_args.bucket_size has no effect, because the gradient is reduced "
+            "only once, when a step closes. Remove it."
+        )
+    return warnings
 
 
 def _check_experts(config: Config, model: Architecture) -> None:
@@ -79,7 +93,8 @@ def _build_options() -> None:
 
     text, model = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, Architecture])
     config = Config.model_validate_json(text)
-    prepare_megatron(config.run.device)
+    config.learner.kernels = "torch"
+    prepare_megatron("cpu")  # a login node may be unable to load the GPU's libraries
     from asyncrl.learner.options import megatron_options
 
     try:

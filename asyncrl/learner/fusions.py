@@ -1,6 +1,7 @@
 """The learner's fast paths, each with a trial that runs it or its plain equivalent."""
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,7 +31,7 @@ TOKENS, WIDTH = 24, 64
 def try_fusions(config: Config, model: Architecture) -> dict[str, str | None]:
     """As `try_fast_paths`. All ranks call this, and a path that fails on one is off on all."""
     settings, dtype = config.learner, getattr(torch, config.learner.dtype)
-    trials = {"head": _head, "swiglu": _swiglu}
+    trials: dict[str, Callable[..., list[Tensor]]] = {"head": _head, "swiglu": _swiglu}
     if dtype != torch.float32:
         trials["attention"] = attention_trial
     if settings.kernels == "transformer_engine":
@@ -102,7 +103,8 @@ def _weight_gradient(model: Architecture, dtype: torch.dtype, fused: bool) -> li
     weight = linear.weight
     weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
     for tokens in (TOKENS, 2 * TOKENS):
-        with_gradients(linear, dtype, (tokens, WIDTH))
+        hidden, gradient = random_tensors(dtype, (tokens, WIDTH), (tokens, WIDTH))
+        linear(hidden).backward(gradient)
     return [(weight.main_grad if fused else weight.grad).to(dtype)]
 
 

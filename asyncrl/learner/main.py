@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from asyncrl.config import Config
 from asyncrl.config.schema import LearnerSettings
-from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
+from asyncrl.learner.rendezvous import open_store
+from asyncrl.learner.setup import collective_timeout, form_layout, join_ranks, prepare_megatron
 from asyncrl.models.architecture import Architecture
 from asyncrl.role import Role
 
@@ -18,7 +19,7 @@ def main(role: Role) -> None:
     from asyncrl.learner.loop import Learner
 
     role.pulse.doing = "waiting for the other learner ranks to join"
-    join_ranks(role.config, role.spec.index, f"file://{role.spec.rendezvous}")
+    join_ranks(role.config, role.spec.index, open_store(role, collective_timeout(role.config)))
     form_layout(role.config)
     learner = Learner(role)
     try:

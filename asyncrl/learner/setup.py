@@ -27,13 +27,15 @@ def collective_timeout(config: Config) -> timedelta:
     return timedelta(seconds=max(config.faults.start_s, config.faults.stall_s) + 60)
 
 
-def join_ranks(config: Config, rank: int, rendezvous: str) -> None:
+def join_ranks(config: Config, rank: int, rendezvous: str | dist.Store) -> None:
+    """`rendezvous` is a store, or the URL of one."""
     on_gpu = config.run.device == "cuda"
     if on_gpu:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)))
     dist.init_process_group(
         backend="nccl" if on_gpu else "gloo",
-        init_method=rendezvous,
+        init_method=rendezvous if isinstance(rendezvous, str) else None,
+        store=None if isinstance(rendezvous, str) else rendezvous,
         rank=rank,
         world_size=config.learner.ranks,
         timeout=collective_timeout(config),

@@ -1,5 +1,6 @@
 """The shape of a supported model, in plain numbers, so that the learner needs no transformers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -156,6 +157,10 @@ def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     for index in range(model.layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
+
+
+def weight_bytes(model: Architecture, dtype: str) -> int:
+    return sum(map(math.prod, tensor_shapes(model).values())) * (4 if dtype == "float32" else 2)
 
 
 def first_misfit(shapes: Mapping[str, Sequence[int]], model: Architecture) -> str | None:

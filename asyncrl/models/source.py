@@ -41,8 +41,19 @@ def open_tokenizer(settings: ModelSettings) -> Any:
     return _read_tokenizer(_locate(settings.path, SMALL_FILES))
 
 
+def has_weights(source: Source) -> bool:
+    """Whether they are on the disk. A download from the hub may have been broken off."""
+    is_there = [file.exists() for file in weight_files(source.folder)]
+    return any(is_there) and (all(is_there) or source.folder.parent.name != "snapshots")
+
+
 def fetch_weights(settings: ModelSettings, source: Source) -> None:
-    folder = _locate(settings.path, ["model*.safetensors"])
+    _locate(settings.path, ["model*.safetensors"])
+    check_weights(settings, source)
+
+
+def check_weights(settings: ModelSettings, source: Source) -> None:
+    folder = source.folder
     try:
         if not weight_files(folder):
             raise ConfigError(f"model.path: {settings.path} has no safetensors weights.")

@@ -13,17 +13,13 @@ from asyncrl.store.folder import runs_at
 
 
 def find_costs(config: Config, source: str) -> tuple[Costs, str]:
-    """With a sentence on how far to trust them. It also settles `learner.kernels=auto`."""
+    """With a sentence on how far to trust them."""
     path = Path(source).expanduser()
     if (gpu := GPUS.get(source.lower())) and not path.exists():
-        if config.learner.kernels == "auto" and not config.lora.rank:
-            config.learner.kernels = "transformer_engine"
         costs = estimate_costs(config, open_architecture(config.model), gpu)
         return costs, f"estimated from the model's shape and the {source.upper()}'s data sheet"
     if runs := runs_at(path):
         past = load_config(runs[0].config)
-        if config.learner.kernels == "auto":
-            config.learner.kernels = past.learner.kernels
         ours, theirs = _what_costs_depend_on(config), _what_costs_depend_on(past)
         other = [key for key in ours if ours[key] != theirs[key]]
         caveat = f", which had another {' and '.join(other)}: they may not apply" if other else ""

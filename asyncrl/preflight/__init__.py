@@ -13,7 +13,8 @@ from asyncrl.data.prepare import Prepared
 from asyncrl.errors import ConfigError
 from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import check_tensor_parallel
-from asyncrl.models.source import Source, fetch_weights, open_source
+from asyncrl.models.source import Source, check_weights, fetch_weights, has_weights, open_source
+from asyncrl.preflight.memory import Memory, check_gpu_memory, estimate_memory
 from asyncrl.preflight.prompts import prepare_task
 from asyncrl.preflight.resolve import new_name, resolve_device, resolve_names, resolve_sources
 from asyncrl.preflight.resume import check_resume, identity_of
@@ -40,6 +41,7 @@ class Plan:
     identity: dict[str, Any]
     resume_step: int | None
     warnings: list[str]
+    memory: Memory
     trial: Trial | None = None
 
 
@@ -63,10 +65,10 @@ def preflight(given: Config, purpose: Purpose = "train") -> Plan:
     # A container has its own packages, which the job checks when it starts.
     has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
     if not has_own_packages:
-        warnings += check_versions(config)
+        warnings += check_versions(config, imports=purpose in ("train", "eval"))
     if config.learner.ranks:
         warnings += check_learner(config, source.architecture)
-    warnings += _check_rollout(config, source, has_own_packages)
+    warnings += _check_rollout(config, source, has_own_packages, purpose)
     task = prepare_task(config, source)
     for about in [prepared.about for prepared in task.train + task.eval]:
         if about.columns.answer is None and asks_for_answer(config.reward):
@@ -78,10 +80,21 @@ def preflight(given: Config, purpose: Purpose = "train") -> Plan:
     if config.batch.samples_per_prompt == 1 and config.learner.ranks and is_centred:
         warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
 
-    fetch_weights(config.model, source)
+    prompt = config.data.max_prompt_tokens or task.model.longest_prompt
+    memory = estimate_memory(config, source.architecture, prompt)
+    warnings += check_gpu_memory(config, memory, _own_gpu_memory(config, purpose))
+
+    if purpose != "check":
+        fetch_weights(config.model, source)
+    elif has_weights(source):
+        check_weights(config.model, source)
+    else:
+        warnings.append(f"The weights of {config.model.path} are not here, and so are not checked.")
     identity = identity_of(config, source, task.train)
     step = check_resume(config, folder, identity)
-    return Plan(config, folder, source, task.model, task.train, task.eval, identity, step, warnings)
+    return Plan(
+        config, folder, source, task.model, task.train, task.eval, identity, step, warnings, memory
+    )
 
 
 def _for_evaluation(given: Config) -> Config:
@@ -121,13 +134,34 @@ def _count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _check_rollout(config: Config, source: Source, has_own_packages: bool) -> list[str]:
+def _own_gpu_memory(config: Config, purpose: Purpose) -> int | None:
+    """Of this machine's first GPU, if the run will use it."""
+    import torch
+
+    is_here = config.run.launcher == "local" or purpose in ("train", "eval")
+    if config.run.device == "cuda" and is_here and not config.cluster.address and _count_gpus():
+        return torch.cuda.get_device_properties(0).total_memory
+    return None
+
+
+def _check_rollout(
+    config: Config, source: Source, has_own_packages: bool, purpose: Purpose
+) -> list[str]:
     rollout = config.rollout
     if rollout.engine == "sglang":
         check_tensor_parallel(
             source.architecture, "rollout.tensor_parallel", rollout.tensor_parallel
         )
-        return [] if has_own_packages else check_sglang(config)
+        # The nodes of a Ray cluster that is not ours have installations of their own.
+        runs_here = purpose != "check" and config.cluster.address is None
+        warnings = [] if has_own_packages else check_sglang(config, runs_here)
+        if config.weights.transport == "collective" and config.run.device == "cuda":
+            warnings.append(
+                "weights.transport=collective has never run on NCCL. There, a replica that dies "
+                "can take the learner with it, and pipeline stages wait for each broadcast. "
+                "Prefer weights.transport=staged."
+            )
+        return warnings
     if rollout.tensor_parallel > 1:
         raise ConfigError("rollout.tensor_parallel above 1 needs rollout.engine=sglang.")
     if config.weights.transport == "collective":

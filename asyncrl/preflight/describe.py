@@ -9,7 +9,7 @@ from asyncrl.config.placement import Share, planned_nodes
 from asyncrl.data.columns import value_at
 from asyncrl.data.prepare import Prepared
 from asyncrl.preflight import Plan
-from asyncrl.preflight.memory import Memory, estimate_memory
+from asyncrl.preflight.hosts import host_needs
 
 Topics = list[tuple[str, str]]
 
@@ -24,7 +24,7 @@ def describe(plan: Plan, in_detail: bool = False) -> list[str]:
         topics.append(("env", config.env.fn or ", ".join(config.env.tools)))
     topics += _layout(config)
     if in_detail:
-        topics += _placement(config) + _memory(config, _estimate(plan))
+        topics += _placement(config) + _memory(plan)
     resume = "" if plan.resume_step is None else f" (resumes after step {plan.resume_step})"
     topics.append(("folder", f"{plan.folder.root}{resume}"))
     return _lines(topics + [("warning", warning) for warning in plan.warnings])
@@ -48,7 +48,7 @@ def describe_as_json(plan: Plan) -> dict[str, Any]:
         "longest_prompt": max(source.longest for source in plan.train + plan.eval),
         "resume_step": plan.resume_step,
         "placement": [list(map(asdict, node)) for node in planned_nodes(plan.config)],
-        "memory": asdict(_estimate(plan)),
+        "memory": _estimate(plan),
         "warnings": plan.warnings,
         "config": plan.config.model_dump(mode="json"),
     }
@@ -125,13 +125,17 @@ def _share(share: Share) -> str:
     return f"{share.team} ({ranks})"
 
 
-def _estimate(plan: Plan) -> Memory:
-    prompt = plan.config.data.max_prompt_tokens or plan.model.longest_prompt
-    return estimate_memory(plan.config, plan.model.architecture, prompt)
+def _estimate(plan: Plan) -> dict[str, int]:
+    needs = host_needs(plan.config, plan.model.architecture, plan.model.longest_prompt)
+    return asdict(plan.memory) | {"node": needs.memory, "checkpoint": needs.checkpoint}
 
 
-def _memory(config: Config, memory: Memory) -> Topics:
-    gib = {name: f"{size / 2**30:,.1f} GiB" for name, size in asdict(memory).items()}
+def _memory(plan: Plan) -> Topics:
+    config = plan.config
+    gib = {name: f"{size / 2**30:,.1f} GiB" for name, size in _estimate(plan).items()}
+    offload = f", and {gib['offloaded_optimizer']} of optimizer" * (
+        plan.memory.offloaded_optimizer > 0
+    )
     rank = "GPU" if config.run.device == "cuda" else "rank"
     lines = [
         f"estimated for each learner {rank}: {gib['learner_state']} of weights and optimizer, "
@@ -140,5 +144,8 @@ def _memory(config: Config, memory: Memory) -> Topics:
         f"{gib['rollout_cache']} of cache",
         f"estimated on hosts: {gib['staged_weights']} of /dev/shm for each staged copy of the "
         f"weights (two at times), and {gib['published_weights']} for the learner to publish from",
+        f"estimated on the host of each learner {rank}: {gib['checkpoint_copy']} while a "
+        f"checkpoint of {gib['checkpoint']} is saved{offload}",
+        f"estimated for the fullest node: {gib['node']} of host memory",
     ]
     return [("memory", line) for line in lines]

@@ -9,14 +9,16 @@ from asyncrl.config import Config
 from asyncrl.config.task import EvalSet, Source, TrainSource
 from asyncrl.data.files import is_on_hub, load_from_hub
 from asyncrl.errors import ConfigError
+from asyncrl.models.source import open_architecture
 from asyncrl.preflight import Plan, preflight
-from asyncrl.preflight.resolve import resolve_names, resolve_sources
+from asyncrl.preflight.hosts import host_needs
+from asyncrl.preflight.resolve import resolve_device, resolve_names, resolve_sources
 from asyncrl.store.files import replace_folder
 
 
 def for_printing(given: Config) -> tuple[Config, list[str]]:
     """Downloads and writes nothing. Returns warnings about what is not on the disk."""
-    config, warnings = _for_a_job(given), []
+    config, warnings = for_a_job(given), []
     for key in ("train", "eval"):
         try:
             resolve_sources(config, key)
@@ -35,8 +37,17 @@ def for_printing(given: Config) -> tuple[Config, list[str]]:
     return config, warnings + [f"{name} {hint}" for name in absent]
 
 
+def host_memory_of(config: Config) -> int | None:
+    """For one node of a job. None if the model's config is not on the disk."""
+    if not (Path(config.model.path) / "config.json").exists():
+        return None
+    on_nodes = config.model_copy(deep=True)
+    resolve_device(on_nodes, has_gpus=True)
+    return host_needs(on_nodes, open_architecture(config.model)).memory
+
+
 def for_submitting(given: Config) -> tuple[Config, Plan]:
-    config = _for_a_job(given)
+    config = for_a_job(given)
     resolve_sources(config, "train", "eval")
     plan = preflight(config, purpose="submit")
     config.model.path = str(plan.source.folder)
@@ -52,7 +63,7 @@ def for_submitting(given: Config) -> tuple[Config, Plan]:
     return config, plan
 
 
-def _for_a_job(given: Config) -> Config:
+def for_a_job(given: Config) -> Config:
     config = resolve_names(given, data=False)
     config.run.launcher = "ray"
     if config.cluster.address is not None:

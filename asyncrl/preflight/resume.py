@@ -10,7 +10,7 @@ from asyncrl.config import Config
 from asyncrl.data.prepare import Prepared
 from asyncrl.errors import ConfigError
 from asyncrl.models.folder import weight_files
-from asyncrl.models.source import Source
+from asyncrl.models.source import Source, has_weights
 from asyncrl.store import checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.state import read_state
@@ -40,8 +40,10 @@ def identity_of(config: Config, source: Source, train: list[Prepared]) -> dict[s
 
 
 def learner_identity(config: Config, source: Source) -> dict[str, Any]:
-    with weight_files(source.folder)[0].open("rb") as file:
-        weights = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
+    weights = {}
+    if has_weights(source):  # only `check` goes on without them
+        with weight_files(source.folder)[0].open("rb") as file:
+            weights["model.weights"] = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
     distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
     shape = msgspec.to_builtins(source.architecture)
     for computed in ("rope_frequencies", "rope_gain"):  # another machine may round differently
@@ -52,7 +54,7 @@ def learner_identity(config: Config, source: Source) -> dict[str, Any]:
         "lora.rank": config.lora.rank,
         "lora.alpha": config.lora.alpha if config.lora.rank else None,
         "model.architecture": shape,
-        "model.weights": weights,
+        **weights,
     }
 
 

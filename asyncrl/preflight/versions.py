@@ -1,16 +1,19 @@
 """Whether the optional packages that a run would use are there, in versions that we know."""
 
 import importlib.metadata
+import subprocess
+import sys
 
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 
 RAY = "2.61."
 TRANSFORMER_ENGINE = ((2, 21), (3,))  # from, and up to
+IMPORT_TIMEOUT_S = 600
 
 
-def check_versions(config: Config) -> list[str]:
-    """Returns warnings."""
+def check_versions(config: Config, imports: bool) -> list[str]:
+    """Returns warnings. With `imports`, this machine must be able to load the GPU's libraries."""
     warnings = []
     if config.run.launcher == "ray":
         ray = _version_of("ray")
@@ -33,9 +36,27 @@ def check_versions(config: Config) -> list[str]:
                 f"Transformer Engine {engine} is unsupported, and Megatron imports it. "
                 "Install 2.21 or a later 2.x, or none."
             )
+        on_gpu = config.run.device == "cuda" and config.learner.ranks and not config.cluster.address
+        if imports and on_gpu and (reason := import_error("transformer_engine.pytorch")):
+            raise ConfigError(
+                f"Transformer Engine {engine} does not load ({reason}), and Megatron imports it "
+                "whatever learner.kernels says. Version 2.21 needs the cuBLAS that comes with "
+                "torch 2.15. Install both, or uninstall Transformer Engine."
+            )
     elif config.learner.kernels == "transformer_engine":
         raise ConfigError("learner.kernels=transformer_engine, but asyncrl's te extra is missing.")
     return warnings
+
+
+def import_error(*modules: str) -> str | None:
+    """The last line of the error. In a process of its own, since a bad library may crash it."""
+    command = [sys.executable, "-P", "-c", f"import {', '.join(modules)}"]
+    try:
+        result = subprocess.run(command, capture_output=True, timeout=IMPORT_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return f"the import took more than {IMPORT_TIMEOUT_S} s"
+    last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return (last_line or f"exit code {result.returncode}") if result.returncode else None
 
 
 def _version_of(package: str) -> str | None:

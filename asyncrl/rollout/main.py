@@ -1,10 +1,13 @@
 """The rollouter's entry point. On a replica's further nodes, it only hosts part of the engine."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 
 from asyncrl.data.render import load_renderer
 from asyncrl.envs.episodes import Episodes
+from asyncrl.errors import RunError
+from asyncrl.models.architecture import weight_bytes
 from asyncrl.rewards.load import reward_pool
 from asyncrl.role import Role
 from asyncrl.rollout.engines import start_engine, start_sglang_server
@@ -17,6 +20,7 @@ from asyncrl.wire.messages import ReplicaHello
 
 def main(role: Role) -> None:
     spec, pulse = role.spec, role.pulse
+    check_room_to_stage(role)
     if spec.node > 0:
         server = start_sglang_server(role)
         pulse.doing = f"hosting part of rollout-{spec.index}'s engine"
@@ -33,6 +37,17 @@ def main(role: Role) -> None:
     pulse.doing = f"starting its {config.rollout.engine} engine"
     with closing(rewards), closing(start_engine(role)) as engine:
         Rollouter(role, engine, _receiver(role), rewards, episodes).serve()
+
+
+def check_room_to_stage(role: Role) -> None:
+    """By its size, not by what is free: another replica here may have staged our copy already."""
+    needed = weight_bytes(role.spec.model.architecture, role.config.weights.dtype)
+    size = shutil.disk_usage(role.staging).total  # 0 if it has no limit
+    if role.config.weights.transport == "staged" and 0 < size < needed:
+        raise RunError(
+            f"/dev/shm holds {size / 2**30:,.2f} GiB, and a replica stages {needed / 2**30:,.2f} "
+            "GiB of weights there. Make it twice that large (in Docker, with --shm-size)."
+        )
 
 
 def _receiver(role: Role) -> WeightReceiver | FeedReceiver:

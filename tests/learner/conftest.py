@@ -1,12 +1,11 @@
+from contextlib import closing
+
 import pytest
 
-from asyncrl import load_config
-from asyncrl.models.source import open_source
-from asyncrl.preflight.resolve import resolve_device
 from benchmarks.tiny import make_model
 from tests.conftest import from_test_script
-from tests.learner.common import MODELS, SETTINGS
-from tests.learner.ranks import Ranks
+from tests.learner.common import MODELS
+from tests.learner.pools import Learners
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -21,24 +20,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package", params=["installed", pytest.param("0.19", marks=pytest.mark.slow)])
 def train(request, tmp_path_factory):
     path = from_test_script("ASYNCRL_TEST_MEGATRON") if request.param == "0.19" else None
-    pools = {}
-
-    def train(folder, overrides, steps, **options):
-        config = load_config(None, [*SETTINGS, f"model.path={folder}", *overrides])
-        resolve_device(config, has_gpus=False)
-        count = config.learner.ranks
-        if count not in pools:
-            pools[count] = Ranks(count, tmp_path_factory.mktemp("ranks") / "store", path)
-        try:
-            model = open_source(config.model).architecture
-            return pools[count].train(config, model, steps, **options)
-        except BaseException:
-            pools.pop(count).close()
-            raise
-
-    yield train
-    for pool in pools.values():
-        pool.close()
+    with closing(Learners(tmp_path_factory, megatron=path)) as learners:
+        yield learners
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Transformer Engine's parameter names, as Megatron's layer specs give them. It needs a GPU."""
+"""Transformer Engine's parameter names, as Megatron's layer specs give them."""
 
 import pytest
 

@@ -38,17 +38,24 @@ def follow(model, routes_by_input):
     return model
 
 
+def give_routes(rounds, known_tokens):
+    """Random ones, as if a sampler had recorded them. Returns them by their input."""
+    chance, routes = np.random.default_rng(0), {}
+    responses = [t for groups in rounds for group in groups for t in group.trajectories]
+    for response, sample in zip(responses, as_samples(rounds).values(), strict=True):
+        ids = (*sample["prompt_tokens"], *sample["tokens"])
+        known = min(len(ids) - 1, known_tokens)
+        drawn = chance.random((known, 2, 4)).argsort()[..., :2].astype(np.uint8)
+        response.routes = routes.setdefault(ids, drawn).tobytes()
+    return routes
+
+
 @pytest.mark.parametrize(
     ("family", "layout"), [("moe", [TP2, EP2]), ("raw-moe", [PP2, *RECOMPUTE]), ("moe", [CP2])]
 )
 def test_tokens_go_to_the_samplers_experts(train, models, family, layout):
-    rounds, chance, routes = make_step(1), np.random.default_rng(0), {}
-    responses = [t for groups in rounds for group in groups for t in group.trajectories]
-    for response, sample in zip(responses, as_samples(rounds).values(), strict=True):
-        ids = (*sample["prompt_tokens"], *sample["tokens"])
-        known = min(len(ids) - 1, 20)  # the end of a long one is left to the learner
-        drawn = chance.random((known, 2, 4)).argsort()[..., :2].astype(np.uint8)
-        response.routes = routes.setdefault(ids, drawn).tobytes()
+    rounds = make_step(1)
+    routes = give_routes(rounds, known_tokens=20)  # the end of a long one is left to the learner
     results = train(models[family], [*layout, "learner.replay_routing=true"], [rounds])
     told = follow(reference.load(models[family]), routes)
     assert_matches_reference(models[family], [rounds], results, model=told)

@@ -4,9 +4,10 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.config.placement import USUAL_GPUS_PER_NODE, devices_of
@@ -48,6 +49,24 @@ def connected(config: Config, folder: RunFolder) -> Iterator[None]:
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would exit without a checkpoint
         yield
+
+
+def on_every_node(config: Config, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Inside `connected`: the function's result on each node that has the run's kind of device."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    resource, calls = "GPU" if config.run.device == "cuda" else "CPU", []
+    task: Any = ray.remote(function)
+    for node in ray.nodes():
+        if node["Alive"] and node["Resources"].get(resource):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            calls.append(task.options(num_cpus=0, scheduling_strategy=there).remote(*arguments))
+    try:
+        return ray.get(calls, timeout=config.faults.start_s)
+    except ray.exceptions.RayError as error:
+        reason = getattr(error, "cause", error)
+        raise ConfigError(f"A node of the Ray cluster cannot run asyncrl: {reason}") from None
 
 
 def node_spec(config: Config, ip: str, token: Path, head: str | None = None) -> NodeSpec:

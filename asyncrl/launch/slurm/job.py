@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 from dataclasses import asdict, dataclass
@@ -49,6 +50,12 @@ def submit(folder: RunFolder, script: str) -> str:
         return _call("sbatch", "--parsable", str(folder.job_script)).strip().partition(";")[0]
     except RunError as error:
         raise ConfigError(f"{error}\nThe script is {folder.job_script}") from None
+
+
+def first_node(job: Job) -> str | None:
+    """The one that runs the script. Slurm remembers that for some minutes after the job's end."""
+    found = re.search(r"\bBatchHost=(\S+)", _call("scontrol", "show", "job", job.id))
+    return found[1] if found else None
 
 
 def cancel(job: Job) -> None:

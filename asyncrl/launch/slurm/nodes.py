@@ -34,7 +34,7 @@ def keep_ray_up(config: Config, meeting: Path) -> None:
 
 def wait_for_ray(config: Config, meeting: Path) -> None:
     """The driver's side: wait for every node, and point the `ray` launcher at them."""
-    expected, deadline = _node_count(), time.monotonic() + config.faults.start_s
+    expected, deadline = node_count(), time.monotonic() + config.faults.start_s
     while len(joined := list(meeting.glob("joined-*"))) < expected:
         for note in meeting.glob("failed-*"):
             raise RunError(f"{note.name.removeprefix('failed-')}: {note.read_text()}")
@@ -50,7 +50,7 @@ def wait_for_ray(config: Config, meeting: Path) -> None:
 
 
 def _serve(config: Config, meeting: Path) -> None:
-    ip = network.reachable_address(config.cluster.interface) if _node_count() > 1 else LOOPBACK
+    ip = network.reachable_address(config.cluster.interface) if node_count() > 1 else LOOPBACK
     head, token = None, meeting / "token"
     if os.environ["SLURM_PROCID"] == "0":
         write_token(token)
@@ -82,5 +82,5 @@ def _leave_note(meeting: Path, event: str, text: str) -> None:
     write_atomically(meeting / f"{event}-{socket.gethostname()}", text.encode())
 
 
-def _node_count() -> int:
+def node_count() -> int:
     return int(os.environ["SLURM_JOB_NUM_NODES"])

@@ -1,5 +1,6 @@
 """The sbatch script for a config. Nothing in it but `slurm.setup` is the user's own code."""
 
+import math
 import re
 import shlex
 import sys
@@ -13,6 +14,8 @@ from asyncrl.config.placement import USUAL_GPUS_PER_NODE, planned_nodes
 from asyncrl.errors import ConfigError
 
 REQUEUE = 75  # the exit code with which the driver asks for another allocation
+USED_IN_THE_JOB = ("slurm.max_requeues=", "slurm.lead_s=", "slurm.spare_nodes=")
+MEMORY_MARGIN = 1.25  # over the estimate, since Slurm kills a job that takes more than it asked for
 
 TEMPLATE = """\
 #!/bin/bash
@@ -31,7 +34,7 @@ rm -rf "$run/.ray-$SLURM_JOB_ID"-*  # from before a requeue, if Slurm killed thi
 mkdir -p "$run" && meeting=$(mktemp -d "$run/.ray-$SLURM_JOB_ID-XXXXXX") || exit 1
 trap 'rm -rf "$meeting"' EXIT
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 TERM  # to the steps: the driver saves and exits
-
+{before_ray}
 "${{step[@]}}" "${{asyncrl[@]}}" slurm-task ray "$meeting" "${{settings[@]}}" &
 ray=$!
 "${{step[@]}}" --nodes=1 --ntasks=1 --relative=0 \\
@@ -53,36 +56,57 @@ fi
 exit $code
 """
 
+# The nodes answer through srun, since one that cannot see the run's folder can leave no note there.
+EXAMINE_NODES = """
+exec 9>"$meeting/lock" && flock --nonblock 9  # every node must find it locked
+"${step[@]}" "${asyncrl[@]}" slurm-task examine "$meeting" "${settings[@]}" >"$meeting/findings"
+"""
+
 
 def job_name(run_dir: Path) -> str:
     return "asyncrl-" + re.sub(r"[^\w.-]", "_", run_dir.name, flags=re.ASCII)
 
 
-def sbatch_script(config: Config, task: str = "train") -> str:
-    """`config` has absolute paths, and still says `auto` where only a compute node can decide."""
+def sbatch_script(config: Config, task: str = "train", host_memory: int | None = None) -> str:
+    """`config` has absolute paths, and still says `auto` where only a compute node can decide.
+
+    `host_memory` is the estimate for one node, in bytes. Without it, the job asks for all.
+    """
     assert config.run.dir is not None
     settings = [
         shlex.quote(override)
         for override in as_overrides(config)
-        if not override.startswith(("run.dir=", "slurm.")) or "max_requeues=" in override
+        if not override.startswith(("run.dir=", "slurm.")) or override.startswith(USED_IN_THE_JOB)
     ]
     return TEMPLATE.format(
-        directives="\n".join(f"#SBATCH {line}" for line in _directives(config)),
+        directives="\n".join(f"#SBATCH {line}" for line in _directives(config, host_memory)),
         setup="".join(f"\n{line}" for line in config.slurm.setup) + "\n" * bool(config.slurm.setup),
         run=shlex.quote(config.run.dir),
         settings="\n".join(f"    {setting}" for setting in ['run.dir="$run"', *settings]),
         asyncrl=shlex.join(_command(config)),
+        before_ray=EXAMINE_NODES if task == "doctor" else "",
         task=task,
         requeue=REQUEUE,
     )
 
 
-def _directives(config: Config) -> list[str]:
-    slurm, run_dir = config.slurm, Path(str(config.run.dir))
+def allocation_of(config: Config) -> tuple[int, int]:
+    """How many nodes the job asks for, and how many devices on each."""
     nodes = planned_nodes(config)
     devices = max(sum(share.devices for share in node) for node in nodes)
-    if slurm.spare_nodes:
+    if config.slurm.spare_nodes:
         devices = config.cluster.gpus_per_node or USUAL_GPUS_PER_NODE
+    return len(nodes) + config.slurm.spare_nodes, devices
+
+
+def _directives(config: Config, host_memory: int | None) -> list[str]:
+    slurm, run_dir = config.slurm, Path(str(config.run.dir))
+    nodes, devices = allocation_of(config)
+    memory: str | None = (
+        f"{math.ceil(MEMORY_MARGIN * host_memory / 2**30)}G" if host_memory else "0"
+    )
+    if any(re.search(r"--mem(-per-.pu)?\b(?!-)", line) for line in slurm.sbatch):
+        memory = None  # the user's own request stands, and Slurm takes only one kind
     # Slurm does not make a log's folder, and a job whose log cannot be opened dies in silence.
     log_folder = f"{run_dir}/".replace("%", "%%") if run_dir.is_dir() else ""
     options = {
@@ -90,15 +114,16 @@ def _directives(config: Config) -> list[str]:
         "partition": slurm.partition,
         "account": slurm.account,
         "time": slurm.time,
-        "nodes": len(nodes) + slurm.spare_nodes,
+        "nodes": nodes,
         "ntasks-per-node": 1,
         "gpus-per-node": None if config.run.device == "cpu" else devices,
         "cpus-per-task": devices * slurm.cpus_per_gpu,
+        "mem": memory,
         "signal": f"B:USR1@{slurm.lead_s}",
         "output": f"{log_folder}slurm-%j.log",
         "open-mode": "append",
     }
-    if slurm.lead_s >= _seconds(slurm.time) > 0:
+    if slurm.lead_s >= seconds_of(slurm.time) > 0:
         raise ConfigError(f"slurm.lead_s={slurm.lead_s} leaves no time of slurm.time={slurm.time}.")
     lines = [_directive(f"--{name}={value}") for name, value in options.items() if value]
     return [*lines, "--requeue", *map(_directive, slurm.sbatch)]
@@ -115,7 +140,7 @@ def _directive(option: str) -> str:
     return name if value is None else f"{name}{separator}{shlex.quote(value)}"
 
 
-def _seconds(time: str) -> int:
+def seconds_of(time: str) -> int:
     """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     days, _, clock = time.rpartition("-")
     parts = [int(part) for part in clock.split(":")]

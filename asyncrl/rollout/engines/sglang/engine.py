@@ -73,6 +73,8 @@ class SglangEngine:
         if self._streams:
             self._loop.run_until_complete(self._wait_for_streams(POLL_S))
         outputs, self._outputs = self._outputs, []
+        if outputs:
+            self._server.note_tokens()
         self._server.check(owes_answer=bool(self._streams) and not outputs)
         return outputs
 
@@ -231,6 +233,13 @@ class SglangEngine:
         experts = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), np.int32)
         if len(experts) != (len(request.context) - 1) * model.layers * model.experts_per_token:
             raise self._server.error("did not send the experts of each of a request's tokens")
+        by_choice = np.sort(experts.reshape(-1, model.experts_per_token))
+        if (by_choice[:, 1:] == by_choice[:, :-1]).any():
+            raise RunError(
+                "SGLang reported one expert twice for a token, so its MoE backend does not record "
+                "its routes. Set rollout.sglang_args.moe_runner_backend=triton, or turn "
+                "learner.replay_routing off."
+            )
         return experts.astype(np.uint8).tobytes()
 
     async def _close_session(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,13 @@ SCRIPT = Path(__file__).parent / "boot" / "serve_sglang.py"
 TESTED_VERSION = "1.0.1"
 SPARE_CONTEXT = 8  # SGLang refuses an input that comes within 6 tokens of the context's end
 CHECK_TIMEOUT_S = 600
+# These choose experts inside their kernels, so SGLang would report expert 0 for every token.
+HIDING_MOE_BACKENDS = ("flashinfer_trtllm", "flashinfer_mxfp4", "experimental_sgl_trtllm")
+LIST_PACKAGES = """
+import importlib.metadata, json
+found = reversed(list(importlib.metadata.distributions()))
+print(json.dumps({str(x.name).lower().replace("_", "-"): x.version for x in found}))
+"""
 
 # By the start of the name of the field that an option sets.
 REFUSED = {
@@ -70,6 +78,8 @@ def server_options(
         "disable_overlap_schedule": config.weights.cache == "keep",
         "log_level_http": "warning",
     }
+    if config.run.device == "cuda" and config.learner.replay_routing:
+        options["moe_runner_backend"] = "triton"  # on Blackwell, the default hides its routes
     if config.run.device == "cpu":
         longest = model.longest_prompt + longest_response(config) + SPARE_CONTEXT
         options |= {
@@ -102,6 +112,14 @@ def server_environment(config: Config) -> dict[str, str]:
         "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",  # or it closes a connection just as we reuse it
         "HF_HUB_OFFLINE": "1",
     }
+    # It compiles kernels with the ninja that pip put beside its interpreter. No link is resolved,
+    # because a virtual environment's interpreter is one.
+    tools = os.path.dirname(shutil.which(interpreter(config)) or interpreter(config))
+    environment["PATH"] = os.pathsep.join(
+        filter(None, [tools, environment.get("PATH", os.defpath)])
+    )
+    # Or it starts its workers through a script in $TMPDIR, and /dev/shm is often mounted noexec.
+    environment.setdefault("SGLANG_NUMA_BIND_V2", "0")
     # Without bytecode, each of its processes compiles all of SGLang at every start.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     environment.pop("SGLANG_USE_CPU_ENGINE", None)
@@ -114,17 +132,38 @@ def server_environment(config: Config) -> dict[str, str]:
     return environment
 
 
-def check_sglang(config: Config) -> list[str]:
-    """Raise if the server could not start with these settings. Returns warnings."""
-    python = interpreter(config)
-    probe = "import importlib.metadata as m; print(m.version('sglang'))"
+def check_sglang(config: Config, runs_here: bool = True) -> list[str]:
+    """Raise if the server could not start with these settings. Returns warnings.
+
+    Unless the run will use this very installation, one for another device is only a warning.
+    """
+    python, warnings = interpreter(config), []
     try:
-        version = _last_line([python, "-c", probe], config)
-    except (OSError, subprocess.SubprocessError):
+        packages = json.loads(_last_line([python, "-c", LIST_PACKAGES], config))
+        version = packages["sglang"]
+    except (OSError, subprocess.SubprocessError, ValueError, KeyError):
         raise ConfigError(
             f"rollout.engine=sglang, but {python} has no SGLang. Install asyncrl's sglang extra, "
             "or set rollout.sglang_python to a Python that has it."
         ) from None
+    has_kernels = "sglang-kernel" in packages and not packages.get("torch", "").endswith("+cpu")
+    if config.run.device == "cuda" and not has_kernels:
+        problem = (
+            f"the SGLang of {python} is built for a CPU: a run on GPUs needs sglang-kernel and a "
+            "CUDA build of torch. Start the run with ./run, install asyncrl's sglang extra, or "
+            "name another Python in rollout.sglang_python."
+        )
+        if runs_here:
+            raise ConfigError(f"run.device is cuda, but {problem}")
+        warnings.append(f"On this machine, {problem}")
+    backend = {_field(key): x for key, x in config.rollout.sglang_args.items()}.get(
+        "moe_runner_backend", "triton"
+    )
+    if config.learner.replay_routing and backend in HIDING_MOE_BACKENDS:
+        raise ConfigError(
+            f"learner.replay_routing needs the experts that SGLang chose, and its MoE backend "
+            f"{backend} does not report them. Use triton or flashinfer_trtllm_routed."
+        )
     overlaps = [
         x for key, x in config.rollout.sglang_args.items() if "overlap_schedule" in _field(key)
     ]
@@ -133,8 +172,8 @@ def check_sglang(config: Config) -> list[str]:
     if config.rollout.sglang_args:
         _check_arguments(config)
     if version != TESTED_VERSION:
-        return [f"SGLang {version} is untested; asyncrl is made for {TESTED_VERSION}."]
-    return []
+        warnings.append(f"SGLang {version} is untested; asyncrl is made for {TESTED_VERSION}.")
+    return warnings
 
 
 def _check_arguments(config: Config) -> None:

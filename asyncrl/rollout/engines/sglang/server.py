@@ -43,9 +43,12 @@ class Server:
         self.admin_key = secrets.token_hex(16)
         self._log = log
         self._frozen_s = config.faults.frozen_s
+        # Before its first token, a server on a GPU may sit idle while another compiles its kernels.
+        self._patience_s = config.faults.start_s if config.run.device == "cuda" else self._frozen_s
         self._silence: tuple[float, float] | None = None  # since when, and the CPU time then
 
-        port = _free_port()
+        self._port_holder = _hold_a_port()
+        port = self._port_holder.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         settings = options.server_options(config, model, model_files, seed) | {"port": port}
         environment = options.server_environment(config) | {
@@ -81,11 +84,14 @@ class Server:
             self._silence = now, -1.0
         elif self._silence[1] < 0 and now - self._silence[0] > 0.5:
             self._silence = now, self._cpu_seconds()  # costly, so only once it is slow to answer
-        elif self._silence[1] >= 0 and now - self._silence[0] > self._frozen_s:
+        elif self._silence[1] >= 0 and now - self._silence[0] > self._patience_s:
             # A long prefill is silent too, but it keeps a processor busy.
             if self._cpu_seconds() - self._silence[1] < IDLE_CPU_SHARE * self._frozen_s:
-                raise self.error(f"is frozen: silent and idle for {self._frozen_s:g} s")
+                raise self.error(f"is frozen: silent and idle for {self._patience_s:g} s")
             self._silence = None
+
+    def note_tokens(self) -> None:
+        self._patience_s = self._frozen_s
 
     def error(self, what_happened: str) -> RuntimeError:
         with self._log.open("rb") as log:
@@ -100,6 +106,7 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self._process.wait(timeout=30)
+        self._port_holder.close()
 
     def _processes(self) -> list[psutil.Process]:
         if self._process.poll() is not None:
@@ -112,11 +119,14 @@ class Server:
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 times = process.cpu_times()
-                seconds += times.user + times.system
+                # With its ended children, or the sum would fall each time a compiler exits.
+                seconds += times.user + times.system + times.children_user + times.children_system
         return seconds
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def _hold_a_port() -> socket.socket:
+    """While this is open the kernel gives the port to nobody else, but SGLang can listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder

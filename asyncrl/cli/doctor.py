@@ -1,0 +1,49 @@
+import contextlib
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from asyncrl.cli.arguments import Json, Settings, config_from
+from asyncrl.errors import RunError
+
+
+def doctor(
+    settings: Settings = None,
+    submit: Annotated[
+        bool, typer.Option("--submit", help="Prove a Slurm allocation, and wait for the result.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Prove a machine or an allocation with the config's layout and a shrunk random model.
+
+    It checks packages, devices, network, memory and disk. Then it samples, trains, publishes,
+    saves, resumes and exports. It exits with 1 if any check fails.
+    """
+    given = config_from(settings)
+
+    from asyncrl import doctor as checks
+    from asyncrl.doctor.findings import Finding, as_line
+    from asyncrl.doctor.job import submit_and_wait
+
+    def show(finding: Finding) -> None:
+        print(as_line(finding), flush=True)
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            config = checks.with_own_folder(given)
+            if submit:
+                report = submit_and_wait(config)
+                for check in report["checks"]:
+                    show(Finding(**check))
+            else:
+                case = checks.open_case(config, in_job=False)
+                checks.check_layout(case)
+                report = checks.doctor(case, checks.examine_machines(case), show)
+    except KeyboardInterrupt:
+        raise RunError("Interrupted.") from None
+    if as_json:
+        print(json.dumps(report, indent=2))
+    if failed := [check["name"] for check in report["checks"] if not check["ok"]]:
+        raise RunError(f"These checks failed: {', '.join(failed)}. Any that need them did not run.")

@@ -1,0 +1,57 @@
+"""Prints what `./run` has to install for these asyncrl arguments, one name a line.
+
+A name is one of asyncrl's extras, or `sglang-cpu` or `sglang-cuda`.
+"""
+
+import importlib.util
+import os
+import sys
+
+import typer
+
+from asyncrl import Config, ConfigError
+from asyncrl.cli import app
+from asyncrl.cli.arguments import config_from
+
+COMMANDS = ("train", "check", "eval", "slurm", "bench", "doctor")
+
+
+def needed(command: str, *arguments: str) -> list[str]:
+    if command not in COMMANDS or "--help" in arguments:
+        return []
+    parser = typer.main.get_command(app).commands[command]
+    given = parser.make_context(command, list(arguments), resilient_parsing=True).params
+    try:
+        config = config_from(list(given.get("settings") or []))
+    except ConfigError:
+        return []  # asyncrl itself will say what is wrong
+    is_a_job = command == "slurm" or bool(given.get("submit"))
+    if config.slurm.image and (is_a_job or command == "check"):
+        return []  # the container has its own packages
+    extras = {
+        "ray": is_a_job or config.run.launcher == "ray",
+        "wandb": config.log.wandb_project,
+        "tensorboard": config.log.tensorboard,
+    }
+    names = [extra for extra, is_used in extras.items() if is_used]
+    named = config.rollout.sglang_python or os.environ.get("ASYNCRL_SGLANG_PYTHON")
+    if config.rollout.engine == "sglang" and not named and not importlib.util.find_spec("sglang"):
+        names.append(f"sglang-{sglang_device(config, command, is_a_job)}")
+    return names
+
+
+def sglang_device(config: Config, command: str, is_a_job: bool) -> str:
+    """A job's nodes have GPUs although a login node has none. `check` can use either build."""
+    if config.run.device == "cpu":
+        return "cpu"
+    is_for_gpus = is_a_job or config.run.device == "cuda" or config.cluster.address
+    if is_for_gpus and command != "check":
+        return "cuda"
+
+    import torch
+
+    return "cuda" if torch.cuda.device_count() else "cpu"
+
+
+if __name__ == "__main__":
+    print("\n".join(needed(*sys.argv[1:])))

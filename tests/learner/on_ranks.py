@@ -1,0 +1,122 @@
+"""What tests run on each learner rank, beside training. Each gets the config and the model."""
+
+import os
+import unittest.mock
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
+from tests.emulated_gpu import BROKEN, memory
+
+
+def new_trainer(config, model):
+    from asyncrl.learner.trainer import Trainer
+
+    return Trainer(config, model, Path(config.model.path))
+
+
+def groups_of(sequences):
+    """Groups of four, with a prompt in common, other lengths each, and more versions if many."""
+    chance, groups = np.random.default_rng(0), []
+    for number in range(sequences // 4):
+        responses = [Trajectory(advantage=index - 1.5) for index in range(4)]
+        for index, response in enumerate(responses):
+            tokens = chance.integers(5, 64, 2 + index + number % 3).tolist()
+            response.extend(tokens, [-4.0] * len(tokens), -(number % 3))
+        prompt = Prompt("", number, Ints(chance.integers(5, 64, 5).tolist()), "{}")
+        groups.append(Group(number, 0, 0, prompt, responses))
+    return groups
+
+
+def count_in_a_micro_batch(config, model, sizes):
+    """For each number of sequences: the waits for the device, and the attention calls."""
+    from asyncrl.learner import logprobs
+
+    logprobs.CHUNK_ROWS, trainer, counts = 16, new_trainer(config, model), []
+    for sequences in [4, *sizes]:  # the first pass also sets things up
+        memory.waits.clear()
+        memory.attention_calls.clear()
+        ((batch, _),) = trainer.accumulate(groups_of(sequences))
+        assert len(batch.responses) == sequences
+        counts.append((dict(memory.waits), dict(memory.attention_calls)))
+    return counts[1:]
+
+
+def count_in_the_engine(config, model, sizes):
+    """The same for the embedded engine: in a prefill, and then in a decode step."""
+    from asyncrl.role import ModelFacts
+    from asyncrl.rollout.engines.embedded import EmbeddedEngine
+    from asyncrl.rollout.engines.interface import Request
+
+    folder, counts = Path(config.model.path), []
+    for sequences in sizes:
+        engine = EmbeddedEngine(config, ModelFacts("", model, [], 0, 0, []), folder, seed=0)
+        engine.load(folder, 0)
+        for number in range(sequences):
+            engine.submit(Request(number, [5, 6, number] + [7] * (number % 5), 9, 1.0, top_p=0.9))
+        for _ in range(2):
+            memory.waits.clear()
+            memory.attention_calls.clear()
+            assert len(engine.poll()) == sequences
+            counts.append((dict(memory.waits), dict(memory.attention_calls)))
+    return counts
+
+
+def errors_of_planted_faults(config, model):
+    def train_with_frequencies_on_the_host():
+        trainer = new_trainer(config, model)
+        trainer.policy.frequencies = trainer.policy.frequencies.cpu()
+        trainer.accumulate(groups_of(4))
+
+    faults = [
+        train_with_frequencies_on_the_host,
+        lambda: torch.distributed.all_reduce(torch.ones(2)),
+        lambda: torch.ones(2)[torch.zeros(1, dtype=torch.long, device="cuda")],
+        lambda: torch.ones(2, device="cuda").numpy(),
+    ]
+    errors = []
+    for fault in faults:
+        try:
+            fault()
+            errors.append(None)
+        except (RuntimeError, TypeError) as error:
+            errors.append(str(error))
+    return errors
+
+
+def fast_paths_if_broken(config, model, how):
+    """With a flash kernel that is broken on the last rank alone."""
+    is_last = torch.distributed.get_rank() == config.learner.ranks - 1
+    with unittest.mock.patch.dict(os.environ, {BROKEN: how if is_last else ""}):
+        trainer = new_trainer(config, model)
+        trainer.accumulate(groups_of(8))
+        return trainer.fast_paths, trainer.warnings, trainer.close_step().metrics["grad_norm"]
+
+
+def bytes_copied_for_a_save(config, model, folder):
+    from asyncrl.learner import checkpoint, storage
+
+    trainer = new_trainer(config, model)
+    trainer.accumulate(groups_of(16))
+    trainer.close_step()
+    saver = checkpoint.BackgroundSaver(torch.distributed.new_group(backend="gloo"))
+    with unittest.mock.patch.object(storage, "write", wraps=storage.write) as write:
+        saver.start(trainer, folder)
+        saver.is_done(wait=True)
+    return sum(piece.data.untyped_storage().nbytes() for piece in write.call_args.args[1])
+
+
+def boxes_in(config, model, shape):
+    """For every run of a tensor's elements: the elements that its boxes hold, box by box."""
+    from asyncrl.learner.pieces import boxes_of
+
+    whole, found = np.arange(np.prod(shape)).reshape(shape), {}
+    for start in range(whole.size):
+        for stop in range(start, whole.size + 1):
+            found[start, stop] = [
+                (first, whole[tuple(map(slice, corner, np.add(corner, box)))].ravel().tolist())
+                for first, corner, box in boxes_of(range(start, stop), shape)
+            ]
+    return found

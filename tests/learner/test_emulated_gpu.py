@@ -1,0 +1,179 @@
+"""The learner's CUDA path on the emulated GPU, with torch's layers and Transformer Engine's."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+
+from asyncrl import load_config
+from asyncrl.config import dump_config
+from asyncrl.config.schema import ModelSettings
+from asyncrl.models.source import open_source, save_model_files
+from asyncrl.store import checkpoints
+from asyncrl.store.folder import RunFolder
+from tests import emulated_gpu, reference
+from tests.conftest import command, from_test_script
+from tests.learner import on_ranks
+from tests.learner.common import (
+    CP2,
+    DISTRIBUTED_OPTIMIZER,
+    DP2,
+    EP2,
+    SEQUENCE_PARALLEL,
+    TEMPERATURE,
+    TP2,
+    as_samples,
+    assert_matches_reference,
+    make_step,
+)
+from tests.learner.pools import Learners
+from tests.learner.test_routing import follow, give_routes
+
+pytestmark = [pytest.mark.emulated_gpu, pytest.mark.slow]
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+RECIPES = {
+    "qwen2.5-1.5b-8gpu": "qwen2",
+    "qwen2.5-math-7b-64gpu": "qwen2",
+    "qwen3-30b-a3b-128gpu": "moe",
+}
+LAYERS = 2
+ONE_PASS = "learner.micro_batch_tokens=4096"
+OFFLOAD = [DISTRIBUTED_OPTIMIZER, "learner.megatron_args.optimizer_cpu_offload=true"]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("torch", "installed"),
+        ("transformer_engine", "0.19"),
+        pytest.param(("torch", "0.19"), marks=pytest.mark.extended),
+        pytest.param(("transformer_engine", "installed"), marks=pytest.mark.extended),
+    ],
+    ids="-".join,
+)
+def gpu(request, tmp_path_factory):
+    kernels, version = request.param
+    megatron = from_test_script("ASYNCRL_TEST_MEGATRON") if version == "0.19" else None
+    environment = emulated_gpu.environment(8, kernels == "transformer_engine", megatron)
+    settings = ["run.device=cuda", f"learner.kernels={kernels}"]
+    with closing(Learners(tmp_path_factory, megatron, environment, settings)) as learners:
+        learners.has_engine = kernels == "transformer_engine"
+        yield learners
+
+
+@pytest.mark.parametrize("family", ["qwen2", "moe"])
+def test_waits_and_attention_calls_do_not_grow_with_the_sequences(gpu, models, family):
+    ((few, many),) = gpu.each(on_ranks.count_in_a_micro_batch, models[family], [ONE_PASS], [4, 64])
+    print("waits:", sum(few[0].values()), few[0])
+    assert few == many
+    assert few[1] == {"flash": LAYERS}
+
+
+def test_the_counts_do_grow_on_the_plain_path(gpu, models):
+    settings = [ONE_PASS, "run.disable_fast_paths=[attention]"]
+    ((few, many),) = gpu.each(on_ranks.count_in_a_micro_batch, models["qwen2"], settings, [4, 64])
+    assert (few[1], many[1]) == ({"plain": 4 * LAYERS}, {"plain": 64 * LAYERS})
+    assert few[0], "the copies of a micro-batch to the device are waits"
+
+
+def test_the_embedded_engine_attends_once_a_layer(gpu, models):
+    (counts,) = gpu.each(on_ranks.count_in_the_engine, models["qwen2"], [], [4, 64])
+    print("waits:", [sum(waits.values()) for waits, _ in counts])
+    assert counts[:2] == counts[2:]
+    assert [calls for _, calls in counts] == [{"flash": LAYERS}] * 4
+
+
+def test_a_tensor_on_the_wrong_device_fails(gpu, models):
+    ((planted, reduced, indexed, converted),) = gpu.each(
+        on_ranks.errors_of_planted_faults, models["qwen2"], []
+    )
+    assert "on the same device" in planted
+    assert "a host tensor in an NCCL group" in reduced
+    assert "on the same device" in indexed
+    assert "Cannot convert a CUDA tensor" in converted
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("mistral", [TP2, SEQUENCE_PARALLEL]), ("raw-moe", [DP2, EP2]), ("llama", [CP2])],
+    ids=["mistral", "raw-moe", "llama"],
+)
+def test_in_float32_the_fusions_give_the_gradient_of_transformers(gpu, models, family, layout):
+    steps = [make_step(1), make_step(2)]
+    results = gpu(models[family], [*layout, "learner.dtype=float32"], steps)
+    assert_matches_reference(models[family], steps, results)
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [("absent", "only supports Ampere"), ("misaligned", "differs from the plain")],
+)
+def test_a_fast_path_that_is_broken_on_one_rank_is_off_on_all(gpu, models, how, reason):
+    sound = gpu.each(on_ranks.fast_paths_if_broken, models["moe"], [DP2], "")[0]
+    with_engine = {"rope", "weight_gradient", "moe_permutation"} if gpu.has_engine else set()
+    assert sound[:2] == ({"attention", "head", "swiglu"} | with_engine, [])
+    for paths, (warning,), norm in gpu.each(
+        on_ranks.fast_paths_if_broken, models["moe"], [DP2], how
+    ):
+        assert paths == sound[0] - {"attention"}
+        assert "the fast path attention is turned off" in warning
+        assert reason in warning
+        assert norm == pytest.approx(sound[2], rel=0.05)
+
+
+@pytest.mark.parametrize("fraction", [1.0, 0.5])
+def test_an_offloaded_optimizer_resumes_exactly(gpu, models, tmp_path, fraction):
+    settings = [DP2, EP2, *OFFLOAD, f"learner.megatron_args.optimizer_offload_fraction={fraction}"]
+    steps = [make_step(seed)[:1] for seed in (1, 2, 3)]
+    unbroken = gpu(models["moe"], settings, steps)
+    gpu(models["moe"], settings, steps[:1], save=tmp_path)
+    resumed = gpu(models["moe"], settings, steps[1:], load=tmp_path)
+    assert reference.largest_difference(unbroken[0]["weights"], unbroken[2]["weights"]) > 1e-3
+    assert reference.largest_difference(resumed[1]["weights"], unbroken[2]["weights"]) == 0
+
+
+def shrunk(recipe):
+    """The recipe's kinds of parallelism, each of size two, and its other options for Megatron."""
+    learner = load_config(CONFIGS / f"{recipe}.yaml").learner
+    sizes = [f"learner.{key}={min(size, 2)}" for key, size in learner if key.endswith("parallel")]
+    options = [
+        f"learner.megatron_args.{k}={json.dumps(x)}" for k, x in learner.megatron_args.items()
+    ]
+    return [*sizes, *options, f"learner.replay_routing={learner.replay_routing}"]
+
+
+@pytest.mark.parametrize(("recipe", "family"), RECIPES.items())
+def test_a_recipe_trains_publishes_saves_resumes_and_exports(gpu, models, tmp_path, recipe, family):
+    folder, settings, steps = models[family], shrunk(recipe), [make_step(1), make_step(2)[:1]]
+    plain = reference.load(folder)
+    if family == "moe":
+        plain = follow(plain, give_routes(steps[0], known_tokens=99))
+    run = RunFolder(tmp_path)
+    run.mark({})
+    run.config.write_text(dump_config(gpu.config_of(folder, settings)))
+    save_model_files(open_source(ModelSettings(path=str(folder))), run.model_files)
+    saved = checkpoints.path_of(run, 1) / checkpoints.LEARNER
+
+    (first,) = gpu(folder, settings, steps[:1], save=saved, export=tmp_path / "published")
+    samples = as_samples(steps[0])
+    logprobs, _, norm = reference.train_step(
+        plain, reference.adamw(plain), list(samples.values()), TEMPERATURE
+    )
+    expected = dict(zip(samples, logprobs, strict=True))
+    gaps = torch.cat([values - expected[key] for key, values in first["logprobs"].items()])
+    assert 0 < gaps.abs().mean() < 0.03
+    assert first["result"][1]["grad_norm"] == pytest.approx(norm, rel=0.02)
+
+    (resumed,) = gpu(folder, settings, steps[1:], load=saved)
+    unbroken = gpu(folder, settings, steps)
+    assert reference.largest_difference(resumed["weights"], first["weights"]) > 5e-4
+    assert reference.largest_difference(resumed["weights"], unbroken[1]["weights"]) == 0
+
+    exporting = command("export", tmp_path, tmp_path / "exported")  # with no GPU, and no engine
+    assert exporting.returncode == 0, exporting.stderr
+    for name in ("published", "exported"):
+        weights = reference.weights_of(reference.load(tmp_path / name))
+        assert reference.largest_difference(weights, first["weights"]) == 0
