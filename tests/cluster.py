@@ -60,6 +60,19 @@ class Cluster:
         assert result.returncode == 0, result.stderr
         return result.stdout
 
+    @contextlib.contextmanager
+    def mounted(self, node, folder, options="rw"):
+        """One node has an empty file system of its own in the folder's place."""
+        for process in self._first.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.name() == "strace" and f"connects{node[-1]}" in process.cmdline():
+                    enter = ["nsenter", f"--target={process.pid}", "--mount", "--pid"]
+        subprocess.run([*enter, "mount", "-t", "tmpfs", "-o", options, "none", folder], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*enter, "umount", "--lazy", folder], check=True)
+
     def leftovers(self):
         left = list(self.state.glob("shm?/*"))
         for process in self._first.children(recursive=True):

@@ -1,6 +1,7 @@
 """Jobs on a real three-node Slurm, with Ray inside it."""
 
 import json
+import re
 
 import pytest
 
@@ -157,3 +158,49 @@ def test_a_job_that_fails_says_why_and_has_the_runs_exit_code(cluster, submit):
     job.wait_until(lambda: job.field("JobState") == "FAILED")
     assert job.field("ExitCode") == "1:0"
     assert "which no other node can reach" in job.log
+
+
+def doctor(cluster, task, folder, *overrides, environment=()):
+    """On all three nodes. Gives the exit code, and the details of what passed and what failed."""
+    settings = [*task, "cluster.gpus_per_node=1", "learner.pipeline_parallel=2", *overrides]
+    words = [*ASYNCRL, "doctor", *settings, f"run.dir={folder}", "--submit", "--json"]
+    result = cluster.run("env", *environment, *words)
+    assert result.stdout, result.stderr
+    checks = json.loads(result.stdout)["checks"]
+    wait_until(lambda: not cluster.leftovers(), lambda: cluster.leftovers(), timeout_s=60)
+    assert cluster.contacted() <= INSIDE
+    passed, failed = ({x["name"]: x["detail"] for x in checks if x["ok"] == ok} for ok in (1, 0))
+    return result.returncode, passed, failed
+
+
+@pytest.mark.parametrize("engine", ["embedded", pytest.param("sglang", marks=pytest.mark.extended)])
+def test_the_doctor_passes_on_three_nodes(cluster, task, tmp_path, sglang_python, engine):
+    code, passed, failed = doctor(cluster, task, tmp_path / "a $run", f"rollout.engine={engine}")
+    assert (code, failed) == (0, {})
+    assert "All 3 nodes pass" in passed["file locks"]
+    assert "across 3 nodes" in passed["network"]
+    assert {"sample", "train", "publish", "save", "resume", "export"} < passed.keys()
+
+
+def test_the_doctor_names_each_nodes_fault(cluster, task, tmp_path):
+    for name in ("tmp", "runs"):
+        (tmp_path / name).mkdir()
+    with (
+        cluster.mounted("node1", "/dev/shm", "size=64m"),
+        cluster.mounted("node2", tmp_path / "tmp", "noexec"),
+        cluster.mounted("node3", tmp_path / "runs"),
+    ):
+        environment = [f"TMPDIR={tmp_path / 'tmp'}"]
+        code, _, failed = doctor(cluster, task, tmp_path / "runs", environment=environment)
+    assert (code, sorted(failed)) == (1, ["/dev/shm", "run folder", "temporary folder"])
+    assert failed["/dev/shm"].startswith("On node1: /dev/shm has 64 MiB free")
+    assert re.match(r"On node2: .* is mounted noexec", failed["temporary folder"])
+    assert failed["run folder"].startswith("On node3: The run folder is not visible")
+
+
+def test_the_doctor_names_a_first_node_that_cannot_see_the_folder(cluster, task, tmp_path):
+    with cluster.mounted("node1", tmp_path):
+        code, _, failed = doctor(cluster, task, tmp_path / "run")
+    cluster.run("scontrol", "update", "nodename=node1", "state=resume")  # if Slurm drained it
+    assert (code, list(failed)) == (1, ["run folder"])
+    assert failed["run folder"].startswith("On node1: The run folder is not visible")

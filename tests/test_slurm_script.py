@@ -1,18 +1,14 @@
 """The script and the recipes, without a cluster."""
 
 import json
-import math
+import re
 import shutil
-import struct
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from asyncrl import load_config
-from asyncrl.config.schema import ModelSettings
-from asyncrl.models.architecture import tensor_shapes
-from asyncrl.models.source import open_source
 
 ROOT = Path(__file__).parents[1]
 AWKWARD = 'it\'s "$(touch was-run)" `touch was-run`\n#SBATCH --x; {a}: 100% \\n é'
@@ -105,36 +101,72 @@ SHAPES = {
 }
 
 
-def hollow_model(folder, tokenizer_folder, shape):
-    """A real model's shapes, in a sparse file of zeros."""
-    shutil.copytree(tokenizer_folder, folder)
+def model_without_weights(folder, tokenizer_folder, shape):
+    shutil.copytree(tokenizer_folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     names = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
     config = dict(zip([*names.split(), "tie_word_embeddings"], shape[1:], strict=True)) | shape[0]
     (folder / "config.json").write_text(json.dumps(config))
-    header, end = {}, 0
-    for name, sides in tensor_shapes(
-        open_source(ModelSettings(path=str(folder))).architecture
-    ).items():
-        start, end = end, end + 2 * math.prod(sides)
-        header[name] = {"dtype": "BF16", "shape": sides, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(8 + len(text) + end)
-    return end
+    return folder
+
+
+@pytest.fixture
+def recipe_arguments(task, task_folder, tmp_path):
+    def arguments(recipe):
+        model = model_without_weights(tmp_path / "model", task_folder / "model", SHAPES[recipe])
+        data = [f"data.{key}={task_folder / 'data.jsonl'}" for key in ("train", "eval")]
+        return [ROOT / f"configs/{recipe}.yaml", f"model.path={model}", *data]
+
+    return arguments
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "nodes"), list(zip(SHAPES, (1, 8, 16), strict=True)))
-def test_a_recipe_passes_check(cli, task, task_folder, tmp_path, sglang_python, recipe, nodes):
-    size = hollow_model(tmp_path / "model", task_folder / "model", SHAPES[recipe])
-    data = task_folder / "data.jsonl"
-    local = ["model.path=./model", f"data.train={data}", f"data.eval={data}"]
-    code, output, error = cli("check", ROOT / f"configs/{recipe}.yaml", *local, "--json")
-    (tmp_path / "model" / "model.safetensors").unlink()
+@pytest.mark.parametrize(
+    ("recipe", "nodes", "billions"), list(zip(SHAPES, (1, 8, 16), (1.54, 7.62, 30.53), strict=True))
+)
+def test_a_recipe_passes_check_without_its_weights(
+    cli, recipe_arguments, sglang_python, recipe, nodes, billions
+):
+    code, output, error = cli("check", *recipe_arguments(recipe), "--json")
     assert code == 0, error
     report = json.loads(output)
     assert [sum(share["devices"] for share in node) for node in report["placement"]] == [8] * nodes
     memory = report["memory"]
-    assert memory["staged_weights"] == size
+    assert memory["staged_weights"] == pytest.approx(2e9 * billions, rel=0.005)
+    assert memory["checkpoint"] == 7 * memory["staged_weights"]
     assert memory["learner_state"] + memory["learner_activations"] < 60 * 2**30
+    assert "are not here, and so are not checked" in " ".join(report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "code", "message"),
+    [
+        ([], 2, "the learner's weights and optimizer take 127.7 GiB on each GPU, and one has 80"),
+        (["cluster.gpu_memory_gb=180"], 0, "With activations, a learner's GPU needs about"),
+        (["cluster.gpu_memory_gb=0"], 0, "of weights and optimizer"),
+        (["cluster.gpu_memory_gb=null"], 0, "more than 80 GiB"),
+        (["cluster.gpu_memory_gb=null", "model.overrides.num_hidden_layers=80"], 2, "no GPU has"),
+        (["lora.rank=8", "cluster.gpu_memory_gb=24", "rollout.dtype=float32"], 2, "a replica's"),
+    ],
+)
+def test_a_run_that_cannot_fit_its_gpus(cli, recipe_arguments, overrides, code, message):
+    on_one_gpu = ["learner={}", "rollout={max_new_tokens: 28000}", "staleness={}"]
+    result = cli("check", *recipe_arguments("qwen2.5-math-7b-64gpu"), *on_one_gpu, *overrides)
+    assert (result[0], message in result[1] + result[2]) == (code, True), result
+
+
+def test_the_script_asks_for_the_estimated_host_memory(cli, recipe_arguments):
+    arguments = recipe_arguments("qwen3-30b-a3b-128gpu")
+
+    def requests(*overrides):
+        return re.findall(r"#SBATCH (--mem\S*)", cli("slurm", *arguments, *overrides)[1])
+
+    def gibibytes(*overrides):
+        (request,) = requests(*overrides)
+        return int(re.fullmatch(r"--mem=(\d+)G", request)[1])
+
+    assert 114 < gibibytes() < 512  # a sampling node stages 114 GiB
+    # Eight ranks offload 18 bytes for each of their 0.96 billion parameters, plus the margin.
+    offload = gibibytes("learner.megatron_args.optimizer_cpu_offload=true") - gibibytes()
+    assert offload == pytest.approx(1.25 * 8 * 18 * 0.96e9 / 2**30, rel=0.02)
+    assert requests("slurm.sbatch=[--mem-per-gpu=90G]") == ["--mem-per-gpu=90G"]
+    assert requests("model.path=absent/model") == ["--mem=0"]

@@ -38,7 +38,10 @@ def make_miniature(config: Config, source: Source, folder: Path) -> Config:
     settings["faults"] |= {"max_restarts": 0}
     settings |= {
         "model": {"path": str(folder / "model")},
-        "data": {"train": str(folder / "prompts.jsonl"), "chat_template": "none"},
+        "data": {
+            "train": str(folder / "prompts.jsonl"),
+            "chat_template": config.data.chat_template,
+        },
         "reward": {"fn": reward.__file__},
         "batch": {"prompts": prompts, "samples_per_prompt": GROUP_SIZE},
         "staleness": {"max_lag": 0},

@@ -19,12 +19,14 @@ from asyncrl.role import Role, RoleSpec
 from asyncrl.store.folder import RunFolder
 from asyncrl.wire.pulse import Pulse
 
+OPEN_FILES = 2**16
+
 
 def run_role(spec: RoleSpec) -> int:
     gc.disable()  # until the role is ready: collecting would take a fifth of the time to import
     # A rollouter has a socket for each running response, and login nodes often allow 1,024 files.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most, OPEN_FILES)), most))
     folder = RunFolder(spec.run_dir)
     key = folder.key.read_bytes()
     stacks = spec.stacks_file.open("w")

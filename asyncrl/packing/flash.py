@@ -26,7 +26,8 @@ class Spans:
     def of(cls, queries: list[int], keys: list[int], device: torch.device) -> Self:
         starts = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (queries, keys))
         query_starts, key_starts = (torch.from_numpy(each).to(device) for each in starts)
-        return cls(query_starts, key_starts, max(queries), max(keys))
+        # An upper bound will do, and with 1 the kernel would take its path for decoding.
+        return cls(query_starts, key_starts, max(2, *queries), max(keys))
 
 
 def flash_attention(

@@ -15,8 +15,14 @@ from tests.emulated_gpu.calls import Calls
 from tests.emulated_gpu.memory import count_wait
 from tests.emulated_gpu.operators import Operators, gloo_groups
 
-PROPERTIES = SimpleNamespace(
-    name="emulated GPU", major=9, minor=0, multi_processor_count=132, total_memory=80 * 2**30
+PROPERTIES = SimpleNamespace(  # an H100's, since libraries choose their code by them
+    name="emulated GPU",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    total_memory=80 * 2**30,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
 )
 
 

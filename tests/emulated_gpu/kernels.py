@@ -78,6 +78,7 @@ def add_product(total, first, second, dtype, out):
 CUDA_ONLY = {
     aten._flash_attention_forward.default: flash_forward,
     aten._flash_attention_backward.default: flash_backward,
+    aten.histc.default: lambda values, *rest: values.float().histc(*rest).to(values.dtype),
     aten.mm.dtype: product,
     aten.addmm.dtype_out: add_product,
 }

@@ -11,34 +11,30 @@ def install_device(_):
     device.install()
 
 
-def after_import(name):
+def adapter_of(name):
     """What to call with a module once it has been imported, if anything."""
     if name == "torch":
         return install_device
-    if name == "triton":
-        from tests.emulated_gpu.kernels import adapt_triton
+    if not name.startswith(("triton", "transformer_engine")):
+        return None
+    import torch  # noqa: F401, so that the device is installed before these load
 
-        return adapt_triton
-    if name.startswith("transformer_engine") and os.environ.get("EMULATED_TRANSFORMER_ENGINE"):
-        from tests.emulated_gpu.transformer_engine import ADAPTERS
+    from tests.emulated_gpu import kernels, transformer_engine
 
-        return ADAPTERS.get(name)
-    return None
+    return ({"triton": kernels.adapt_triton} | transformer_engine.ADAPTERS).get(name)
 
 
 class Finder:
     def find_spec(self, name, path=None, target=None):
-        if not name.startswith(("torch", "triton", "transformer_engine")) or "torch." in name[:6]:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is None or spec.loader is None:
+        adapt = adapter_of(name)
+        spec = adapt and importlib.machinery.PathFinder.find_spec(name, path)
+        if not spec:
             return None
         run = spec.loader.exec_module
 
         def exec_module(module):
             run(module)
-            if adapt := after_import(name):
-                adapt(module)
+            adapt(module)
 
         spec.loader.exec_module = exec_module
         return spec
