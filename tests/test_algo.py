@@ -201,6 +201,15 @@ def test_ranks_get_equally_many_packs_and_every_sequence_once(lengths, budget, r
     assert all(sum(lengths[index] for index in chosen) <= budget for chosen in packs)
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_copies_of_a_long_shared_prefix_are_bounded(ranks):
+    # As tokens, all 100 fit one pack. Counted in full, 15 of them fit 8 times its budget.
+    sequences = [np.array([0] * 511 + [number + 1] * 2, np.int32) for number in range(100)]
+    packs = [chosen for hand in deal(sequences, 1024, True, ranks) for chosen in hand]
+    assert sorted(index for chosen in packs for index in chosen) == list(range(100))
+    assert 12 <= max(map(len, packs)) <= 15
+
+
 def test_ranks_get_about_equally_many_tokens():
     lengths = np.random.default_rng(0).integers(10, 400, 100)
     hands = deal([np.full(n, i, np.int32) for i, n in enumerate(lengths)], 4096, True, 4)

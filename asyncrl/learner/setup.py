@@ -45,6 +45,11 @@ def join_ranks(config: Config, rank: int, rendezvous: str | dist.Store) -> None:
 def form_layout(config: Config) -> None:
     from megatron.core import parallel_state, tensor_parallel
 
+    if config.run.device == "cuda":  # Megatron's option alone does not reach torch's attention
+        is_deterministic = bool(config.learner.megatron_args.get("deterministic_mode"))
+        torch.use_deterministic_algorithms(is_deterministic)
+        if is_deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=config.learner.tensor_parallel,
         pipeline_model_parallel_size=config.learner.pipeline_parallel,

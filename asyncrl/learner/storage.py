@@ -1,5 +1,6 @@
 """Pieces and counters to and from a folder in Megatron's `torch_dist` format."""
 
+import dataclasses
 import io
 import warnings
 from collections import defaultdict
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from torch.distributed.checkpoint import metadata, planner
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from asyncrl.errors import RunError
@@ -30,7 +32,7 @@ UNUSED_CLASSES = [
 def write(
     folder: Path, pieces: list[Piece], counters: dict[str, Any], group: dist.ProcessGroup
 ) -> None:
-    """All ranks call this. torch refuses pieces that overlap, or that leave a tensor unfilled."""
+    """All ranks call this. Their pieces together must fill each tensor."""
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     try:
         dcp.save({}, storage_writer=writer, planner=_Writing(pieces), process_group=group)
@@ -91,6 +93,23 @@ class _Writing(dcp.DefaultSavePlanner):
             about = planner.TensorWriteData(_chunk_of(piece), properties, piece.whole)
             items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=about))
         return dcp.SavePlan(items)
+
+    def create_global_plan(
+        self, all_plans: list[dcp.SavePlan]
+    ) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        """torch's own compares each pair of a tensor's boxes, which takes minutes for experts."""
+        taken: set[metadata.MetadataIndex] = set()
+        plans = []
+        for plan in all_plans:  # a box that several ranks offer is written by the first
+            items = [item for item in plan.items if item.index not in taken]
+            taken.update(item.index for item in items)
+            plans.append(dataclasses.replace(plan, items=items))
+        plans, described = create_default_global_save_plan(plans)
+        tensors: dict[str, Any] = described.state_dict_metadata
+        for key, tensor in tensors.items():
+            if sum(chunk.sizes.numel() for chunk in tensor.chunks) != tensor.size.numel():
+                raise RunError(f"The ranks' pieces of {key} do not add up to the whole tensor.")
+        return plans, described
 
     def resolve_data(self, write_item: planner.WriteItem) -> torch.Tensor:
         return self._pieces[write_item.index].data

@@ -10,6 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# Attention gives each sequence its own copy of a shared prefix's keys and values. So that those
+# copies cannot outgrow the memory, a pack has at most this many keys for each token of its budget.
+KEYS_PER_TOKEN = 8
+
 
 @dataclass(frozen=True)
 class Pack:
@@ -48,18 +52,22 @@ def pack(sequences: Sequence[np.ndarray], share: bool = True) -> Pack:
     return Pack(np.concatenate(tokens).astype(np.int64), np.concatenate(positions), paths, added)
 
 
-def split(sequences: Sequence[np.ndarray], budget: int, share: bool = True) -> list[list[int]]:
+def split(
+    sequences: Sequence[np.ndarray], budget: int, share: bool = True, most_keys: int | None = None
+) -> list[list[int]]:
     """Sort sequences into packs of at most `budget` tokens. A longer one gets a pack to itself."""
     packs: list[list[int]] = []
-    size = 0
+    size = keys = 0
+    most_keys = most_keys or KEYS_PER_TOKEN * budget
     for index in sharing_order(sequences):
         sequence = sequences[index]
         shared = common_prefix(sequences[packs[-1][-1]], sequence) if packs and share else 0
         new = len(sequence) - shared
-        if packs and size + new <= budget:
+        if packs and size + new <= budget and keys + len(sequence) <= most_keys:
             packs[-1].append(index)
             size += new
+            keys += len(sequence)
         else:
             packs.append([index])
-            size = len(sequence)
+            size = keys = len(sequence)
     return packs

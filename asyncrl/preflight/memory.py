@@ -8,13 +8,12 @@ from typing import NamedTuple
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import Architecture, tensor_shapes, weight_bytes
+from asyncrl.packing.pack import KEYS_PER_TOKEN
 
 BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 GIB = 2**30
 LOGIT_ROWS = 1024
-OFFLOADED_BYTES = (
-    18  # for a parameter: master copy, two moments, gradient, and a pinned 16-bit copy
-)
+OFFLOADED_BYTES = 18  # a parameter's master copy, two moments, gradient, and pinned 16-bit copy
 USUAL_GPU_GIB, LARGEST_GPU_GIB = 80, 288
 
 
@@ -132,11 +131,14 @@ def _learner_activations(config: Config, model: Architecture, sequence: int) -> 
     mlp = 4 * model.mlp_size
     if model.experts:  # each chosen expert also gets a copy of the token
         mlp = model.experts_per_token * (mlp + 2 * model.hidden_size)
-    layer = 6 * stream + (2 * attention + mlp) / split
+    # A key and a value, times the copies that the sequences of a shared prefix may have of them.
+    copies = 2 * model.head_size * (KEYS_PER_TOKEN if learner.shares else 0) / split
+    layer = 6 * stream + (2 * attention + mlp) / split + copies * model.kv_heads
     # The first stage has 1/PP of the layers and PP micro-batches in flight, so PP cancels out.
     kept = model.layers * layer
     if options.get("recompute_granularity") == "full":
         kept = model.layers * stream + layer
+    kept += copies * model.heads  # their gradients in one layer, for each query head
     tokens = max(learner.micro_batch_tokens, sequence) / learner.context_parallel
     logits = 3 * 4 * LOGIT_ROWS * model.vocab_size / split
     return int(tokens * kept * BYTES[learner.dtype] + logits)

@@ -95,6 +95,34 @@ def fast_paths_if_broken(config, model, how):
         return trainer.fast_paths, trainer.warnings, trainer.close_step().metrics["grad_norm"]
 
 
+def step_in_a_fresh_layout(config, model):
+    """Whether torch's deterministic algorithms were on, and the gradient's norm."""
+    from megatron.core import parallel_state
+
+    from asyncrl.learner.setup import form_layout
+
+    parallel_state.destroy_model_parallel()
+    form_layout(config)
+    trainer = new_trainer(config, model)
+    trainer.accumulate(groups_of(8))
+    return torch.are_deterministic_algorithms_enabled(), trainer.close_step().metrics["grad_norm"]
+
+
+def refuses_to_save(config, model, folder, boxes):
+    """`boxes` are the starts and lengths of the pieces of a vector with four elements."""
+    from asyncrl import RunError
+    from asyncrl.learner import storage
+    from asyncrl.learner.pieces import Piece
+
+    size = torch.Size
+    pieces = [Piece("x", size([4]), size([at]), torch.ones(count), False) for at, count in boxes]
+    try:
+        storage.write(folder, pieces, {}, torch.distributed.group.WORLD)
+    except RunError as error:
+        return "do not add up" in str(error)
+    return False
+
+
 def bytes_copied_for_a_save(config, model, folder):
     from asyncrl.learner import checkpoint, storage
 

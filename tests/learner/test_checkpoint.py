@@ -55,6 +55,14 @@ def test_four_shares_resume_under_another_tp_and_pp(train, models, tmp_path, fam
     assert_matches_reference(models[family], steps, results, compare_gradients=False)
 
 
+@pytest.mark.parametrize(
+    ("boxes", "is_refused"), [([(0, 1), (1, 3)], False), ([(0, 3)], True), ([(0, 4), (2, 2)], True)]
+)
+def test_pieces_must_fill_their_tensor(train, models, tmp_path, boxes, is_refused):
+    on_each = train.each(on_ranks.refuses_to_save, models["qwen3"], [DP2], tmp_path, boxes)
+    assert on_each == [is_refused] * 2
+
+
 def whole_tensors(folder):
     """Read by torch alone, and named without what Megatron's optimizers and layers vary."""
     stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata

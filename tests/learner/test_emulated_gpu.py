@@ -13,6 +13,7 @@ from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import open_source, save_model_files
 from asyncrl.store import checkpoints
 from asyncrl.store.folder import RunFolder
+from benchmarks.tiny import make_model
 from tests import emulated_gpu, reference
 from tests.conftest import command, from_test_script
 from tests.learner import on_ranks
@@ -29,6 +30,7 @@ from tests.learner.common import (
     make_step,
 )
 from tests.learner.pools import Learners
+from tests.learner.test_checkpoint import STORED, STORED_SHAPE, whole_tensors
 from tests.learner.test_routing import follow, give_routes
 
 pytestmark = [pytest.mark.emulated_gpu, pytest.mark.slow]
@@ -124,6 +126,15 @@ def test_a_fast_path_that_is_broken_on_one_rank_is_off_on_all(gpu, models, how, 
         assert norm == pytest.approx(sound[2], rel=0.05)
 
 
+def test_deterministic_mode_reaches_torchs_kernels(gpu, models):
+    (with_it,), (without,) = (
+        gpu.each(on_ranks.step_in_a_fresh_layout, models["moe"], settings)
+        for settings in (["learner.megatron_args.deterministic_mode=true"], [])
+    )
+    assert (with_it[0], without[0]) == (True, False)
+    assert with_it[1] == pytest.approx(without[1], rel=0.01)
+
+
 @pytest.mark.parametrize("fraction", [1.0, 0.5])
 def test_an_offloaded_optimizer_resumes_exactly(gpu, models, tmp_path, fraction):
     settings = [DP2, EP2, *OFFLOAD, f"learner.megatron_args.optimizer_offload_fraction={fraction}"]
@@ -133,6 +144,14 @@ def test_an_offloaded_optimizer_resumes_exactly(gpu, models, tmp_path, fraction)
     resumed = gpu(models["moe"], settings, steps[1:], load=tmp_path)
     assert reference.largest_difference(unbroken[0]["weights"], unbroken[2]["weights"]) > 1e-3
     assert reference.largest_difference(resumed[1]["weights"], unbroken[2]["weights"]) == 0
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_of_torchs_layers_loads_into_either_kind(gpu, tmp_path):
+    model = make_model(tmp_path / "model", "qwen3_moe", moe_intermediate_size=8, **STORED_SHAPE)
+    stored, again = STORED / "megatron-0.16-plain", tmp_path / "again"
+    gpu(model, [], [], load=stored, save=again)
+    assert reference.largest_difference(whole_tensors(again), whole_tensors(stored)) == 0
 
 
 def shrunk(recipe):
