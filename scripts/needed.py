@@ -1,11 +1,13 @@
 """Prints what `./run` has to install for these asyncrl arguments, one name a line.
 
-A name is one of asyncrl's extras, or `sglang-cpu` or `sglang-cuda`.
+A name is one of asyncrl's extras, or `sglang-cpu` or `sglang-cuda`. For a script that is only
+printed it is `path-of-sglang-cuda`, which installs nothing.
 """
 
 import importlib.util
 import os
 import sys
+from pathlib import Path
 
 import typer
 
@@ -14,6 +16,7 @@ from asyncrl.cli import app
 from asyncrl.cli.arguments import config_from
 
 COMMANDS = ("train", "check", "eval", "slurm", "bench", "doctor")
+CUDA_SGLANG = Path(__file__).parents[1] / ".venv-sglang-cuda" / "installed"
 
 
 def needed(command: str, *arguments: str) -> list[str]:
@@ -36,7 +39,9 @@ def needed(command: str, *arguments: str) -> list[str]:
     names = [extra for extra, is_used in extras.items() if is_used]
     named = config.rollout.sglang_python or os.environ.get("ASYNCRL_SGLANG_PYTHON")
     if config.rollout.engine == "sglang" and not named and not importlib.util.find_spec("sglang"):
-        names.append(f"sglang-{sglang_device(config, command, is_a_job)}")
+        device = sglang_device(config, command, is_a_job)
+        only_prints = command == "slurm" and not given.get("submit") and device == "cuda"
+        names.append("path-of-sglang-cuda" if only_prints else f"sglang-{device}")
     return names
 
 
@@ -45,7 +50,7 @@ def sglang_device(config: Config, command: str, is_a_job: bool) -> str:
     if config.run.device == "cpu":
         return "cpu"
     is_for_gpus = is_a_job or config.run.device == "cuda" or config.cluster.address
-    if is_for_gpus and command != "check":
+    if is_for_gpus and (command != "check" or CUDA_SGLANG.exists()):
         return "cuda"
 
     import torch

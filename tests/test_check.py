@@ -134,6 +134,8 @@ def test_damaged_weights(refused, task_folder, tmp_path):
     model = shutil.copytree(task_folder / "model", tmp_path / "copy")
     (model / "model.safetensors").write_bytes(b"version https://git-lfs")
     assert "cannot read the weights" in refused(f"model.path={model}")
+    (model / "model.safetensors.index.json").write_text('{"weight_')
+    assert "cannot read the weights" in refused(f"model.path={model}")
 
 
 def test_a_tokenizer_larger_than_the_model(refused, tmp_path):

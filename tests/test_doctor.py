@@ -1,7 +1,9 @@
 """`asyncrl doctor` on one machine, and its verdicts. test_slurm.py has it on three nodes."""
 
+import fcntl
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -10,13 +12,15 @@ import pytest
 from msgspec.structs import replace
 
 from asyncrl import RunError, load_config
+from asyncrl.cli.slurm_task import slurm_task
 from asyncrl.doctor import machine, open_case
 from asyncrl.doctor.devices import judge_devices, judge_links
-from asyncrl.doctor.job import read_findings
+from asyncrl.doctor.job import examine_this_node, read_findings
 from asyncrl.doctor.miniature import make_miniature
 from asyncrl.doctor.probe import FULL_SIZE, Device, Link, transport_in
 from asyncrl.launch.ray.node import NodeSpec, RayNode
 from asyncrl.launch.ray.quiet import write_token
+from asyncrl.launch.signals import STOP_SIGNALS
 from asyncrl.models.architecture import weight_bytes
 from asyncrl.preflight import preflight
 from asyncrl.preflight.hosts import HostNeeds
@@ -119,8 +123,54 @@ def test_a_disk_that_is_too_slow_or_too_small(tmp_path, monkeypatch):
     needs = HostNeeds(0, 0, 0, checkpoint=2**56)
     with pytest.raises(RunError, match=r"Raise faults\.stall_s"):
         machine.check_disk(load_config(), needs, tmp_path)
+    settings = ["faults.stall_s=1e18", f"run.dir={tmp_path}/.doctor/doctor-1"]
     with pytest.raises(RunError, match="holds 3 checkpoints"):
-        machine.check_disk(load_config(None, ["faults.stall_s=1e18"]), needs, tmp_path)
+        machine.check_disk(load_config(None, [*settings, "eval.every_steps=0"]), needs, tmp_path)
+    evaluated = load_config(None, [*settings, "data.eval=arithmetic"])
+    with pytest.raises(RunError, match="holds 4 checkpoints"):  # with the best
+        machine.check_disk(evaluated, needs, tmp_path)
+    for step in range(4):  # a run that has them already needs no more room
+        (tmp_path / "checkpoints" / f"step-{step}").mkdir(parents=True)
+    assert "A node writes" in machine.check_disk(evaluated, needs, tmp_path)
+
+
+@pytest.mark.parametrize("flags", [[], ["--submit"]])
+def test_a_run_folder_that_cannot_be_made_fails(cli, task, tmp_path, flags):
+    (tmp_path / "file").touch()
+    code, output, _ = cli("doctor", *task, f"run.dir={tmp_path}/file/run", "--json", *flags)
+    assert (code, list(failures_in(output))) == (1, ["run folder"])
+
+
+def test_a_missing_ray_is_named_before_its_cluster_is_tried(cli, task, monkeypatch):
+    monkeypatch.setattr("asyncrl.preflight.versions._version_of", lambda _: None)
+    settings = ["run.launcher=ray", "cluster.address=127.0.0.1:1"]
+    code, output, _ = cli("doctor", *task, *settings, "--json")
+    assert (code, list(failures_in(output))) == (1, ["packages"])
+
+
+def test_a_node_that_cannot_see_the_model_says_so(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(machine, "import_error", lambda *_: None)
+    config = load_config(None, [f"model.path={tmp_path}/absent", "run.device=cpu"])
+    with (tmp_path / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        examine_this_node(config, tmp_path)
+    ((_, finding),) = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (finding["ok"], f"{tmp_path}/absent" in finding["detail"]) == (False, True)
+
+
+@pytest.mark.parametrize("interrupt", [signal.raise_signal, signal.default_int_handler])
+def test_a_job_that_is_out_of_time_asks_for_no_requeue(tmp_path, monkeypatch, interrupt):
+    """The signal comes outside the rehearsal's run, or that run takes it and is interrupted."""
+    arguments = [signal.SIGUSR1] + [None] * (interrupt is signal.default_int_handler)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setattr("asyncrl.doctor.job.drive", lambda *_: interrupt(*arguments))
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        with pytest.raises(SystemExit, match=r"raise slurm\.time"):
+            slurm_task("doctor", tmp_path, ["model.path=a", "data.train=b", "run.dir=c"])
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def test_a_gpu_that_is_wrong_or_slow_is_named():
@@ -130,6 +180,8 @@ def test_a_gpu_that_is_wrong_or_slow_is_named():
         judge_devices([*sound, replace(sound[0], host="b", is_right=False)])
     with pytest.raises(RunError, match="GPU 0 of b has 30% of the others' speed"):
         judge_devices([*sound, replace(sound[0], host="b", flops=2.1e14)])
+    with pytest.raises(RunError, match="has 1% of"):  # too slow to get to the full size
+        judge_devices([*sound, replace(sound[0], flops=5e12, size=FULL_SIZE // 2)])
 
 
 def test_nccl_on_tcp_beside_infiniband_fails():

@@ -53,7 +53,7 @@ def install(folder, name, version):
     ("arguments", "names"),
     [
         (["slurm", RECIPE, "--submit"], ["ray", "sglang-cuda"]),
-        (["slurm", SGLANG, "log.wandb_project=a"], ["ray", "wandb", "sglang-cuda"]),
+        (["slurm", SGLANG, "log.wandb_project=a"], ["ray", "wandb", "path-of-sglang-cuda"]),
         (["slurm", SGLANG, "run.device=cpu"], ["ray", "sglang-cpu"]),
         (["slurm", RECIPE, "slurm.container=pyxis", "slurm.image=a"], []),
         (["doctor", "--submit", SGLANG], ["ray", "sglang-cuda"]),
@@ -66,7 +66,14 @@ def install(folder, name, version):
 def test_what_a_machine_without_a_gpu_installs(monkeypatch, arguments, names):
     monkeypatch.delenv("ASYNCRL_SGLANG_PYTHON", raising=False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("scripts.needed.CUDA_SGLANG", ROOT / "absent")
     assert needed(*arguments) == names
+
+
+def test_check_uses_a_cuda_sglang_that_is_there(monkeypatch, tmp_path):
+    monkeypatch.delenv("ASYNCRL_SGLANG_PYTHON", raising=False)
+    monkeypatch.setattr("scripts.needed.CUDA_SGLANG", tmp_path)
+    assert needed("check", RECIPE) == ["ray", "sglang-cuda"]
 
 
 def test_run_installs_ray_and_the_cuda_sglang_for_a_job(tmp_path, monkeypatch):
@@ -82,8 +89,10 @@ def test_run_installs_ray_and_the_cuda_sglang_for_a_job(tmp_path, monkeypatch):
         script(tmp_path / environment / "bin/python", python)
         script(tmp_path / environment / "bin/pip", "")
     script(tmp_path / ".venv/bin/asyncrl", "echo $ASYNCRL_SGLANG_PYTHON")
+    printed = subprocess.run([tmp_path / "run", "slurm", RECIPE], capture_output=True, text=True)
+    assert "--submit installs it" in printed.stderr
     chosen = subprocess.check_output([tmp_path / "run", "slurm", RECIPE, "--submit"], text=True)
-    assert chosen.strip() == f"{tmp_path}/.venv-sglang-cuda/bin/python"
+    assert chosen.strip() == printed.stdout.strip() == f"{tmp_path}/.venv-sglang-cuda/bin/python"
     assert (tmp_path / "asked").read_text().splitlines()[1:] == [
         f"{tmp_path}/.venv/bin/python {tmp_path}[ray]",
         f"{chosen.strip()} sglang==1.0.1",

@@ -170,3 +170,4 @@ def test_the_script_asks_for_the_estimated_host_memory(cli, recipe_arguments):
     assert offload == pytest.approx(1.25 * 8 * 18 * 0.96e9 / 2**30, rel=0.02)
     assert requests("slurm.sbatch=[--mem-per-gpu=90G]") == ["--mem-per-gpu=90G"]
     assert requests("model.path=absent/model") == ["--mem=0"]
+    assert requests("reward={fn: model, args: {path: a/b}}") == ["--mem=0"]

@@ -24,7 +24,7 @@ def doctor(
     given = config_from(settings)
 
     from asyncrl import doctor as checks
-    from asyncrl.doctor.findings import Finding, as_line
+    from asyncrl.doctor.findings import Finding, as_line, as_report
     from asyncrl.doctor.job import submit_and_wait
 
     def show(finding: Finding) -> None:
@@ -40,7 +40,11 @@ def doctor(
             else:
                 case = checks.open_case(config, in_job=False)
                 checks.check_layout(case)
-                report = checks.doctor(case, checks.examine_machines(case), show)
+                if (folder := checks.make_own_folder(case)).ok:
+                    report = checks.doctor(case, checks.examine_machines(case), show)
+                else:
+                    show(folder)
+                    report = as_report([folder], str(case.folder))
     except KeyboardInterrupt:
         raise RunError("Interrupted.") from None
     if as_json:

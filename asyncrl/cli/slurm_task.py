@@ -17,6 +17,7 @@ from asyncrl.store import checkpoints
 from asyncrl.store.folder import BenchFolder, RunFolder
 
 TASKS = ("ray", "examine", "train", "bench", "doctor")
+DOCTOR_STOPPED = "The doctor was stopped by a signal. If its time ran out, raise slurm.time."
 
 
 def slurm_task(
@@ -29,8 +30,9 @@ def slurm_task(
     """What the script of `asyncrl slurm` runs on the nodes."""
     if task not in TASKS or "SLURM_JOB_ID" not in os.environ:
         raise ConfigError(f"slurm-task takes one of {', '.join(TASKS)}, inside a Slurm job.")
+    is_doctor = task in ("examine", "doctor")  # which a requeue would only start over
     for number in STOP_SIGNALS:  # until the run takes them over, there is nothing to save
-        signal.signal(number, lambda *_: sys.exit(REQUEUE))
+        signal.signal(number, lambda *_: sys.exit(DOCTOR_STOPPED if is_doctor else REQUEUE))
     config = config_from(settings, without_file={})
     config.run.launcher = "ray"
     if config.run.dir is None:
@@ -41,13 +43,8 @@ def slurm_task(
     if task == "ray":
         keep_ray_up(config, meeting)
         return
-    if task in ("examine", "doctor"):
-        from asyncrl.doctor.job import drive, examine_this_node
-
-        if task == "examine":
-            examine_this_node(config, meeting)
-        elif not drive(config, meeting)["ok"]:
-            sys.exit(1)
+    if is_doctor:
+        _doctor(task, config, meeting)
         return
     folder = RunFolder(Path(config.run.dir).absolute())
     job = _take_up_job(config, folder)
@@ -67,6 +64,18 @@ def slurm_task(
         job.replicas = status["replicas"]
         write_job(folder, job)
         sys.exit(REQUEUE)
+
+
+def _doctor(task: str, config: Config, meeting: Path) -> None:
+    from asyncrl.doctor.job import drive, examine_this_node
+
+    try:
+        if task == "examine":
+            examine_this_node(config, meeting)
+        elif not drive(config, meeting)["ok"]:
+            sys.exit(1)
+    except KeyboardInterrupt:  # the rehearsal's run took the signal
+        sys.exit(DOCTOR_STOPPED)
 
 
 def _bench(config: Config, folder: BenchFolder) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.doctor.devices import examine_devices
-from asyncrl.doctor.findings import Finding, across_hosts, as_report
-from asyncrl.doctor.machine import examine_machine
+from asyncrl.doctor.findings import Finding, across_hosts, as_report, attempt
+from asyncrl.doctor.machine import check_packages, examine_machine
 from asyncrl.doctor.miniature import make_miniature
 from asyncrl.doctor.rehearsal import rehearse
 from asyncrl.errors import ConfigError
@@ -27,7 +27,7 @@ from asyncrl.store.folder import RunFolder
 
 RESULT = "doctor.json"
 # If one of these fails, the later checks could only fail for the same reason.
-PREREQUISITES = {"nodes", "packages", "sglang", "/dev/shm", "run folder", "devices", "network"}
+PREREQUISITES = {"nodes", "packages", "sglang", "/dev/shm", "run folder", "devices", "all-reduce"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,16 @@ def check_layout(case: Case) -> None:
         raise ConfigError("cluster.address is set, but run.launcher is not ray.")
 
 
+def make_own_folder(case: Case) -> Finding:
+    """No other check can go ahead without it."""
+
+    def make() -> str:
+        with RunFolder(case.folder).lock():
+            return f"The doctor works in {case.folder}."
+
+    return attempt("run folder", make)
+
+
 def examine_machines(case: Case) -> list[Finding]:
     """This machine, or each node of the Ray cluster that the settings name."""
     config, folder = case.config, RunFolder(case.folder)
@@ -74,6 +84,8 @@ def examine_machines(case: Case) -> list[Finding]:
         arguments = (config, case.needs, Path(lock.name))
         if config.cluster.address is None:
             return across_hosts(examine_machine(*arguments))
+        if not (packages := attempt("packages", lambda: check_packages(config, False))).ok:
+            return [packages]  # perhaps Ray itself is missing
         try:
             with connected(config, folder):
                 by_node = on_every_node(config, examine_machine, *arguments)

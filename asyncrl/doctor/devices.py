@@ -46,14 +46,16 @@ def examine_devices(
         findings.append(attempt("GPU memory", lambda: _judge_memory(config, model, devices)))
     if failure:
         remedy = "Set cluster.interface to the network that joins the nodes."
-        return [*findings, Finding("network", False, f"{failure}\n{remedy}")]
+        return [*findings, Finding("all-reduce", False, f"{failure}\n{remedy}")]
     links = [probe.Link(**row) for row in reports["link"]]
+    findings.append(attempt("all-reduce", lambda: judge_sums(links)))
     return [*findings, attempt("network", lambda: judge_links(links, config.run.device))]
 
 
 def judge_devices(devices: list[probe.Device]) -> str:
     median = statistics.median(device.flops for device in devices)
-    is_comparable = all(device.size == probe.FULL_SIZE for device in devices)
+    # Only a GPU gets to the full size. A CPU's ranks share cores, so their rates say little.
+    is_comparable = any(device.size == probe.FULL_SIZE for device in devices)
     for device in devices:
         remedy = "Have it looked at, and leave its node out meanwhile."
         if not device.is_right:
@@ -67,10 +69,14 @@ def judge_devices(devices: list[probe.Device]) -> str:
     return f"All {len(devices)} ({kinds}) multiply correctly, at {median / 1e12:,.3g} TFLOP/s each."
 
 
-def judge_links(links: list[probe.Link], device: str) -> str:
-    hosts, rate = {link.host for link in links}, min(link.bytes_per_s for link in links)
+def judge_sums(links: list[probe.Link]) -> str:
     if not all(link.is_right for link in links):
         raise RunError("An all-reduce gave wrong sums. Have the network looked at.")
+    return "An all-reduce over all devices gives the right sums."
+
+
+def judge_links(links: list[probe.Link], device: str) -> str:
+    hosts, rate = {link.host for link in links}, min(link.bytes_per_s for link in links)
     if len(hosts) == 1:
         found = f"An all-reduce within the node moves {rate / 1e9:,.2f} GB/s."
         return found if len(links) > 1 else "A single device needs no network."

@@ -10,15 +10,15 @@ from typing import Any
 import msgspec
 
 from asyncrl.config import Config
-from asyncrl.doctor import RESULT, check_layout, doctor, open_case
+from asyncrl.doctor import RESULT, check_layout, doctor, make_own_folder, open_case
 from asyncrl.doctor.findings import Finding, across_hosts, as_line, as_report, attempt
 from asyncrl.doctor.machine import examine_machine, examine_packages
 from asyncrl.errors import ConfigError
 from asyncrl.launch.slurm import job
 from asyncrl.launch.slurm.nodes import node_count, wait_for_ray
-from asyncrl.launch.slurm.script import job_name, sbatch_script, seconds_of
+from asyncrl.launch.slurm.script import job_name, seconds_of
 from asyncrl.preflight.hosts import HostNeeds
-from asyncrl.preflight.portable import for_a_job
+from asyncrl.preflight.portable import for_a_job, host_memory_of
 from asyncrl.store.folder import RunFolder
 
 WORK_S = 3600  # a short limit lets the job start long before the run itself would
@@ -36,11 +36,13 @@ def submit_and_wait(given: Config) -> dict[str, Any]:
         findings = examine_packages(case.config, imports=False)
         if not all(finding.ok for finding in findings):
             return as_report(findings, str(folder.root))
+    if not (made := make_own_folder(case)).ok:
+        return as_report([made], str(folder.root))
     config.model.path = str(case.source.folder)
     if not 0 < seconds_of(config.slurm.time) < (limit := config.slurm.lead_s + WORK_S):
         config.slurm.time = str(limit // 60)
     with folder.lock():
-        number = job.submit(folder, sbatch_script(config, "doctor", case.needs.memory))
+        number = job.submit_run(folder, config, "doctor", host_memory_of(config))
         job.write_job(folder, submitted := job.Job(number, job_name(folder.root)))
     log = folder.root / f"slurm-{number}.log"
     print(f"Waiting for job {number}. Its log will be {log}", file=sys.stderr, flush=True)

@@ -20,6 +20,8 @@ from asyncrl.launch.supervisor import SHARED_MEMORY
 from asyncrl.preflight.hosts import HostNeeds
 from asyncrl.preflight.versions import check_versions, import_error
 from asyncrl.rollout.engines.sglang.options import check_sglang, interpreter
+from asyncrl.store import checkpoints
+from asyncrl.store.folder import RunFolder
 
 PACKAGES = ("torch", "megatron-core", "transformers")
 MODULES = ("torch", "megatron.core", "transformers", "asyncrl.run")
@@ -33,10 +35,11 @@ def examine_machine(config: Config, needs: HostNeeds, lock: Path) -> list[tuple[
         attempt("/dev/shm", lambda: check_shared_memory(needs)),
         attempt("temporary folder", check_temporary_folder),
         attempt("host memory", lambda: check_host_memory(needs)),
-        attempt("run folder", lambda: check_folder(lock)),
+        folder := attempt("run folder", lambda: check_folder(lock)),
     ]
-    if findings[-1].ok:
+    if folder.ok:
         findings.append(attempt("file locks", lambda: check_locks(lock)))
+    if folder.ok and needs.checkpoint:  # which is 0 if this node cannot read the model
         findings.append(attempt("disk", lambda: check_disk(config, needs, lock.parent)))
     return [(socket.gethostname(), finding) for finding in examine_packages(config) + findings]
 
@@ -154,7 +157,10 @@ def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
     if short := [name for name, limit in limits.items() if limit < seconds]:
         raise RunError(f"{found} Raise {' and '.join(short)} above that, or use a faster disk.")
     copies = config.checkpoint.keep_last + 1  # an old one goes only once the new one is whole
-    if (free := shutil.disk_usage(folder).free) < copies * needs.checkpoint:
+    copies += config.checkpoint.keep_best and bool(config.data.eval_sets(config.eval))
+    run = RunFolder(Path(str(config.run.dir)).parent.parent)  # the doctor works two folders down
+    missing = copies - len(checkpoints.saved_steps(run))
+    if (free := shutil.disk_usage(folder).free) < missing * needs.checkpoint:
         raise RunError(
             f"The disk has {size_of(free)} free, and the run holds {copies} checkpoints of "
             f"{size_of(needs.checkpoint)} at once. Make room, or lower checkpoint.keep_last."

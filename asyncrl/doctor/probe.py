@@ -35,7 +35,7 @@ class Link(Struct, frozen=True):
     is_right: bool
     bytes_per_s: float
     transport: str  # as NCCL names it
-    has_adapters: bool  # for InfiniBand or RoCE
+    has_adapters: bool  # for InfiniBand or RoCE, with a port that is up
 
 
 def main(role: Role) -> None:
@@ -55,7 +55,8 @@ def main(role: Role) -> None:
     finally:
         print(said := log.read_text(errors="replace") if log.exists() else "")
     transport = transport_in(said) if device == "cuda" else "gloo"
-    has_adapters = any(Path("/sys/class/infiniband").glob("*"))
+    ports = Path("/sys/class/infiniband").glob("*/ports/*/state")
+    has_adapters = any("ACTIVE" in port.read_text() for port in ports)
     link = Link(socket.gethostname(), is_right, rate, transport, has_adapters)
     role.pulse.report("link", msgspec.to_builtins(link))
     while True:  # until the driver ends the process

@@ -43,7 +43,10 @@ def open_tokenizer(settings: ModelSettings) -> Any:
 
 def has_weights(source: Source) -> bool:
     """Whether they are on the disk. A download from the hub may have been broken off."""
-    is_there = [file.exists() for file in weight_files(source.folder)]
+    try:
+        is_there = [file.exists() for file in weight_files(source.folder)]
+    except Exception:
+        return True  # so that `check_weights` says what is wrong with their index
     return any(is_there) and (all(is_there) or source.folder.parent.name != "snapshots")
 
 

@@ -38,8 +38,9 @@ def for_printing(given: Config) -> tuple[Config, list[str]]:
 
 
 def host_memory_of(config: Config) -> int | None:
-    """For one node of a job. None if the model's config is not on the disk."""
-    if not (Path(config.model.path) / "config.json").exists():
+    """For one node of a job. None if it also holds reward models, or the config is not here."""
+    has_reward_model = any(term.fn == "model" for term in config.reward.terms())
+    if has_reward_model or not (Path(config.model.path) / "config.json").exists():
         return None
     on_nodes = config.model_copy(deep=True)
     resolve_device(on_nodes, has_gpus=True)

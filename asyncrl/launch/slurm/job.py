@@ -5,9 +5,12 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import asdict, dataclass
 
+from asyncrl.config import Config
 from asyncrl.errors import ConfigError, RunError
+from asyncrl.launch.slurm.script import sbatch_script
 from asyncrl.store.files import write_atomically
 from asyncrl.store.folder import RunFolder
 
@@ -50,6 +53,25 @@ def submit(folder: RunFolder, script: str) -> str:
         return _call("sbatch", "--parsable", str(folder.job_script)).strip().partition(";")[0]
     except RunError as error:
         raise ConfigError(f"{error}\nThe script is {folder.job_script}") from None
+
+
+def submit_run(folder: RunFolder, config: Config, task: str, host_memory: int | None) -> str:
+    """If no node has the estimated memory, the job asks for all that its nodes do have.
+
+    The estimate is an upper one, and some clusters never tell Slurm their nodes' memory.
+    """
+    script, for_all = sbatch_script(config, task, host_memory), sbatch_script(config, task)
+    try:
+        return submit(folder, script)
+    except ConfigError as error:
+        if script == for_all or "Memory specification can not be satisfied" not in str(error):
+            raise
+    print(
+        "warning: Slurm has no nodes with the estimated host memory, so the job asks for all of "
+        "each node's. The run may still need more: asyncrl check has the estimate.",
+        file=sys.stderr,
+    )
+    return submit(folder, for_all)
 
 
 def first_node(job: Job) -> str | None:
