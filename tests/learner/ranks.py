@@ -33,7 +33,7 @@ class Ranks:
             pipe.send((function, config.model_dump(), arguments, options))
         results = []
         for pipe in self.pipes:
-            assert pipe.poll(200), "a rank did not answer"
+            assert pipe.poll(550), "a rank did not answer"
             results.append(pipe.recv())
             assert not isinstance(results[-1], str), results[-1]
         return results

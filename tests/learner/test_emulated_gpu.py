@@ -33,7 +33,8 @@ from tests.learner.pools import Learners
 from tests.learner.test_checkpoint import STORED, STORED_SHAPE, whole_tensors
 from tests.learner.test_routing import follow, give_routes
 
-pytestmark = [pytest.mark.emulated_gpu, pytest.mark.slow]
+# ./test runs these at a low priority, so eight ranks may wait long for two busy cores.
+pytestmark = [pytest.mark.emulated_gpu, pytest.mark.slow, pytest.mark.timeout(1200)]
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 RECIPES = {
