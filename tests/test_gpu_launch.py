@@ -120,6 +120,20 @@ def test_a_cpu_sglang_is_refused_for_a_job_and_named_by_check(cli, task, sglang_
     assert (code, "is built for a CPU" in output) == (0, True)
 
 
+@pytest.mark.parametrize(
+    ("refused", "own", "code", "calls"),
+    [("--mem", "[]", 0, 3), ("--mem", "[--mem=9G]", 2, 1), ("--time", "[]", 2, 1)],
+)
+def test_a_site_that_forbids_an_option(cli, task, tmp_path, monkeypatch, refused, own, code, calls):
+    """Only asyncrl's own request for memory is given up."""
+    refuse = f'grep -q "^#SBATCH {refused}" "$2" && echo "{refused} is not allowed" >&2 && exit 1'
+    script(tmp_path / "bin/sbatch", f"echo >>{tmp_path}/calls; {refuse}; echo 7")
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    result = cli("slurm", *task, f"run.dir={tmp_path}/run", f"slurm.sbatch={own}", "--submit")
+    assert (result[0], f"{refused} is not allowed" in result[2]) == (code, True)
+    assert len((tmp_path / "calls").read_text()) == calls
+
+
 def test_released_settings_that_do_harm_or_nothing_get_a_warning(
     cli, task, sglang_with, monkeypatch
 ):

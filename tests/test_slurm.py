@@ -161,11 +161,12 @@ def test_a_job_that_fails_says_why_and_has_the_runs_exit_code(cluster, submit):
 
 
 def test_a_job_asks_for_all_memory_if_no_node_has_the_estimate(cluster, task, tmp_path):
-    settings = [*task, "staleness.max_lag=10000000000", "slurm.sbatch=[--hold]"]
+    settings = [*task, "staleness.max_lag=10000000000"]
     result = cluster.run(*ASYNCRL, "slurm", *settings, f"run.dir={tmp_path / 'run'}", "--submit")
-    assert "no nodes with the estimated host memory" in result.stderr
+    assert "the job asks for all of each node's" in result.stderr
     assert "#SBATCH --mem=0\n" in (tmp_path / "run/job.sbatch").read_text()
     cluster.run("scancel", re.search(r"Submitted job (\d+)", result.stdout)[1])
+    wait_until(lambda: not cluster.run("squeue", "--noheader").stdout and not cluster.leftovers())
 
 
 def doctor(cluster, task, folder, *overrides, environment=()):

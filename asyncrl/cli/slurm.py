@@ -52,6 +52,6 @@ def submit_job(config: Config, bench_request: bytes | None = None) -> None:
         else:
             write_atomically(BenchFolder(folder.root).request, bench_request)
         task = "train" if bench_request is None else "bench"
-        number = job.submit_run(folder, config, task, host_memory_of(config))
+        number = job.submit(folder, config, task, host_memory_of(config))
         job.write_job(folder, job.Job(number, job_name(folder.root)))
     print(f"Submitted job {number}. Its log will be {folder.root}/slurm-{number}.log")

@@ -42,7 +42,7 @@ def submit_and_wait(given: Config) -> dict[str, Any]:
     if not 0 < seconds_of(config.slurm.time) < (limit := config.slurm.lead_s + WORK_S):
         config.slurm.time = str(limit // 60)
     with folder.lock():
-        number = job.submit_run(folder, config, "doctor", host_memory_of(config))
+        number = job.submit(folder, config, "doctor", host_memory_of(config))
         job.write_job(folder, submitted := job.Job(number, job_name(folder.root)))
     log = folder.root / f"slurm-{number}.log"
     print(f"Waiting for job {number}. Its log will be {log}", file=sys.stderr, flush=True)

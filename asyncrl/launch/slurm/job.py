@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError, RunError
-from asyncrl.launch.slurm.script import sbatch_script
+from asyncrl.launch.slurm.script import has_own_memory_request, sbatch_script
 from asyncrl.store.files import write_atomically
 from asyncrl.store.folder import RunFolder
 
@@ -46,32 +46,32 @@ def active_job(folder: RunFolder, or_ending: bool = False) -> Job | None:
     return job if job.id in states and (or_ending or states[job.id] != "COMPLETING") else None
 
 
-def submit(folder: RunFolder, script: str) -> str:
-    """Returns the job's id."""
-    write_atomically(folder.job_script, script.encode())
-    try:
-        return _call("sbatch", "--parsable", str(folder.job_script)).strip().partition(";")[0]
-    except RunError as error:
-        raise ConfigError(f"{error}\nThe script is {folder.job_script}") from None
+def submit(folder: RunFolder, config: Config, task: str, host_memory: int | None) -> str:
+    """Returns the job's id. If Slurm refuses its request for memory, the job makes a looser one.
 
-
-def submit_run(folder: RunFolder, config: Config, task: str, host_memory: int | None) -> str:
-    """If no node has the estimated memory, the job asks for all that its nodes do have.
-
-    The estimate is an upper one, and some clusters never tell Slurm their nodes' memory.
+    The estimate is an upper one. Also, some sites never tell Slurm their nodes' memory, and some
+    allow no such request.
     """
-    script, for_all = sbatch_script(config, task, host_memory), sbatch_script(config, task)
-    try:
-        return submit(folder, script)
-    except ConfigError as error:
-        if script == for_all or "Memory specification can not be satisfied" not in str(error):
-            raise
-    print(
-        "warning: Slurm has no nodes with the estimated host memory, so the job asks for all of "
-        "each node's. The run may still need more: asyncrl check has the estimate.",
-        file=sys.stderr,
-    )
-    return submit(folder, for_all)
+    for_all = sbatch_script(config, task)
+    scripts = [sbatch_script(config, task, host_memory), for_all]
+    if not has_own_memory_request(config):
+        scripts.append(for_all.replace("#SBATCH --mem=0\n", "", 1))
+    refusals: list[str] = []
+    for script in dict.fromkeys(scripts):
+        write_atomically(folder.job_script, script.encode())
+        try:
+            number = _call("sbatch", "--parsable", str(folder.job_script)).strip().partition(";")[0]
+        except RunError as error:
+            refusals.append(str(error))
+            if re.search(r"--mem|memory", str(error), re.IGNORECASE):
+                continue
+            break
+        if refusals:
+            instead = "asks for all of each node's" if script == for_all else "takes the default"
+            warning = f"Slurm refused the estimated host memory, so the job {instead}."
+            print(f"warning: {warning} It said: {refusals[0]}", file=sys.stderr)
+        return number
+    raise ConfigError(f"{refusals[-1]}\nThe script is {folder.job_script}")
 
 
 def first_node(job: Job) -> str | None:

@@ -99,13 +99,17 @@ def allocation_of(config: Config) -> tuple[int, int]:
     return len(nodes) + config.slurm.spare_nodes, devices
 
 
+def has_own_memory_request(config: Config) -> bool:
+    return any(re.search(r"--mem(-per-.pu)?\b(?!-)", line) for line in config.slurm.sbatch)
+
+
 def _directives(config: Config, host_memory: int | None) -> list[str]:
     slurm, run_dir = config.slurm, Path(str(config.run.dir))
     nodes, devices = allocation_of(config)
     memory: str | None = (
         f"{math.ceil(MEMORY_MARGIN * host_memory / 2**30)}G" if host_memory else "0"
     )
-    if any(re.search(r"--mem(-per-.pu)?\b(?!-)", line) for line in slurm.sbatch):
+    if has_own_memory_request(config):
         memory = None  # the user's own request stands, and Slurm takes only one kind
     # Slurm does not make a log's folder, and a job whose log cannot be opened dies in silence.
     log_folder = f"{run_dir}/".replace("%", "%%") if run_dir.is_dir() else ""
