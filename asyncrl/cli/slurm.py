@@ -8,7 +8,7 @@ from asyncrl.cli.arguments import Settings, config_from
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 from asyncrl.launch.slurm import job
-from asyncrl.launch.slurm.script import job_name, sbatch_script
+from asyncrl.launch.slurm.script import job_name, memory_requests, sbatch_script
 from asyncrl.store.files import write_atomically
 from asyncrl.store.folder import BenchFolder
 
@@ -28,7 +28,8 @@ def slurm(
     from asyncrl.preflight.portable import for_printing, host_memory_of
 
     config, warnings = for_printing(config)
-    print(sbatch_script(config, host_memory=host_memory_of(config)), end="")
+    memory = memory_requests(config, host_memory_of(config))[0]
+    print(sbatch_script(config, memory=memory), end="")
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
 

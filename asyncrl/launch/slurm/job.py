@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError, RunError
-from asyncrl.launch.slurm.script import has_own_memory_request, sbatch_script
+from asyncrl.launch.slurm.script import memory_requests, sbatch_script
 from asyncrl.store.files import write_atomically
 from asyncrl.store.folder import RunFolder
 
@@ -47,18 +47,10 @@ def active_job(folder: RunFolder, or_ending: bool = False) -> Job | None:
 
 
 def submit(folder: RunFolder, config: Config, task: str, host_memory: int | None) -> str:
-    """Returns the job's id. If Slurm refuses its request for memory, the job makes a looser one.
-
-    The estimate is an upper one. Also, some sites never tell Slurm their nodes' memory, and some
-    allow no such request.
-    """
-    for_all = sbatch_script(config, task)
-    scripts = [sbatch_script(config, task, host_memory), for_all]
-    if not has_own_memory_request(config):
-        scripts.append(for_all.replace("#SBATCH --mem=0\n", "", 1))
+    """Returns the job's id. If Slurm refuses its request for memory, the job makes a looser one."""
     refusals: list[str] = []
-    for script in dict.fromkeys(scripts):
-        write_atomically(folder.job_script, script.encode())
+    for memory in memory_requests(config, host_memory):
+        write_atomically(folder.job_script, sbatch_script(config, task, memory).encode())
         try:
             number = _call("sbatch", "--parsable", str(folder.job_script)).strip().partition(";")[0]
         except RunError as error:
@@ -67,8 +59,8 @@ def submit(folder: RunFolder, config: Config, task: str, host_memory: int | None
                 continue
             break
         if refusals:
-            instead = "asks for all of each node's" if script == for_all else "takes the default"
-            warning = f"Slurm refused the estimated host memory, so the job {instead}."
+            instead = "asks for all of each node's" if memory == "0" else "takes the default"
+            warning = f"Slurm refused the request for host memory, so the job {instead}."
             print(f"warning: {warning} It said: {refusals[0]}", file=sys.stderr)
         return number
     raise ConfigError(f"{refusals[-1]}\nThe script is {folder.job_script}")

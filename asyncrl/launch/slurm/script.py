@@ -67,10 +67,10 @@ def job_name(run_dir: Path) -> str:
     return "asyncrl-" + re.sub(r"[^\w.-]", "_", run_dir.name, flags=re.ASCII)
 
 
-def sbatch_script(config: Config, task: str = "train", host_memory: int | None = None) -> str:
+def sbatch_script(config: Config, task: str = "train", memory: str | None = None) -> str:
     """`config` has absolute paths, and still says `auto` where only a compute node can decide.
 
-    `host_memory` is the estimate for one node, in bytes. Without it, the job asks for all.
+    `memory` is the value of --mem, one of `memory_requests`. None leaves that option out.
     """
     assert config.run.dir is not None
     settings = [
@@ -79,7 +79,7 @@ def sbatch_script(config: Config, task: str = "train", host_memory: int | None =
         if not override.startswith(("run.dir=", "slurm.")) or override.startswith(USED_IN_THE_JOB)
     ]
     return TEMPLATE.format(
-        directives="\n".join(f"#SBATCH {line}" for line in _directives(config, host_memory)),
+        directives="\n".join(f"#SBATCH {line}" for line in _directives(config, memory)),
         setup="".join(f"\n{line}" for line in config.slurm.setup) + "\n" * bool(config.slurm.setup),
         run=shlex.quote(config.run.dir),
         settings="\n".join(f"    {setting}" for setting in ['run.dir="$run"', *settings]),
@@ -99,18 +99,21 @@ def allocation_of(config: Config) -> tuple[int, int]:
     return len(nodes) + config.slurm.spare_nodes, devices
 
 
-def has_own_memory_request(config: Config) -> bool:
-    return any(re.search(r"--mem(-per-.pu)?\b(?!-)", line) for line in config.slurm.sbatch)
+def memory_requests(config: Config, host_memory: int | None) -> list[str | None]:
+    """The values of --mem to try, in order: the estimate, all of a node's memory, and no request.
+
+    `host_memory` is an upper estimate for one node, in bytes, so a node with less may still do.
+    Some sites never tell Slurm their nodes' memory, and some allow no request for memory.
+    """
+    if any(re.search(r"--mem(-per-.pu)?\b(?!-)", line) for line in config.slurm.sbatch):
+        return [None]  # the user's own request stands, and Slurm takes only one kind
+    estimate = [f"{math.ceil(MEMORY_MARGIN * host_memory / 2**30)}G"] if host_memory else []
+    return [*estimate, "0", None]
 
 
-def _directives(config: Config, host_memory: int | None) -> list[str]:
+def _directives(config: Config, memory: str | None) -> list[str]:
     slurm, run_dir = config.slurm, Path(str(config.run.dir))
     nodes, devices = allocation_of(config)
-    memory: str | None = (
-        f"{math.ceil(MEMORY_MARGIN * host_memory / 2**30)}G" if host_memory else "0"
-    )
-    if has_own_memory_request(config):
-        memory = None  # the user's own request stands, and Slurm takes only one kind
     # Slurm does not make a log's folder, and a job whose log cannot be opened dies in silence.
     log_folder = f"{run_dir}/".replace("%", "%%") if run_dir.is_dir() else ""
     options = {
