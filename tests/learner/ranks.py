@@ -74,6 +74,7 @@ def start_ranks(pipes, rendezvous, megatron_path, device, environment):
     assert not megatron_path or megatron.core.__version__.startswith("0.19")
     rank = next((rank for rank in range(1, len(pipes)) if os.fork() == 0), 0)
     backend = "nccl" if device == "cuda" else "gloo"
+    share_one_gloo_device()
     torch.distributed.init_process_group(backend, rendezvous, rank=rank, world_size=len(pipes))
     try:
         serve(pipes[rank])
@@ -103,11 +104,28 @@ def serve(pipe):
             pipe.send(traceback.format_exc())
 
 
+def share_one_gloo_device():
+    """Give all process groups of this rank the same gloo device.
+
+    By default each group makes its own, with a thread that polls even while the rank is idle.
+    The pools have hundreds of groups, whose threads would take most of a slow machine.
+    """
+    gloo = torch.distributed.ProcessGroupGloo
+    create, device = gloo.__init__, gloo.create_device(interface="lo")
+
+    def create_on_the_device(group, store, rank, size, timeout):
+        options = gloo._Options()
+        options._devices, options._timeout = [device], timeout
+        create(group, store, rank, size, options)
+
+    gloo.__init__ = create_on_the_device
+
+
 def reuse_groups():
     """Let a layout take over the process groups of earlier ones, but never one group twice.
 
-    Each group has a thread that polls, and goes on after `destroy_process_group` while anything
-    refers to the group. Hundreds of them would take most of a core.
+    A group keeps its sockets and worker threads after `destroy_process_group`, for as long as
+    anything refers to it, so new groups for each layout would pile up.
     Returns how many groups are taken for each set of ranks. Clear it to free them all.
     """
     create, made, taken = torch.distributed.new_group, {}, Counter()
