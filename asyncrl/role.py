@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from asyncrl.config import Config
+from asyncrl.config.schema import Mode
 from asyncrl.models.architecture import Architecture
-from asyncrl.store.folder import RunFolder
-from asyncrl.wire.pulse import Pulse
+from asyncrl.records.folder import RunFolder
+from asyncrl.wire.heartbeat import HeartbeatSender
 
 
 class ModelFacts(Struct, frozen=True):
@@ -32,7 +33,7 @@ class RoleSpec(Struct, frozen=True):
     model: ModelFacts
     resume_step: int | None
     unscored: list[int]  # versions before that step whose evaluation was cut off
-    trains: bool
+    mode: Mode
     driver: str  # addresses
     queue: str
     rendezvous: str  # a file, at which the ranks of the learner or of one replica meet
@@ -58,7 +59,7 @@ class Role:
     config: Config
     folder: RunFolder
     key: bytes
-    pulse: Pulse
+    heartbeat: HeartbeatSender
 
     @property
     def staging(self) -> Path:

@@ -10,64 +10,64 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from asyncrl.config import Config, dump_config
-from asyncrl.data.table import save_table
 from asyncrl.errors import RunError
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.local import LocalLauncher
 from asyncrl.launch.loggers import Logger, logger_names
+from asyncrl.launch.preflight import CheckedRun, preflight
+from asyncrl.launch.preflight.describe import describe
 from asyncrl.launch.ray.connect import connected
 from asyncrl.launch.signals import stop_on_signals
 from asyncrl.launch.supervisor import Supervisor
-from asyncrl.metrics.display import Display
 from asyncrl.models.source import save_model_files
-from asyncrl.preflight import Plan, preflight
-from asyncrl.preflight.describe import describe
-from asyncrl.store import checkpoints
-from asyncrl.store.files import read_rows, replace_folder, write_atomically
-from asyncrl.store.folder import RunFolder
+from asyncrl.records import checkpoints
+from asyncrl.records.files import read_rows, replace_folder, write_atomically
+from asyncrl.records.folder import RunFolder
+from asyncrl.records.metrics.display import Display
+from asyncrl.tasks.data.table import save_table
 
 
 def run(config: Config) -> Path:
-    plan = preflight(config)
-    folder = plan.folder
-    if (version := target_version(plan)) is not None and folder.model.exists():
+    checked = preflight(config)
+    folder = checked.folder
+    if (version := target_version(checked)) is not None and folder.model.exists():
         print(f"Step {version} reached eval.target already. Raise or unset that to train on.")
         return folder.root
-    with open_display(plan) as display:
-        finished = carry_out(plan, display)
+    with open_display(checked) as display:
+        finished = run_roles(checked, display)
     if not finished:
         display.say(how_to_resume(folder))
         return folder.root
     display.summarize(read_rows(folder.evals))
-    if (version := target_version(plan)) is not None:
-        display.say(f"Step {version} reached eval.target={plan.config.eval.target:g}.")
+    if (version := target_version(checked)) is not None:
+        display.say(f"Step {version} reached eval.target={checked.config.eval.target:g}.")
     display.say(f"The trained model is in {folder.model}")
     return folder.root
 
 
 def evaluate(config: Config) -> Path:
     """Evaluate `model.path` once, with no learner, and return the folder of the results."""
-    plan = preflight(config, purpose="eval")
-    with open_display(plan) as display:
-        if not carry_out(plan, display):
+    checked = preflight(config, purpose="eval")
+    with open_display(checked) as display:
+        if not run_roles(checked, display):
             raise RunError("Stopped before the evaluation was complete.")
-    return plan.folder.root
+    return checked.folder.root
 
 
-def carry_out(plan: Plan, display: Display) -> bool:
+def run_roles(checked: CheckedRun, display: Display) -> bool:
     """True if the run finished, and False if it was stopped."""
-    config, folder = plan.config, plan.folder
+    config, folder = checked.config, checked.folder
     with (
         folder.lock() as lock,
         stop_on_signals() as stop_signal,
         closing(Janitor(lock)) as janitor,  # the folder stays locked until nothing can write to it
         ExitStack() as loggers,
     ):
-        display.say("\n".join(describe(plan)))
+        display.say("\n".join(describe(checked)))
         janitor.watch(str(folder.live))
         try:
-            lay_out(plan)
+            lay_out(checked)
         except OSError as error:
             raise RunError(f"Cannot write to {folder.root}: {error}") from None
         for name in logger_names(config):
@@ -75,21 +75,21 @@ def carry_out(plan: Plan, display: Display) -> bool:
             display.loggers.append(logger.log)
         with open_launcher(config, folder, janitor) as launcher:
             return Supervisor(
-                config, plan.model, folder, launcher, display, stop_signal, plan.trial
+                config, checked.model, folder, launcher, display, stop_signal, checked.trial
             ).run()
 
 
-def open_display(plan: Plan) -> Display:
-    is_right_or_wrong = plan.config.reward.fn in ("math", "exact")
+def open_display(checked: CheckedRun) -> Display:
+    is_right_or_wrong = checked.config.reward.fn in ("math", "exact")
     return Display(
-        plan.trial.steps if plan.trial else plan.config.run.steps,
+        checked.trial.steps if checked.trial else checked.config.run.steps,
         "accuracy" if is_right_or_wrong else "reward",
     )
 
 
-def target_version(plan: Plan) -> int | None:
-    target = plan.config.eval.target
-    for version, score in checkpoints.scores_by_version(plan.folder).items():
+def target_version(checked: CheckedRun) -> int | None:
+    target = checked.config.eval.target
+    for version, score in checkpoints.scores_by_version(checked.folder).items():
         if target is not None and score is not None and score >= target:
             return version
     return None
@@ -108,24 +108,24 @@ def open_launcher(config: Config, folder: RunFolder, janitor: Janitor) -> Iterat
             yield on_ray
 
 
-def lay_out(plan: Plan) -> None:
+def lay_out(checked: CheckedRun) -> None:
     """Write all that the roles read."""
-    folder = plan.folder
-    folder.mark(plan.identity)
-    write_atomically(folder.config, dump_config(plan.config).encode())
+    folder = checked.folder
+    folder.mark(checked.identity)
+    write_atomically(folder.config, dump_config(checked.config).encode())
     for path in (folder.samples, folder.checkpoints, folder.logs):
         path.mkdir(exist_ok=True)
 
     folder.status.unlink(missing_ok=True)
     make_live(folder)
-    for kind, sources in (("train", plan.train), ("eval", plan.eval)):
+    for kind, sources in (("train", checked.train), ("eval", checked.eval)):
         for number, source in enumerate(sources):
             with source.spool:
                 stem = folder.prompts / f"{kind}-{number}"
-                save_table(stem, source.about, source.spool, source.index)
-    if plan.trial:
-        folder.replayed.write_text(json.dumps(plan.trial.replayed))
-    save_model_files(plan.source, folder.live / "model_files")
+                save_table(stem, source.info, source.spool, source.index)
+    if checked.trial:
+        folder.replayed.write_text(json.dumps(checked.trial.replayed))
+    save_model_files(checked.source, folder.live / "model_files")
     replace_folder(folder.live / "model_files", folder.model_files)
 
 

@@ -51,7 +51,7 @@ class Trajectory(Struct):
     prompt: Ints | None = None  # if an episode began from another than its row's
     turns: int = 1
     env_reward: float | None = None
-    routes: bytes = b""  # the sampler's experts: [token from the prompt's first, layer, choice]
+    streams: dict[str, bytes] = {}  # by name: further values for each token, as packed arrays
     straggler: bool = False  # it was still running when its group was split
     too_old: int = 0  # so many of a straggler's first tokens are beyond the bound: context only
 
@@ -96,6 +96,7 @@ class Group(Struct):
     max_lag: int  # the bound at which it was admitted
     prompt: Prompt
     trajectories: list[Trajectory]
+    excused: bool = False  # `overdue: allow` has lifted the bound for this group
 
     @property
     def takes_seat(self) -> bool:

@@ -14,10 +14,10 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.audit import audit
-from benchmarks.live_run import LiveRun
-from benchmarks.tiny import make_task
-from benchmarks.triggers import Triggers
+from tests.support.audit import audit
+from tests.support.live_run import LiveRun
+from tests.support.tiny import make_task
+from tests.support.triggers import Triggers
 
 ROWS = 10
 MAX_LAG = 2

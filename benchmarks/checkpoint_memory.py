@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.logits_memory import status_bytes
-from benchmarks.tiny import make_model
+from tests.support.tiny import make_model
 
 SHAPE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16, "vocab_size": 4096}
 
@@ -17,9 +17,9 @@ def measure(folder: Path, ranks: int, rank: int) -> int:
     import torch
 
     from asyncrl import load_config
+    from asyncrl.launch.preflight.resolve import resolve_device
     from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
     from asyncrl.models.source import open_architecture
-    from asyncrl.preflight.resolve import resolve_device
     from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 
     settings = [f"model.path={folder}", f"learner.data_parallel={ranks}", "learner.dtype=bfloat16"]

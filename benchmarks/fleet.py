@@ -9,16 +9,16 @@ import tempfile
 from pathlib import Path
 
 from asyncrl import load_config
-from asyncrl.bench import Request
-from asyncrl.bench.measure import measure
-from asyncrl.plan.costs import Costs
-from asyncrl.plan.outcome import Choice
-from asyncrl.plan.search import gpu_splits
-from asyncrl.plan.simulate import Simulation, simulate
-from asyncrl.plan.workload import draw_workload
-from benchmarks.emulated import Emulation
-from benchmarks.emulated.run import run_emulated
+from asyncrl.commands.bench import BenchOptions
+from asyncrl.commands.bench.measure import measure
+from asyncrl.commands.plan.costs import Costs
+from asyncrl.commands.plan.outcome import Choice
+from asyncrl.commands.plan.search import gpu_splits
+from asyncrl.commands.plan.simulate import Simulation, simulate
+from asyncrl.commands.plan.workload import draw_workload
 from benchmarks.planner import CAPPED, HEAVY_TAIL
+from tests.support.emulated import Emulation
+from tests.support.emulated.run import run_emulated
 
 COSTS = Costs(
     decode_step_s=7e-3,
@@ -61,9 +61,9 @@ def compare(name: str, runs: list[str], gpus: int, steps: int | None, speed: flo
         settings.append(f"rollout.replicas={choice.replicas}")
         emulation = Emulation(COSTS, choice.data_parallel, speed)
         with tempfile.TemporaryDirectory() as scratch:
-            request = Request(steps, warmup, None, replayed)
-            plan = run_emulated(Path(scratch), common + settings, request, emulation)
-            found = measure(plan, warmup, steps, None)
+            request = BenchOptions(steps, warmup, None, replayed)
+            checked = run_emulated(Path(scratch), common + settings, request, emulation)
+            found = measure(checked, warmup, steps, None)
         rate = found["tokens_per_s"] / speed
         first_rate = first_rate or rate
         print(

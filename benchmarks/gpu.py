@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 
 from asyncrl import load_config
-from asyncrl.preflight import preflight
-from benchmarks.tiny import SPECIAL, make_model
+from asyncrl.launch.preflight import preflight
 from benchmarks.versus_transformers import compare, show
+from tests.support.tiny import SPECIAL, make_model
 
 QWEN3_0_6B = {
     "vocab_size": 151936,
@@ -56,11 +56,11 @@ def measure(scratch: Path, on_gpu: bool) -> float:
         f"rollout={{dtype: bfloat16, max_new_tokens: {new_tokens}}}",
         "learner={dtype: bfloat16, kernels: torch}",
     ]
-    plan = preflight(load_config(None, settings))
-    chance, tokens = random.Random(0), range(len(SPECIAL), plan.model.architecture.vocab_size)
+    checked = preflight(load_config(None, settings))
+    chance, tokens = random.Random(0), range(len(SPECIAL), checked.model.architecture.vocab_size)
     batches = [[chance.choices(tokens, k=prompt_tokens) for _ in range(prompts)] for _ in range(3)]
     print(f"{prompts} prompts of {prompt_tokens} tokens x 8 responses of up to {new_tokens}:")
-    rates = compare(plan, batches, micro_batches=[8, 16])
+    rates = compare(checked, batches, micro_batches=[8, 16])
     show(rates)
     return rates.gap
 

@@ -11,8 +11,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.live_run import LiveRun
-from benchmarks.tiny import WORDS, make_task
+from tests.support.live_run import LiveRun
+from tests.support.tiny import WORDS, make_task
 
 BATCH_ROWS = 50_000
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.tiny import make_model
+from tests.support.tiny import make_model
 
 VOCABULARY = 150_000
 
@@ -18,9 +18,9 @@ def status_bytes(name: str) -> int:
 
 def measure(folder: Path, tokens: int, chunk_rows: int) -> int:
     from asyncrl import load_config
+    from asyncrl.launch.preflight.resolve import resolve_device
     from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
     from asyncrl.models.source import open_source
-    from asyncrl.preflight.resolve import resolve_device
     from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 
     config = load_config(None, [f"model.path={folder}"])

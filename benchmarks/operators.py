@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from asyncrl import load_config
+from asyncrl.launch.preflight import preflight
 from asyncrl.models.architecture import tensor_shapes
-from asyncrl.preflight import preflight
 from asyncrl.rollout.engines.cpu_linear import PackedLinear
 from benchmarks.versus_transformers import quickstart_batches, time_engine, time_learner
 
@@ -50,12 +50,12 @@ def show_decode_limit(weights: list[torch.Tensor]) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    plan = preflight(load_config(None, ["run.device=cpu", "eval.every_steps=0"]))
-    shapes = tensor_shapes(plan.model.architecture).values()
+    checked = preflight(load_config(None, ["run.device=cpu", "eval.every_steps=0"]))
+    shapes = tensor_shapes(checked.model.architecture).values()
     show_decode_limit([torch.randn(shape) for shape in shapes if len(shape) == 2])
     with tempfile.TemporaryDirectory() as scratch:
-        _, sampled = time_engine(plan, quickstart_batches(plan, 2), Path(scratch), profile)
-        time_learner(plan, sampled, Path(scratch), profile)
+        _, sampled = time_engine(checked, quickstart_batches(checked, 2), Path(scratch), profile)
+        time_learner(checked, sampled, Path(scratch), profile)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.audit import audit, read_jsonl
-from benchmarks.tiny import make_task
+from tests.support.audit import audit, read_jsonl
+from tests.support.tiny import make_task
 
 ROWS = 10
 LIMIT = 600

@@ -9,16 +9,16 @@ import time
 from pathlib import Path
 
 from asyncrl import load_config
+from asyncrl.commands.plan.costs import GPUS, Costs, estimate_costs
+from asyncrl.commands.plan.fit import fit_costs
+from asyncrl.commands.plan.outcome import Choice
+from asyncrl.commands.plan.search import gpu_splits
+from asyncrl.commands.plan.simulate import simulate
+from asyncrl.commands.plan.workload import draw_workload
 from asyncrl.models.architecture import Architecture
-from asyncrl.plan.costs import GPUS, Costs, estimate_costs
-from asyncrl.plan.fit import fit_costs
-from asyncrl.plan.outcome import Choice
-from asyncrl.plan.search import gpu_splits
-from asyncrl.plan.simulate import simulate
-from asyncrl.plan.workload import draw_workload
-from asyncrl.store.folder import RunFolder
-from benchmarks.audit import read_jsonl
-from benchmarks.tiny import make_model, make_task
+from asyncrl.records.folder import RunFolder
+from tests.support.audit import read_jsonl
+from tests.support.tiny import make_model, make_task
 
 # Quantiles of the lengths in two public runs (Zhou-jiecheng/PolyTrace): DAPO with Qwen2.5-32B, and
 # DeepCoder-14B.

@@ -16,14 +16,14 @@ from typing import NamedTuple
 
 import psutil
 
-from asyncrl.bench import Request
-from asyncrl.plan.costs import Costs
-from asyncrl.store.files import read_rows
-from asyncrl.store.folder import RunFolder
-from asyncrl.trial import Shape
-from benchmarks.emulated import Emulation
-from benchmarks.emulated.flood import CHUNK_TOKENS, CONNECTIONS
-from benchmarks.emulated.run import run_emulated
+from asyncrl.commands.bench import BenchOptions
+from asyncrl.commands.plan.costs import Costs
+from asyncrl.queue.workload import GroupShape
+from asyncrl.records.files import read_rows
+from asyncrl.records.folder import RunFolder
+from tests.support.emulated import Emulation
+from tests.support.emulated.flood import CHUNK_TOKENS, CONNECTIONS
+from tests.support.emulated.run import run_emulated
 
 PROMPTS, SAMPLES, PROMPT_TOKENS = 128, 8, 161
 MOST_CHUNKS = 31  # in a response, so 1,024 tokens on average
@@ -59,7 +59,7 @@ def flood(live: int, together: int, steps: int) -> None:
     shapes = []
     for _ in range(5000):  # a group's lengths are alike, so that few wait for their siblings
         shapes.append(
-            Shape(PROMPT_TOKENS, [CHUNK_TOKENS * chance.randint(1, MOST_CHUNKS)] * SAMPLES)
+            GroupShape(PROMPT_TOKENS, [CHUNK_TOKENS * chance.randint(1, MOST_CHUNKS)] * SAMPLES)
         )
     warmup = TURNOVERS * live // (PROMPTS * SAMPLES)
     settings = [
@@ -74,9 +74,9 @@ def flood(live: int, together: int, steps: int) -> None:
         folder = RunFolder(Path(scratch) / "run")
         threading.Thread(target=watch, args=(folder, readings, done)).start()
         try:
-            request = Request(steps, warmup, None, shapes)
+            request = BenchOptions(steps, warmup, None, shapes)
             free = Emulation(Costs(1, 0, 0, 0), chunks_together=together)
-            run_emulated(Path(scratch), settings, request, free, "benchmarks.emulated.flood")
+            run_emulated(Path(scratch), settings, request, free, "tests.support.emulated.flood")
         finally:
             done.set()
         rows = read_rows(folder.metrics)[: warmup + steps]

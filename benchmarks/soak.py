@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.audit import audit
-from benchmarks.live_run import LiveRun
-from benchmarks.tiny import make_task
+from tests.support.audit import audit
+from tests.support.live_run import LiveRun
+from tests.support.tiny import make_task
 
 PARTS = 5
 ROWS = 100

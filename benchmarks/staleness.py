@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.audit import read_jsonl
+from tests.support.audit import read_jsonl
 
 LAST_STEPS = 5
 

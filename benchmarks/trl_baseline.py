@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, __version__
 
 # By its path, since this environment does not have asyncrl's other dependencies.
-MATH_REWARD = Path(__file__).parents[1] / "asyncrl" / "rewards" / "math_answer.py"
+MATH_REWARD = Path(__file__).parents[1] / "asyncrl" / "tasks" / "rewards" / "math_answer.py"
 compute_score = runpy.run_path(str(MATH_REWARD))["compute_score"]
 
 

@@ -18,12 +18,12 @@ from transformers import AutoModelForCausalLM
 
 from asyncrl import load_config
 from asyncrl.algo.advantages import grpo
-from asyncrl.data import arithmetic
+from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
 from asyncrl.models.source import save_model_files
-from asyncrl.preflight import Plan, preflight
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
+from asyncrl.tasks.data import arithmetic
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 
 Batch = list[Group]
@@ -39,13 +39,13 @@ class Rates(NamedTuple):
     gap: float  # between the engine's log-probabilities and the learner's
 
 
-def compare(plan: Plan, batches: list[list[list[int]]], micro_batches: list[int]) -> Rates:
+def compare(checked: CheckedRun, batches: list[list[list[int]]], micro_batches: list[int]) -> Rates:
     """A batch is a list of prompts. The first is for warming up."""
     with tempfile.TemporaryDirectory() as scratch:
-        engine, sampled = time_engine(plan, batches, Path(scratch))
-        generate = time_generate(plan, batches)
-        adamw = max(time_adamw(plan, sampled, size) for size in micro_batches)
-        learner, gap = time_learner(plan, sampled, Path(scratch))
+        engine, sampled = time_engine(checked, batches, Path(scratch))
+        generate = time_generate(checked, batches)
+        adamw = max(time_adamw(checked, sampled, size) for size in micro_batches)
+        learner, gap = time_learner(checked, sampled, Path(scratch))
     return Rates(engine, generate, learner, adamw, gap)
 
 
@@ -77,12 +77,12 @@ def tokens_in(batch: Batch) -> int:
 
 
 def time_engine(
-    plan: Plan, batches: list, scratch: Path, timer: Callable = rate_of
+    checked: CheckedRun, batches: list, scratch: Path, timer: Callable = rate_of
 ) -> tuple[float, list[Batch]]:
-    save_model_files(plan.source, scratch / "files")
-    engine = EmbeddedEngine(plan.config, plan.model, scratch / "files", seed=0)
-    engine.load(Path(plan.model.weights), 0)
-    rollout, size = plan.config.rollout, plan.config.batch.samples_per_prompt
+    save_model_files(checked.source, scratch / "files")
+    engine = EmbeddedEngine(checked.config, checked.model, scratch / "files", seed=0)
+    engine.load(Path(checked.model.weights), 0)
+    rollout, size = checked.config.rollout, checked.config.batch.samples_per_prompt
     numbers, chance, sampled = itertools.count(), random.Random(0), []
 
     def sample(prompts: list[list[int]]) -> int:
@@ -108,14 +108,14 @@ def time_engine(
 
 
 def time_learner(
-    plan: Plan, batches: list[Batch], scratch: Path, timer: Callable = rate_of
+    checked: CheckedRun, batches: list[Batch], scratch: Path, timer: Callable = rate_of
 ) -> tuple[float, float]:
-    prepare_megatron(plan.config.run.device)
+    prepare_megatron(checked.config.run.device)
     from asyncrl.learner.trainer import Trainer
 
-    join_ranks(plan.config, 0, f"file://{scratch}/rendezvous")
-    form_layout(plan.config)
-    trainer = Trainer(plan.config, plan.model.architecture, Path(plan.model.weights))
+    join_ranks(checked.config, 0, f"file://{scratch}/rendezvous")
+    form_layout(checked.config)
+    trainer = Trainer(checked.config, checked.model.architecture, Path(checked.model.weights))
     results = []
 
     def train(batch: Batch) -> int:
@@ -129,9 +129,9 @@ def time_learner(
     return rate, results[0].metrics["mismatch/abs_logprob_gap"]
 
 
-def plain_model(plan: Plan, dtype: str) -> torch.nn.Module:
-    model = AutoModelForCausalLM.from_pretrained(plan.model.weights, dtype=getattr(torch, dtype))
-    return model.to(plan.config.run.device)
+def plain_model(checked: CheckedRun, dtype: str) -> torch.nn.Module:
+    model = AutoModelForCausalLM.from_pretrained(checked.model.weights, dtype=getattr(torch, dtype))
+    return model.to(checked.config.run.device)
 
 
 def padded(
@@ -147,9 +147,9 @@ def padded(
     return values, mask
 
 
-def time_generate(plan: Plan, batches: list) -> float:
-    config, stops = plan.config, plan.model.stop_tokens
-    model = plain_model(plan, config.rollout.dtype).eval()
+def time_generate(checked: CheckedRun, batches: list) -> float:
+    config, stops = checked.config, checked.model.stop_tokens
+    model = plain_model(checked, config.rollout.dtype).eval()
 
     @torch.inference_mode()
     def sample(prompts: list[list[int]]) -> int:
@@ -172,10 +172,10 @@ def time_generate(plan: Plan, batches: list) -> float:
     return rate_of(sample, batches)
 
 
-def time_adamw(plan: Plan, batches: list[Batch], micro_batch: int) -> float:
+def time_adamw(checked: CheckedRun, batches: list[Batch], micro_batch: int) -> float:
     """Padded micro-batches, logits for the responses alone, and a fused optimizer."""
-    config, device = plan.config, plan.config.run.device
-    model = plain_model(plan, config.learner.dtype).train()
+    config, device = checked.config, checked.config.run.device
+    model = plain_model(checked, config.learner.dtype).train()
     optimizer = torch.optim.AdamW(model.parameters(), config.learner.lr, fused=True)
 
     def loss_of(pairs: list[tuple[Ints, Trajectory]]) -> torch.Tensor:
@@ -206,10 +206,10 @@ def time_adamw(plan: Plan, batches: list[Batch], micro_batch: int) -> float:
     return rate_of(train, batches)
 
 
-def quickstart_batches(plan: Plan, count: int) -> list[list[list[int]]]:
-    size = plan.config.batch.prompts
+def quickstart_batches(checked: CheckedRun, count: int) -> list[list[list[int]]]:
+    size = checked.config.batch.prompts
     prompts = [
-        plan.source.tokenizer.apply_chat_template(
+        checked.source.tokenizer.apply_chat_template(
             [{"role": "user", "content": row["prompt"]}], add_generation_prompt=True
         )["input_ids"]
         for row in random.Random(0).sample(arithmetic.rows(held_out=False), count * size)
@@ -221,8 +221,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=3, help="that are timed")
     options = parser.parse_args()
-    plan = preflight(load_config(None, ["run.device=cpu", "eval.every_steps=0"]))
-    show(compare(plan, quickstart_batches(plan, options.batches + 1), micro_batches=[8, 32]))
+    checked = preflight(load_config(None, ["run.device=cpu", "eval.every_steps=0"]))
+    show(compare(checked, quickstart_batches(checked, options.batches + 1), micro_batches=[8, 32]))
 
 
 if __name__ == "__main__":

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncrl import load_config
-from asyncrl.bench.matmul import machine_rate
-from asyncrl.bench.measure import work_of
-from asyncrl.data import arithmetic
+from asyncrl.commands.bench.matmul import machine_rate
+from asyncrl.commands.bench.measure import work_of
 from asyncrl.launch.environment import HUGE_PAGES
-from asyncrl.preflight import Plan, preflight
-from asyncrl.store.files import read_rows
+from asyncrl.launch.preflight import CheckedRun, preflight
+from asyncrl.records.files import read_rows
+from asyncrl.tasks.data import arithmetic
 from benchmarks.memory import Peak, run_watched
 
 GOAL, WINDOW = 0.6, 5  # the mean reward of so many steps
@@ -43,19 +43,19 @@ class Result(NamedTuple):
         return self.times[self.steps_to_goal - 1] if self.steps_to_goal else float("inf")
 
 
-def run_asyncrl(plan: Plan, settings: list[str]) -> Result:
+def run_asyncrl(checked: CheckedRun, settings: list[str]) -> Result:
     began = time.monotonic()
     memory = run_watched([sys.executable, "-m", "asyncrl", "train", *settings], dict(os.environ))
-    seconds, rows = time.monotonic() - began, read_rows(plan.folder.metrics)
+    seconds, rows = time.monotonic() - began, read_rows(checked.folder.metrics)
     series = [[row[key] for row in rows] for key in ("time_s", "reward/mean", "tokens/response")]
     return Result("asyncrl", *series, seconds - rows[-1]["time_s"], memory)
 
 
-def run_trl(plan: Plan, rows: list[dict[str, Any]], micro_batch: int) -> Result:
-    config, folder = plan.config, plan.folder.root
-    ledger = sorted(read_rows(plan.folder.ledger), key=lambda entry: entry["group"])
+def run_trl(checked: CheckedRun, rows: list[dict[str, Any]], micro_batch: int) -> Result:
+    config, folder = checked.config, checked.folder.root
+    ledger = sorted(read_rows(checked.folder.ledger), key=lambda entry: entry["group"])
     work = {
-        "model": plan.model.weights,
+        "model": checked.model.weights,
         "rows": [rows[entry["row"]] for entry in ledger],  # the same prompts, in the same order
         "steps": config.run.steps,
         "seed": config.run.seed,
@@ -78,14 +78,14 @@ def run_trl(plan: Plan, rows: list[dict[str, Any]], micro_batch: int) -> Result:
     return Result(**found, outside_s=time.monotonic() - began - found["times"][-1], memory=memory)
 
 
-def show_profile(plan: Plan, seconds: float) -> None:
-    peak, steps = machine_rate("cpu", "float32"), plan.config.run.steps
+def show_profile(checked: CheckedRun, seconds: float) -> None:
+    peak, steps = machine_rate("cpu", "float32"), checked.config.run.steps
     for shares, counted in ((True, "once for a group"), (False, "for each response")):
-        rate = sum(work_of(plan, step + 1, shares).flops for step in range(steps)) / seconds
+        rate = sum(work_of(checked, step + 1, shares).flops for step in range(steps)) / seconds
         print(f"With the prompt {counted}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the rate")
     print(f"The machine's matmul rate is {peak / 1e9:.0f} GFLOP/s.")
     totals: dict[str, float] = defaultdict(float)
-    for span in read_rows(plan.folder.timeline):
+    for span in read_rows(checked.folder.timeline):
         totals[span["activity"]] += span["seconds"]
         totals["fetching"] += span.get("fetch_s", 0)
     parts = ", ".join(f"{name} {total / steps:.2f}" for name, total in totals.items())
@@ -127,10 +127,10 @@ def main() -> None:
         print(f"\nSeed {seed}")
         with tempfile.TemporaryDirectory() as scratch:
             settings = [*common, f"run.seed={seed}", f"run.dir={scratch}/run"]
-            plan = preflight(load_config(None, settings))
-            results = [run_asyncrl(plan, settings)]
-            show_profile(plan, results[0].times[-1])
-            results += [] if options.alone else [run_trl(plan, rows, options.trl_micro_batch)]
+            checked = preflight(load_config(None, settings))
+            results = [run_asyncrl(checked, settings)]
+            show_profile(checked, results[0].times[-1])
+            results += [] if options.alone else [run_trl(checked, rows, options.trl_micro_batch)]
         steps = len(results[-1].times)
         show(results, steps)
         pairs.append(results)

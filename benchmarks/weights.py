@@ -19,18 +19,18 @@ import torch
 from safetensors.torch import load_file
 
 from asyncrl import load_config
+from asyncrl.launch.preflight import preflight
 from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
-from asyncrl.preflight import preflight
+from asyncrl.records.samples import read_groups
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
-from asyncrl.store.samples import read_groups
 from asyncrl.weights.buckets import BUCKET_BYTES
-from asyncrl.weights.receiver import Site, WeightReceiver
-from asyncrl.weights.routes import relay_routes
+from asyncrl.weights.receiver import ReceiverLocation, WeightReceiver
+from asyncrl.weights.relays import relay_routes
 from asyncrl.weights.sender import WeightSender
 from asyncrl.wire.messages import Serve
-from benchmarks.audit import read_jsonl
 from benchmarks.slow_link import slow_link
+from tests.support.audit import read_jsonl
 
 KEY = b"benchmark"
 SETTINGS = ["weights.dtype=bfloat16", "learner.lr=1e-6", "eval.every_steps=0", "run.device=cpu"]
@@ -38,11 +38,11 @@ SETTINGS = ["weights.dtype=bfloat16", "learner.lr=1e-6", "eval.every_steps=0", "
 
 class Bench:
     def __init__(self, run: Path, shared: Path) -> None:
-        self.plan, self.run, self.shared = preflight(load_config(None, SETTINGS)), run, shared
+        self.checked, self.run, self.shared = preflight(load_config(None, SETTINGS)), run, shared
         prepare_megatron("cpu")
         from asyncrl.learner.trainer import Trainer
 
-        config, model = self.plan.config, self.plan.model
+        config, model = self.checked.config, self.checked.model
         join_ranks(config, 0, f"file://{shared}/rendezvous")
         form_layout(config)
         self.trainer = Trainer(config, model.architecture, Path(model.weights))
@@ -63,8 +63,10 @@ class Bench:
         return time.monotonic() - began
 
     def receivers(self, hosts: list[str]) -> list[tuple[str, WeightReceiver]]:
-        sites = [Site(Path(tempfile.mkdtemp(dir=self.shared)), "127.0.0.1", x) for x in hosts]
-        model = self.plan.model.architecture
+        sites = [
+            ReceiverLocation(Path(tempfile.mkdtemp(dir=self.shared)), "127.0.0.1", x) for x in hosts
+        ]
+        model = self.checked.model.architecture
         return [(x.host, WeightReceiver(x, KEY, model, lambda: None)) for x in sites]
 
     def deliver(self, fleet: list[tuple[str, WeightReceiver]], watch=lambda: None) -> list[Path]:
@@ -168,8 +170,10 @@ def fan_out(bench: Bench) -> None:
 
 def slowed(bench: Bench) -> None:
     """A rollouter's loop, while a full copy comes in."""
-    engine = EmbeddedEngine(bench.plan.config, bench.plan.model, bench.run / "model_files", seed=0)
-    engine.load(Path(bench.plan.model.weights), 0)
+    engine = EmbeddedEngine(
+        bench.checked.config, bench.checked.model, bench.run / "model_files", seed=0
+    )
+    engine.load(Path(bench.checked.model.weights), 0)
     links = {"fast": bench.sender.address, "slow": slow_link(bench.sender.address, bench.size / 10)}
     numbers, running = itertools.count(), 0
     for name, address in [*links.items()] * 3:

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import settings
 
 from asyncrl.cli import main
-from benchmarks.audit import audit
-from benchmarks.live_run import LiveRun
-from benchmarks.tiny import make_task
-from benchmarks.triggers import Triggers
+from tests.support.audit import audit
+from tests.support.live_run import LiveRun
+from tests.support.tiny import make_task
+from tests.support.triggers import Triggers
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

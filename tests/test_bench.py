@@ -10,21 +10,21 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from asyncrl.bench import Request
-from asyncrl.bench.measure import work_of
-from asyncrl.bench.show import as_text
+from asyncrl.commands.bench import BenchOptions
+from asyncrl.commands.bench.measure import work_of
+from asyncrl.commands.bench.show import as_text
+from asyncrl.commands.plan.costs import Costs
 from asyncrl.config import load_config
 from asyncrl.models.source import open_architecture
-from asyncrl.plan.costs import Costs
-from asyncrl.store.folder import RunFolder
-from asyncrl.store.samples import write_samples
+from asyncrl.queue.workload import GroupShape
+from asyncrl.records.folder import RunFolder
+from asyncrl.records.samples import write_samples
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
-from asyncrl.trial import Shape
-from benchmarks.audit import read_jsonl, read_samples
-from benchmarks.emulated import Emulation
-from benchmarks.emulated.run import run_emulated
-from tests import reference
 from tests.conftest import command
+from tests.support import reference
+from tests.support.audit import read_jsonl, read_samples
+from tests.support.emulated import Emulation
+from tests.support.emulated.run import run_emulated
 
 
 def shapes_in(folder, steps):
@@ -86,7 +86,7 @@ def test_bad_input_is_refused(cli, task, tmp_path, arguments, message):
 def test_model_flops_are_those_that_torch_counts(task, task_folder, tmp_path):
     config, folder = load_config(None, task), RunFolder(tmp_path)
     model = SimpleNamespace(architecture=open_architecture(config.model))
-    plan = SimpleNamespace(config=config, folder=folder, model=model)
+    checked = SimpleNamespace(config=config, folder=folder, model=model)
     for step, advantages in enumerate([[0.0], [1.0], [1.0, -1.0]]):
         responses = [Trajectory(advantage=advantage) for advantage in advantages]
         for response in responses:
@@ -99,24 +99,28 @@ def test_model_flops_are_those_that_torch_counts(task, task_folder, tmp_path):
         plain(torch.full((1, 10), 7), logits_to_keep=4)
     attention = 2 * 4 * (4 * 16) * 10**2 / 2  # layers x 4 x width x pairs
     forward = counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention
-    assert (work_of(plan, 0).flops, work_of(plan, 1).flops) == (forward, 4 * forward)
-    assert work_of(plan, 2).flops < work_of(plan, 2, shares=False).flops == 8 * forward
-    assert work_of(plan, 2).tokens == 8
+    assert (work_of(checked, 0).flops, work_of(checked, 1).flops) == (forward, 4 * forward)
+    assert work_of(checked, 2).flops < work_of(checked, 2, shares=False).flops == 8 * forward
+    assert work_of(checked, 2).tokens == 8
 
 
 @pytest.mark.slow
 def test_an_emulated_fleet_replays_lengths_under_the_bound(tmp_path, monkeypatch):
     for name in ("PYTHONPATH", "ASYNCRL_EMULATION"):
         monkeypatch.setenv(name, "")  # so that they are put back
-    shapes = [Shape(20, [30, 200]), Shape(20, [1, 64], has_signal=False), Shape(20, [900, 65])]
+    shapes = [
+        GroupShape(20, [30, 200]),
+        GroupShape(20, [1, 64], has_signal=False),
+        GroupShape(20, [900, 65]),
+    ]
     settings = ["batch={prompts: 3, samples_per_prompt: 2}", "rollout.replicas=2"]
     settings += ["rollout.max_new_tokens=900", "staleness.max_lag=2"]
     emulation = Emulation(Costs(2e-4, 0, 0, 1e-5), copies=2)
-    plan = run_emulated(tmp_path, settings, Request(5, 1, None, shapes), emulation)
-    found = shapes_in(plan.folder.root, 6)
+    checked = run_emulated(tmp_path, settings, BenchOptions(5, 1, None, shapes), emulation)
+    found = shapes_in(checked.folder.root, 6)
     assert found == {number: tuple(shapes[number % 3][1:]) for number in found}
     assert len(found) == 18
-    assert 0 < max(row["lag/max"] for row in read_jsonl(plan.folder.metrics)) <= 2
+    assert 0 < max(row["lag/max"] for row in read_jsonl(checked.folder.metrics)) <= 2
 
 
 @pytest.mark.slow

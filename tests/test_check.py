@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from benchmarks.tiny import make_model
+from tests.support.tiny import make_model
 
 
 @pytest.fixture

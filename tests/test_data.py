@@ -10,13 +10,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from asyncrl import ConfigError
-from asyncrl.config.task import DataSettings, Source
-from asyncrl.data import arithmetic, prepare
-from asyncrl.data.files import is_on_hub
-from asyncrl.data.mixture import Mixture
-from asyncrl.data.render import Renderer
-from asyncrl.data.rows import MAX_DEPTH, MAX_ROW_BYTES
-from asyncrl.data.table import BadPrompt, PromptTable, save_table
+from asyncrl.config.task import DataSettings, DataSource
+from asyncrl.tasks.data import arithmetic, prepare
+from asyncrl.tasks.data.files import is_on_hub
+from asyncrl.tasks.data.mixture import Mixture
+from asyncrl.tasks.data.render import Renderer
+from asyncrl.tasks.data.rows import MAX_DEPTH, MAX_ROW_BYTES
+from asyncrl.tasks.data.table import BadPrompt, PromptTable, save_table
 from tests.conftest import shared_data
 
 ROWS = [{"question": "w1 w2", "answer": "007"}, {"question": "w3", "answer": "4"}]
@@ -36,9 +36,9 @@ def read(renderer, tmp_path):
     """Through the driver's side and the queue's."""
 
     def read(path, limit=None, held_out=False, **keys):
-        needs = prepare.Needs({"prompt", "answer"}, limit, 2048, compares_numbers=True)
-        prepared = prepare.prepare(Source(path=str(path), **keys), needs, renderer, held_out)
-        save_table(tmp_path / "live" / "t", prepared.about, prepared.spool, prepared.index)
+        needs = prepare.RowRequirements({"prompt", "answer"}, limit, 2048, compares_numbers=True)
+        prepared = prepare.prepare(DataSource(path=str(path), **keys), needs, renderer, held_out)
+        save_table(tmp_path / "live" / "t", prepared.info, prepared.spool, prepared.index)
         return PromptTable(tmp_path / "live" / "t", lambda: renderer, limit or 2048)
 
     return read

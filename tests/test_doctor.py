@@ -13,19 +13,19 @@ from msgspec.structs import replace
 
 from asyncrl import RunError, load_config
 from asyncrl.cli.slurm_task import slurm_task
-from asyncrl.doctor import machine, open_case
-from asyncrl.doctor.devices import judge_devices, judge_links
-from asyncrl.doctor.job import examine_this_node, read_findings
-from asyncrl.doctor.miniature import make_miniature
-from asyncrl.doctor.probe import FULL_SIZE, Device, Link, transport_in
+from asyncrl.commands.doctor import machine, open_case
+from asyncrl.commands.doctor.devices import judge_devices, judge_links
+from asyncrl.commands.doctor.job import examine_this_node, read_findings
+from asyncrl.commands.doctor.miniature import make_miniature
+from asyncrl.commands.doctor.probe import FULL_SIZE, Device, Link, transport_in
+from asyncrl.launch.preflight import preflight
+from asyncrl.launch.preflight.hosts import HostNeeds
 from asyncrl.launch.ray.node import NodeSpec, RayNode
 from asyncrl.launch.ray.quiet import write_token
 from asyncrl.launch.signals import STOP_SIGNALS
 from asyncrl.models.architecture import weight_bytes
-from asyncrl.preflight import preflight
-from asyncrl.preflight.hosts import HostNeeds
-from tests.cluster import require_namespaces
 from tests.conftest import command
+from tests.support.cluster import require_namespaces
 from tests.test_slurm_script import ROOT, SHAPES, model_without_weights
 
 STAGES = ["sample", "train", "publish", "save", "resume", "export"]
@@ -142,7 +142,7 @@ def test_a_run_folder_that_cannot_be_made_fails(cli, task, tmp_path, flags):
 
 
 def test_a_missing_ray_is_named_before_its_cluster_is_tried(cli, task, monkeypatch):
-    monkeypatch.setattr("asyncrl.preflight.versions._version_of", lambda _: None)
+    monkeypatch.setattr("asyncrl.launch.preflight.versions._version_of", lambda _: None)
     settings = ["run.launcher=ray", "cluster.address=127.0.0.1:1"]
     code, output, _ = cli("doctor", *task, *settings, "--json")
     assert (code, list(failures_in(output))) == (1, ["packages"])
@@ -163,7 +163,7 @@ def test_a_job_that_is_out_of_time_asks_for_no_requeue(tmp_path, monkeypatch, in
     """The signal comes outside the rehearsal's run, or that run takes it and is interrupted."""
     arguments = [signal.SIGUSR1] + [None] * (interrupt is signal.default_int_handler)
     monkeypatch.setenv("SLURM_JOB_ID", "1")
-    monkeypatch.setattr("asyncrl.doctor.job.drive", lambda *_: interrupt(*arguments))
+    monkeypatch.setattr("asyncrl.commands.doctor.job.drive", lambda *_: interrupt(*arguments))
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
         with pytest.raises(SystemExit, match=r"raise slurm\.time"):

@@ -10,11 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.audit import read_jsonl, read_samples
-from benchmarks.tiny import make_model
-from tests import emulated_gpu, reference
-from tests.cluster import wait_until
+from tests import emulated_gpu
 from tests.conftest import assert_sound, command, finish, from_test_script
+from tests.support import reference
+from tests.support.audit import read_jsonl, read_samples
+from tests.support.cluster import wait_until
+from tests.support.tiny import make_model
 
 pytestmark = [pytest.mark.emulated_gpu, pytest.mark.slow]
 

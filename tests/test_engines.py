@@ -17,8 +17,8 @@ from transformers import DynamicCache
 
 from asyncrl import RunError, load_config
 from asyncrl.config.schema import ModelSettings
+from asyncrl.launch.preflight import preflight
 from asyncrl.models.source import open_architecture, save_model_files
-from asyncrl.preflight import preflight
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
 from asyncrl.rollout.engines.sampler import draw
@@ -26,13 +26,13 @@ from asyncrl.rollout.engines.sglang.engine import SglangEngine
 from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.trajectory import Trajectory
 from asyncrl.weights.buckets import as_buckets
-from asyncrl.weights.collective import Broadcaster
-from asyncrl.weights.feed import Feed, FeedReceiver
+from asyncrl.weights.collective_receiver import CollectiveReceiver, PendingBroadcast
+from asyncrl.weights.collective_sender import Broadcaster
 from asyncrl.weights.sender import WeightSender
 from asyncrl.wire.messages import ReplicaHello, Serve
-from benchmarks.tiny import make_model
-from tests import reference
 from tests.learner.common import MODELS
+from tests.support import reference
+from tests.support.tiny import make_model
 
 KEY = b"key"
 PROMPT = [3, 9, 10, 11, 12, 0, 4]
@@ -46,9 +46,9 @@ def versions(tmp_path_factory):
 
 
 def prepare(task, folder, *overrides):
-    plan = preflight(load_config(None, [*task, "rollout.max_new_tokens=200", *overrides]))
-    save_model_files(plan.source, folder)
-    return plan.config, plan.model, folder
+    checked = preflight(load_config(None, [*task, "rollout.max_new_tokens=200", *overrides]))
+    save_model_files(checked.source, folder)
+    return checked.config, checked.model, folder
 
 
 @pytest.fixture(scope="module")
@@ -179,7 +179,9 @@ def feed(task, task_folder, tmp_path):
     """Gives versions as a learner of two stages broadcasts them."""
     model = open_architecture(ModelSettings(path=str(task_folder / "model")))
     senders = [WeightSender(KEY, "127.0.0.1", Broadcaster(tmp_path, "cpu", 1, 60)) for _ in "ab"]
-    receiver = FeedReceiver(ReplicaHello("a", 0), KEY, model, Feed("float32", "gloo", 1, 60, []))
+    receiver = CollectiveReceiver(
+        ReplicaHello("a", 0), KEY, model, PendingBroadcast("float32", "gloo", 1, 60, [])
+    )
 
     def feed(folder, version):
         tensors = list(load_file(folder / "model.safetensors").items())

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from asyncrl.config.task import EnvSettings
-from asyncrl.envs.episodes import Ended, Episodes
-from asyncrl.envs.generate import Budget
+from asyncrl.tasks.envs.episodes import Ended, Episodes
+from asyncrl.tasks.envs.generate import Budget
 from asyncrl.trajectory import Ints, Prompt
-from benchmarks.audit import read_jsonl, read_samples
-from benchmarks.tiny import WORDS, make_model
-from tests import reference
 from tests.conftest import assert_sound, finish
+from tests.support import reference
+from tests.support.audit import read_jsonl, read_samples
+from tests.support.tiny import WORDS, make_model
 from tests.test_render import TURNS, renderer_with
 
 

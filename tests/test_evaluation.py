@@ -7,11 +7,11 @@ import signal
 import pyarrow.parquet as pq
 import pytest
 
-from asyncrl.metrics.scores import eval_metrics
-from asyncrl.store.checkpoints import score_of
+from asyncrl.records.checkpoints import score_of
+from asyncrl.records.metrics.scores import eval_metrics
 from asyncrl.trajectory import Trajectory
-from benchmarks.audit import read_jsonl, read_samples
 from tests.conftest import command, finish
+from tests.support.audit import read_jsonl, read_samples
 
 
 def test_mean_and_pass_at_k_leave_errors_out():

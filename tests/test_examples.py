@@ -15,10 +15,10 @@ import pytest
 
 from asyncrl import load_config
 from asyncrl.rollout.engines.sglang import options
-from benchmarks.audit import read_jsonl, read_samples
-from benchmarks.tiny import make_model
-from tests.cluster import wait_until
 from tests.conftest import command
+from tests.support.audit import read_jsonl, read_samples
+from tests.support.cluster import wait_until
+from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]

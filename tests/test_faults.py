@@ -13,13 +13,13 @@ import pytest
 import torch
 import zmq
 
-from asyncrl.store.folder import RunFolder
-from asyncrl.store.state import read_state
+from asyncrl.queue.state import read_state
+from asyncrl.records.folder import RunFolder
 from asyncrl.wire import codec, messages
 from asyncrl.wire.sockets import MAX_MESSAGE_BYTES
-from benchmarks.audit import read_jsonl, read_samples
-from tests import reference
 from tests.conftest import assert_sound, command, finish
+from tests.support import reference
+from tests.support.audit import read_jsonl, read_samples
 
 pytestmark = pytest.mark.slow
 

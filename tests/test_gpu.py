@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
-from benchmarks.audit import read_jsonl, read_samples
-from tests import reference
 from tests.conftest import assert_sound, finish
+from tests.support import reference
+from tests.support.audit import read_jsonl, read_samples
 from tests.test_engines import PROMPT, prepare, sample
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

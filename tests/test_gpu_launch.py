@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from asyncrl import ConfigError, RunError, load_config
-from asyncrl.launch.environment import Place, environment_of
+from asyncrl.launch.environment import RoleResources, environment_of
+from asyncrl.launch.preflight.resolve import resolve_device
+from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.models.source import open_architecture
-from asyncrl.preflight.resolve import resolve_device
-from asyncrl.preflight.versions import check_versions
 from asyncrl.rollout.engines.interface import Request
 from asyncrl.rollout.engines.sglang import options, server
 from asyncrl.rollout.engines.sglang.engine import SglangEngine
@@ -163,7 +163,9 @@ def test_the_roles_variables(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
     def values(kind, *overrides):
-        environment = environment_of(on_gpus(SGLANG, *overrides), kind, Place(["0"], 0, "lo", 1))
+        environment = environment_of(
+            on_gpus(SGLANG, *overrides), kind, RoleResources(["0"], 0, "lo", 1)
+        )
         return [environment.get(name) for name in names]
 
     assert values("learner") == ["1", "expandable_segments:True", None]

@@ -2,8 +2,8 @@ import pytest
 import yaml
 
 from asyncrl import load_config
-from asyncrl.verl.script import launch_command
-from asyncrl.verl.words import UNKNOWN
+from asyncrl.commands.verl.script import launch_command
+from asyncrl.commands.verl.words import UNKNOWN
 
 SCRIPT = r"""#!/usr/bin/env bash
 set -xeuo pipefail

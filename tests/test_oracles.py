@@ -9,8 +9,8 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from asyncrl import ConfigError
-from asyncrl.rewards.load import check_reward, load_reward
-from asyncrl.rewards.response import Response, Score
+from asyncrl.tasks.rewards.load import check_reward, load_reward
+from asyncrl.tasks.rewards.response import Response, Score
 from tests.test_rewards import REFERENCE, RESPONSE, settings_of
 
 

@@ -6,17 +6,17 @@ import statistics
 import pytest
 
 from asyncrl import load_config
-from asyncrl.plan.costs import Costs
-from asyncrl.plan.fit import fit_costs
-from asyncrl.plan.outcome import Choice
-from asyncrl.plan.search import gpu_splits
-from asyncrl.plan.simulate import simulate
-from asyncrl.plan.workload import Shape, draw_workload
-from asyncrl.store.folder import RunFolder
+from asyncrl.commands.plan.costs import Costs
+from asyncrl.commands.plan.fit import fit_costs
+from asyncrl.commands.plan.outcome import Choice
+from asyncrl.commands.plan.search import gpu_splits
+from asyncrl.commands.plan.simulate import simulate
+from asyncrl.commands.plan.workload import GroupShape, draw_workload
+from asyncrl.records.folder import RunFolder
 from benchmarks.planner import HEAVY_TAIL
 
 SMALL = ["batch={prompts: 1, samples_per_prompt: 2}"]
-EVEN = [Shape(10, [100, 100])]
+EVEN = [GroupShape(10, [100, 100])]
 
 
 def step_s(max_lag, workload=EVEN, **costs):
@@ -41,7 +41,7 @@ def test_at_lag_zero_the_parts_add_up():
 def test_with_lag_the_slower_side_sets_the_pace():
     assert step_s(1, train_token_s=0.01) == pytest.approx(2.1)
     assert step_s(
-        1, [Shape(10, [100, 100], has_signal=False)], train_token_s=0.01
+        1, [GroupShape(10, [100, 100], has_signal=False)], train_token_s=0.01
     ) == pytest.approx(0.5)
 
 
@@ -52,7 +52,7 @@ def test_a_full_cache_makes_responses_wait():
 
 
 def test_an_update_costs_a_prefill_of_what_is_running():
-    uneven = [Shape(0, [100, 100]), Shape(0, [300, 300])]
+    uneven = [GroupShape(0, [100, 100]), GroupShape(0, [300, 300])]
     assert step_s(2, uneven, prefill_token_s=1e-3) > 1.05 * step_s(2, uneven)
 
 

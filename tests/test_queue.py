@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from asyncrl import load_config
-from asyncrl.data.table import BadPrompt
 from asyncrl.queue.groups import Groups
 from asyncrl.queue.replicas import Replicas
-from asyncrl.store.state import QueueState, decode_state, encode_state
+from asyncrl.queue.state import QueueState, decode_state, encode_state
+from asyncrl.tasks.data.table import BadPrompt
 from asyncrl.trajectory import Floats, Ints, Prompt
 from asyncrl.wire.messages import Chunk, ReplicaHello, Scored
 

@@ -11,8 +11,8 @@ import pytest
 
 from asyncrl.launch.ray.node import NodeSpec, RayNode
 from asyncrl.launch.ray.quiet import write_token
-from tests.cluster import addresses_in, require_namespaces
 from tests.conftest import assert_sound, command
+from tests.support.cluster import addresses_in, require_namespaces
 
 pytestmark = pytest.mark.slow
 RECIPE = Path(__file__).parents[1] / "configs" / "qwen2.5-math-7b-64gpu.yaml"

@@ -5,8 +5,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from asyncrl.config.task import DataSettings
-from asyncrl.data.render import Renderer
-from asyncrl.envs.tools import ToolCall, parse_calls, tool_schemas, uses_tags
+from asyncrl.tasks.data.render import Renderer
+from asyncrl.tasks.envs.tools import ToolCall, parse_calls, tool_schemas, uses_tags
 
 TURNS = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content.split('</think>')[-1] }}<|end|>\n"

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from peft import PeftModel
 
-from benchmarks.audit import read_jsonl
-from benchmarks.live_run import LiveRun
-from benchmarks.triggers import Triggers
-from tests import reference
 from tests.conftest import command, finish
+from tests.support import reference
+from tests.support.audit import read_jsonl
+from tests.support.live_run import LiveRun
+from tests.support.triggers import Triggers
 
 pytestmark = pytest.mark.slow
 OWN = Path(__file__).parents[1] / "examples" / "own_loss.py"

@@ -7,9 +7,9 @@ import pytest
 
 from asyncrl import ConfigError, load_config
 from asyncrl.algo.advantages import grpo
-from asyncrl.rewards.load import check_reward, load_reward
-from asyncrl.rewards.math_answer import compute_score
-from asyncrl.rewards.response import Response, Score
+from asyncrl.tasks.rewards.load import check_reward, load_reward
+from asyncrl.tasks.rewards.math_answer import compute_score
+from asyncrl.tasks.rewards.response import Response, Score
 from tests.conftest import shared_data
 
 ROW = {"question": "1 + 2?", "answer": "3", "level": 2, "extra_info": {"weight": 2}}

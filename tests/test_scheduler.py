@@ -7,8 +7,8 @@ from collections import Counter
 import msgspec
 import pytest
 
-from asyncrl.scheduler import Books, Limits, Scheduler
-from asyncrl.scheduler.records import Ticket
+from asyncrl.queue.scheduler import Limits, Scheduler, SchedulerState
+from asyncrl.queue.scheduler.state import Admission
 
 
 class World:
@@ -157,7 +157,9 @@ class World:
         self.leases = {lease: key for lease, key in self.leases.items() if lease.replica != name}
 
     def restart(self):
-        books = msgspec.msgpack.decode(msgspec.msgpack.encode(self.scheduler.books), type=Books)
+        books = msgspec.msgpack.decode(
+            msgspec.msgpack.encode(self.scheduler.books), type=SchedulerState
+        )
         self.scheduler = Scheduler(self.limits, books)
         self.versions, self.leases, self.published = {}, {}, books.step - 1
         self.joined = []
@@ -237,7 +239,10 @@ def test_the_least_loaded_replica_goes_first():
 
 def test_the_earliest_deadline_is_leased_again_first():
     limits = Limits(steps=9, prompts=1, samples=1, max_lag=0, max_running=1)
-    tickets = {0: Ticket(deadline=5, unfinished={0: 0}), 1: Ticket(deadline=2, unfinished={0: 0})}
-    scheduler = Scheduler(limits, Books(admitted=2, tickets=tickets))
+    tickets = {
+        0: Admission(deadline=5, unfinished={0: 0}),
+        1: Admission(deadline=2, unfinished={0: 0}),
+    }
+    scheduler = Scheduler(limits, SchedulerState(admitted=2, tickets=tickets))
     scheduler.replica_serves("a", 0)
     assert [lease.group for lease in scheduler.dispatch()] == [1]

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from benchmarks.audit import read_jsonl
-from tests.cluster import ASYNCRL, Cluster, Job, wait_until
 from tests.conftest import assert_sound
+from tests.support.audit import read_jsonl
+from tests.support.cluster import ASYNCRL, Cluster, Job, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -8,10 +8,10 @@ import pytest
 
 import asyncrl
 from asyncrl import ConfigError, load_config
-from asyncrl.preflight import preflight
-from benchmarks.audit import read_samples
-from tests import reference
+from asyncrl.launch.preflight import preflight
 from tests.conftest import assert_sound
+from tests.support import reference
+from tests.support.audit import read_samples
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 

@@ -11,11 +11,11 @@ import torch
 import yaml
 
 import asyncrl
-from benchmarks.audit import read_jsonl, read_samples
-from benchmarks.live_run import LiveRun
-from benchmarks.tiny import make_model
-from tests import reference
 from tests.conftest import assert_sound, finish
+from tests.support import reference
+from tests.support.audit import read_jsonl, read_samples
+from tests.support.live_run import LiveRun
+from tests.support.tiny import make_model
 
 STEPS = 24
 LONG_AND_UNEVEN = ["rollout.max_new_tokens=150", "staleness.max_lag=2", "rollout.chunk_tokens=8"]

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 from asyncrl import load_config
-from asyncrl.preflight import preflight
-from asyncrl.report.verdict import verdict
-from asyncrl.store import changes
-from asyncrl.store.folder import RunFolder
-from benchmarks.audit import read_jsonl, read_samples
-from benchmarks.live_run import LiveRun
-from benchmarks.tiny import WORDS, make_model
-from tests import reference
+from asyncrl.commands.report.verdict import verdict
+from asyncrl.launch.preflight import preflight
+from asyncrl.records import changes
+from asyncrl.records.folder import RunFolder
 from tests.conftest import assert_sound, command, finish
+from tests.support import reference
+from tests.support.audit import read_jsonl, read_samples
+from tests.support.live_run import LiveRun
+from tests.support.tiny import WORDS, make_model
 
 slow = pytest.mark.slow
 ATTACK = "</pre></script><img/src=x/onerror=alert(1)>"

@@ -16,8 +16,8 @@ from asyncrl.models.source import open_architecture
 from asyncrl.queue.replicas import Replicas
 from asyncrl.weights.buckets import as_buckets
 from asyncrl.weights.delta import apply_delta, make_delta
-from asyncrl.weights.receiver import Site, WeightReceiver
-from asyncrl.weights.routes import relay_routes
+from asyncrl.weights.receiver import ReceiverLocation, WeightReceiver
+from asyncrl.weights.relays import relay_routes
 from asyncrl.weights.sender import WeightSender
 from asyncrl.wire import messages as m
 
@@ -35,8 +35,8 @@ class Fleet:
 
     def add(self, *hosts):
         for host in hosts:
-            site = Site(self.folder / str(len(self.receivers)), "127.0.0.1", host)
-            receiver = WeightReceiver(site, KEY, self.model, lambda: None)
+            location = ReceiverLocation(self.folder / str(len(self.receivers)), "127.0.0.1", host)
+            receiver = WeightReceiver(location, KEY, self.model, lambda: None)
             self.receivers.append((host, self.stack.enter_context(closing(receiver))))
 
     def publish(self, change=1e-6, keep=False, edit=lambda tensors: tensors):
@@ -76,7 +76,7 @@ class Fleet:
 
 @pytest.fixture
 def fleet(task, task_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncrl.weights.depot.PIECE_BYTES", 5000)
+    monkeypatch.setattr("asyncrl.weights.bucket_server.PIECE_BYTES", 5000)
     torch.manual_seed(0)
     with ExitStack() as stack:
         yield Fleet(stack, tmp_path, task_folder / "model")
@@ -119,7 +119,7 @@ def test_on_one_host_a_replica_links_to_the_learners_files(fleet, tmp_path):
         "version0",
         "version2",
     }
-    assert next(fleet.senders[0].held(0)).tobytes() == (folders[0] / "version0-0").read_bytes()
+    assert next(fleet.senders[0].stored(0)).tobytes() == (folders[0] / "version0-0").read_bytes()
 
     fleet.receivers.clear()
     fleet.folder = folders[0]
@@ -153,10 +153,10 @@ def test_the_learner_sends_one_copy_and_a_host_holds_one(fleet):
     fleet.publish()
     full = fleet.deliver()
     assert full == sum(file.stat().st_size for file in fleet.folders[0].iterdir())
-    assert sum(receiver.depot.bytes_sent for _, receiver in fleet.receivers) == 5 * full
+    assert sum(receiver.server.bytes_sent for _, receiver in fleet.receivers) == 5 * full
     fleet.publish()
     delta = fleet.deliver()
-    assert sum(receiver.depot.bytes_sent for _, receiver in fleet.receivers) == 5 * (full + delta)
+    assert sum(receiver.server.bytes_sent for _, receiver in fleet.receivers) == 5 * (full + delta)
     fleet.assert_exact()
     copies = {
         frozenset(file.stat().st_ino for file in folder.iterdir()) for folder in fleet.folders
@@ -168,7 +168,7 @@ def test_the_learner_sends_one_copy_and_a_host_holds_one(fleet):
 def test_a_dead_relay_is_routed_around(fleet, monkeypatch, dead):
     monkeypatch.setattr("asyncrl.weights.upstream.RELAY_TIMEOUT_S", 0.3)
     fleet.add(*"abcdb")
-    fleet.receivers[dead][1].depot.close()
+    fleet.receivers[dead][1].server.close()
     fleet.publish()
     fleet.deliver(without=[dead])
     fleet.assert_exact()

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from asyncrl import load_config
-from asyncrl.rewards.load import reward_pool
-from asyncrl.rewards.response import Response
+from asyncrl.tasks.rewards.load import reward_pool
+from asyncrl.tasks.rewards.response import Response
 from tests.test_rewards import REFERENCE, reward_in
 
 SOURCE = """

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from asyncrl.algo import advantages
 from asyncrl.config.algo import LOSSES, AlgoSettings, Method
 from asyncrl.errors import ConfigError, RunError
-from asyncrl.user_code import import_name
+from asyncrl.tasks.user_code import import_name
 
 if TYPE_CHECKING:
     from asyncrl.algo.losses import Loss

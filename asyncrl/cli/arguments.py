@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from asyncrl.config import Config, load_config
-from asyncrl.store.folder import RunFolder
+from asyncrl.records.folder import RunFolder
 
 Settings = Annotated[
     list[str] | None,
@@ -18,7 +18,9 @@ Settings = Annotated[
         show_default=False,
     ),
 ]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)]
+RunArgument = Annotated[
+    Path, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -35,12 +35,12 @@ def bench(
 
     import msgspec
 
-    from asyncrl import bench as benchmark
-    from asyncrl.bench.show import as_text
-    from asyncrl.plan.workload import draw_workload
+    from asyncrl.commands import bench as benchmark
+    from asyncrl.commands.bench.show import as_text
+    from asyncrl.commands.plan.workload import draw_workload
 
     config = benchmark.for_benchmark(given)
-    request = benchmark.Request(
+    request = benchmark.BenchOptions(
         *benchmark.window_of(config, steps, warmup),
         peak_flops=peak_tflops and peak_tflops * 1e12,
         replayed=draw_workload(config, lengths, prompt_tokens=0) if lengths else [],

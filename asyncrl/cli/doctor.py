@@ -23,9 +23,9 @@ def doctor(
     """
     given = config_from(settings)
 
-    from asyncrl import doctor as checks
-    from asyncrl.doctor.findings import Finding, as_line, as_report
-    from asyncrl.doctor.job import submit_and_wait
+    from asyncrl.commands import doctor as checks
+    from asyncrl.commands.doctor.findings import Finding, as_line, as_report
+    from asyncrl.commands.doctor.job import submit_and_wait
 
     def show(finding: Finding) -> None:
         print(as_line(finding), flush=True)

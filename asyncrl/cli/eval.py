@@ -1,6 +1,6 @@
 from asyncrl.cli.arguments import Settings, config_from
 from asyncrl.errors import RunError
-from asyncrl.store.folder import RunFolder
+from asyncrl.records.folder import RunFolder
 
 
 def evaluate(settings: Settings = None) -> None:

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import Run, folder_from
+from asyncrl.cli.arguments import RunArgument, folder_from
 from asyncrl.config import load_config
 from asyncrl.errors import ConfigError
-from asyncrl.store import checkpoints
+from asyncrl.records import checkpoints
 
 
 def export(
-    run: Run,
+    run: RunArgument,
     out: Annotated[
         Path | None, typer.Argument(help="A new folder. By default, RUN/exports/step-N.")
     ] = None,

@@ -22,8 +22,8 @@ def verl(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="A new file to write.")] = None,
 ) -> None:
     """Print a config for a verl launch script, with its conversions and all that was left out."""
-    from asyncrl.verl.convert import MISSING, convert
-    from asyncrl.verl.script import launch_command
+    from asyncrl.commands.verl.convert import MISSING, convert
+    from asyncrl.commands.verl.script import launch_command
 
     words = arguments
     if not re.match(r"\+{0,2}[\w.]+=", arguments[0]):

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from asyncrl.cli.arguments import Json, Settings, config_from
-from asyncrl.config.placement import devices_of
 from asyncrl.errors import ConfigError
-from asyncrl.store.folder import runs_at
+from asyncrl.launch.placement import devices_of
+from asyncrl.records.folder import runs_at
 
 
 def plan(
@@ -37,10 +37,10 @@ def plan(
 
     import msgspec
 
-    from asyncrl.plan import show
-    from asyncrl.plan.search import forecast
-    from asyncrl.plan.sources import find_costs
-    from asyncrl.plan.workload import draw_workload
+    from asyncrl.commands.plan import show
+    from asyncrl.commands.plan.search import forecast
+    from asyncrl.commands.plan.sources import find_costs
+    from asyncrl.commands.plan.workload import draw_workload
 
     found, origin = find_costs(config, costs)
     workload = draw_workload(config, lengths or costs, prompt_tokens)

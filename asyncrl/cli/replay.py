@@ -3,12 +3,12 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import Run, folder_from
+from asyncrl.cli.arguments import RunArgument, folder_from
 from asyncrl.config import load_config
 
 
 def replay(
-    run: Run,
+    run: RunArgument,
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as another layout.")
     ] = None,
@@ -21,6 +21,6 @@ def replay(
     folder = folder_from(run)
     config = load_config(folder.config, overrides or [])
 
-    from asyncrl.replay import replay
+    from asyncrl.commands.replay import replay
 
     print(f"The replay is in {replay(folder, config, start, stop, out, profile)}")

@@ -5,7 +5,7 @@ import typer
 
 from asyncrl.cli.arguments import folder_from
 from asyncrl.errors import ConfigError
-from asyncrl.store.files import write_atomically
+from asyncrl.records.files import write_atomically
 
 
 def report(
@@ -16,7 +16,7 @@ def report(
     folders = [folder_from(run) for run in runs]
     target = out or folders[0].report
 
-    from asyncrl.report import render
+    from asyncrl.commands.report import render
 
     page = render(folders)
     try:

@@ -21,8 +21,8 @@ def score(
     """Run the reward on rows of responses, and print a JSON line with `reward` for each."""
     config = config_from(settings)
 
-    from asyncrl.preflight.resolve import resolve_names
-    from asyncrl.scoring import score_file
+    from asyncrl.commands.score import score_file
+    from asyncrl.launch.preflight.resolve import resolve_names
 
     with contextlib.redirect_stdout(sys.stderr):  # a reward's file may print as it is imported
         results = score_file(str(file), resolve_names(config, data=False))

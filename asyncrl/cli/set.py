@@ -2,17 +2,17 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import Run, folder_from
+from asyncrl.cli.arguments import RunArgument, folder_from
 from asyncrl.config import load_config
+from asyncrl.config.live import LIVE_KEYS
 from asyncrl.errors import ConfigError
-from asyncrl.launch.requests import LIVE_SETTINGS, ask
-from asyncrl.store.changes import value_of
+from asyncrl.launch.requests import ask
 
 ANSWER_S = 120
 
 
 def set_live(
-    run: Run,
+    run: RunArgument,
     changes: Annotated[
         list[str], typer.Argument(metavar="KEY=VALUE...", help="Such as `staleness.max_lag=4`.")
     ],
@@ -22,11 +22,11 @@ def set_live(
     if not folder.is_live() or not folder.config.exists():
         raise ConfigError(f"{folder.root} is not running. Give the settings when you resume it.")
     wanted = load_config(folder.config, changes)
-    values = {}
+    values, live_keys = {}, LIVE_KEYS.values()
     for change in changes:
         key = change.partition("=")[0]
-        if key not in LIVE_SETTINGS:
-            raise ConfigError(f"{key} cannot change in a live run; {', '.join(LIVE_SETTINGS)} can.")
-        values[key] = value_of(wanted, key)
+        if key not in live_keys:
+            raise ConfigError(f"{key} cannot change in a live run; {', '.join(live_keys)} can.")
+        values[key] = wanted.value_of(key)
     ask(folder, values, ANSWER_S)
     print("\n".join(f"{key} is now {value}." for key, value in values.items()))

@@ -9,8 +9,8 @@ from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 from asyncrl.launch.slurm import job
 from asyncrl.launch.slurm.script import job_name, memory_requests, sbatch_script
-from asyncrl.store.files import write_atomically
-from asyncrl.store.folder import BenchFolder
+from asyncrl.records.files import write_atomically
+from asyncrl.records.folder import BenchFolder
 
 
 def slurm(
@@ -25,7 +25,7 @@ def slurm(
         submit_job(config)
         return
 
-    from asyncrl.preflight.portable import for_printing, host_memory_of
+    from asyncrl.launch.preflight.portable import for_printing, host_memory_of
 
     config, warnings = for_printing(config)
     memory = memory_requests(config, host_memory_of(config))[0]
@@ -35,24 +35,24 @@ def slurm(
 
 
 def submit_job(config: Config, bench_request: bytes | None = None) -> None:
-    from asyncrl.preflight.describe import describe
-    from asyncrl.preflight.portable import for_printing, for_submitting, host_memory_of
+    from asyncrl.launch.preflight.describe import describe
+    from asyncrl.launch.preflight.portable import for_printing, for_submitting, host_memory_of
 
     sbatch_script(for_printing(config)[0])  # its mistakes need no download to be found
     with contextlib.redirect_stdout(sys.stderr):
-        config, plan = for_submitting(config)
-    folder = plan.folder
+        config, checked = for_submitting(config)
+    folder = checked.folder
     with folder.lock():
         if earlier := job.active_job(folder, or_ending=True):
             raise ConfigError(
                 f"run.dir: job {earlier.id} has {folder.root}, and has not ended yet."
             )
-        print("\n".join(describe(plan)))
+        print("\n".join(describe(checked)))
         if bench_request is None:
-            folder.mark(plan.identity)
+            folder.mark(checked.identity)
         else:
             write_atomically(BenchFolder(folder.root).request, bench_request)
         task = "train" if bench_request is None else "bench"
         number = job.submit(folder, config, task, host_memory_of(config))
-        job.write_job(folder, job.Job(number, job_name(folder.root)))
+        job.write_job(folder, job.SlurmJob(number, job_name(folder.root)))
     print(f"Submitted job {number}. Its log will be {folder.root}/slurm-{number}.log")

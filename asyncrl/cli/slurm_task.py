@@ -11,10 +11,10 @@ from asyncrl.cli.arguments import Settings, config_from
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.signals import STOP_SIGNALS
-from asyncrl.launch.slurm.job import Job, read_job, write_job
+from asyncrl.launch.slurm.job import SlurmJob, read_job, write_job
 from asyncrl.launch.slurm.script import REQUEUE
-from asyncrl.store import checkpoints
-from asyncrl.store.folder import BenchFolder, RunFolder
+from asyncrl.records import checkpoints
+from asyncrl.records.folder import BenchFolder, RunFolder
 
 TASKS = ("ray", "examine", "train", "bench", "doctor")
 DOCTOR_STOPPED = "The doctor was stopped by a signal. If its time ran out, raise slurm.time."
@@ -67,7 +67,7 @@ def slurm_task(
 
 
 def _doctor(task: str, config: Config, meeting: Path) -> None:
-    from asyncrl.doctor.job import drive, examine_this_node
+    from asyncrl.commands.doctor.job import drive, examine_this_node
 
     try:
         if task == "examine":
@@ -81,19 +81,21 @@ def _doctor(task: str, config: Config, meeting: Path) -> None:
 def _bench(config: Config, folder: BenchFolder) -> None:
     import msgspec
 
-    from asyncrl.bench import Request, bench
-    from asyncrl.bench.show import as_text
+    from asyncrl.commands.bench import BenchOptions, bench
+    from asyncrl.commands.bench.show import as_text
 
     for run in folder.runs:  # from before a requeue: a resume would spoil the figures
         shutil.rmtree(run.root, ignore_errors=True)
-    print(as_text(bench(config, msgspec.json.decode(folder.request.read_bytes(), type=Request))))
+    print(
+        as_text(bench(config, msgspec.json.decode(folder.request.read_bytes(), type=BenchOptions)))
+    )
 
 
-def _take_up_job(config: Config, folder: RunFolder) -> Job:
+def _take_up_job(config: Config, folder: RunFolder) -> SlurmJob:
     """Raises if the job has been requeued too often."""
     job, requeues = read_job(folder), int(os.environ.get("SLURM_RESTART_COUNT", 0))
     if job is None or job.id != os.environ["SLURM_JOB_ID"]:
-        job = Job(os.environ["SLURM_JOB_ID"], os.environ["SLURM_JOB_NAME"])
+        job = SlurmJob(os.environ["SLURM_JOB_ID"], os.environ["SLURM_JOB_NAME"])
         write_job(folder, job)
     if requeues - job.planned_requeues > config.slurm.max_requeues:
         raise RunError(

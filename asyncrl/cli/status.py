@@ -1,13 +1,13 @@
 import json
 from typing import Any
 
-from asyncrl.cli.arguments import Json, Run, folder_from
+from asyncrl.cli.arguments import Json, RunArgument, folder_from
 from asyncrl.launch.slurm.job import active_job
-from asyncrl.store import checkpoints
-from asyncrl.store.folder import RunFolder
+from asyncrl.records import checkpoints
+from asyncrl.records.folder import RunFolder
 
 
-def status(run: Run, as_json: Json = False) -> None:
+def status(run: RunArgument, as_json: Json = False) -> None:
     """Show a run's state: its step, its checkpoints, and what each role is doing."""
     state = read_status(folder_from(run))
     if as_json:

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import Run, folder_from
+from asyncrl.cli.arguments import RunArgument, folder_from
 from asyncrl.cli.status import read_status
 from asyncrl.errors import RunError
 from asyncrl.launch.slurm import job
 
 
 def stop(
-    run: Run,
+    run: RunArgument,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the run to end.")] = 600,
 ) -> None:
     """Ask a live run to checkpoint and end, and wait until it has."""

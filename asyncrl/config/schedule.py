@@ -2,9 +2,8 @@
 
 import math
 
-from asyncrl.config.schema import Config, LearnerSettings
-
-MICRO_BATCHES_PER_STAGE = 4
+from asyncrl.config.live import LiveSettings
+from asyncrl.config.schema import Config
 
 
 def is_evaluated(config: Config, version: int) -> bool:
@@ -12,10 +11,10 @@ def is_evaluated(config: Config, version: int) -> bool:
     return every > 0 and (version % every == 0 or version == config.run.steps)
 
 
-def is_published(config: Config, version: int) -> bool:
+def is_published(config: Config, live: LiveSettings, version: int) -> bool:
     if version == config.run.steps or is_evaluated(config, version):
         return True
-    return version % config.staleness.publish_every == 0
+    return version % live.publish_every == 0
 
 
 def is_saved(config: Config, version: int, seconds_since_save: float) -> bool:
@@ -26,22 +25,16 @@ def is_saved(config: Config, version: int, seconds_since_save: float) -> bool:
     return by_steps or by_time or is_evaluated(config, version) or version == config.run.steps
 
 
-def round_tokens(settings: LearnerSettings) -> int:
-    """How many make a full round of the learner's passes."""
-    batches = MICRO_BATCHES_PER_STAGE * settings.pipeline_parallel * settings.data_parallel
-    return batches * settings.micro_batch_tokens
-
-
 def round_up(steps: int, period: int) -> int:
     return -(-steps // period) * period
 
 
-def learning_rate(config: Config, step: int) -> float:
+def learning_rate(config: Config, live: LiveSettings, step: int) -> float:
     """It reaches its floor only after the last step, so that every step learns."""
     settings = config.learner
     if step <= settings.warmup_steps:
-        return settings.lr * step / settings.warmup_steps
+        return live.lr * step / settings.warmup_steps
     decay_steps = max(config.run.steps - settings.warmup_steps, 1)
     done = min((step - 1 - settings.warmup_steps) / decay_steps, 1.0)
     left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * (1 - (1 - settings.min_lr_ratio) * (1 - left[settings.lr_schedule]))
+    return live.lr * (1 - (1 - settings.min_lr_ratio) * (1 - left[settings.lr_schedule]))

@@ -1,5 +1,6 @@
 """Every setting, with its unit and meaning. The reference page is generated from these."""
 
+from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, PrivateAttr, model_validator
@@ -19,6 +20,13 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Overdue = Literal["wait", "split", "drop", "allow"]
 FastPath = Literal["attention", "head", "swiglu", "rope", "weight_gradient", "moe_permutation"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Mode(Enum):
+    """What a run does with its settings. The command chooses it, so it is not a setting."""
+
+    TRAIN = "train"
+    EVALUATE = "evaluate"  # `asyncrl eval`: no learner starts, and the model's files are published
 
 
 class RunSettings(Section):
@@ -97,16 +105,8 @@ class LearnerSettings(Section):
     )
     megatron_args: dict[str, JsonValue] = setting({}, "mapping", "More Megatron-Core options.")
 
-    _is_left_out: bool = PrivateAttr(False)
-
-    def _leave_out(self) -> None:
-        """For `asyncrl eval`, in which the learner has no ranks and takes no devices."""
-        self._is_left_out = True
-
     @property
     def ranks(self) -> int:
-        if self._is_left_out:
-            return 0
         copy = self.tensor_parallel * self.context_parallel * self.pipeline_parallel
         return copy * self.data_parallel
 
@@ -199,6 +199,27 @@ class Config(Section):
     slurm: SlurmSettings = Field(default_factory=SlurmSettings)
 
     _is_a_runs_own: bool = PrivateAttr(False)  # read from its folder, so live changes are in it
+    _mode: Mode = PrivateAttr(Mode.TRAIN)
+
+    @property
+    def mode(self) -> Mode:
+        return self._mode
+
+    def in_mode(self, mode: Mode) -> Self:
+        """Return a copy of these settings for a run in that mode."""
+        copy = self.model_copy(deep=True)
+        copy._mode = mode
+        return copy
+
+    def value_of(self, key: str) -> Any:
+        """Look up a setting by its dotted name, such as `learner.lr`."""
+        section, name = key.split(".")
+        return getattr(getattr(self, section), name)
+
+    @property
+    def learner_ranks(self) -> int:
+        """The number of learner ranks that the run starts, each of which takes a device."""
+        return self.learner.ranks if self.mode is Mode.TRAIN else 0
 
     @model_validator(mode="after")
     def _can_split(self) -> Self:

@@ -1,16 +1,34 @@
 """What every section of the settings is made of."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 
 def setting(default: Any, unit: str, description: str, **limits: Any) -> Any:
+    """Declare a field, with the unit and the description that the reference page shows."""
     return Field(default, description=description, json_schema_extra={"unit": unit}, **limits)
 
 
 class Section(BaseModel):
+    """Some settings that belong together. They can be assigned until they are frozen."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    __slots__ = ("_is_frozen",)  # pydantic neither copies nor compares a slot
+
+    def freeze(self) -> Self:
+        """Refuse every later assignment, in nested sections too. A deep copy can be edited."""
+        object.__setattr__(self, "_is_frozen", True)
+        for _, value in self:
+            for entry in value if isinstance(value, list) else [value]:
+                if isinstance(entry, Section):
+                    entry.freeze()
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(self, "_is_frozen", False):
+            raise AttributeError(f"Cannot set {name}: the settings are frozen once resolved.")
+        super().__setattr__(name, value)
 
     @field_validator("*", mode="before")
     @classmethod

@@ -25,7 +25,7 @@ def _entries(main_key: str) -> BeforeValidator:
     return BeforeValidator(normalise)
 
 
-class Source(Section):
+class DataSource(Section):
     path: str = Field(min_length=1)
     name: str | None = None  # in records; unset, the path
     prompt_key: str | None = None
@@ -36,11 +36,11 @@ class Source(Section):
         return self.name or self.path
 
 
-class TrainSource(Source):
+class TrainSource(DataSource):
     weight: float | None = Field(default=None, gt=0)
 
 
-class EvalSet(Source):
+class EvalSet(DataSource):
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, gt=0, le=1)
     samples: int | None = Field(default=None, ge=1)

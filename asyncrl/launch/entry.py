@@ -15,9 +15,9 @@ import msgspec
 from asyncrl.config import load_config
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.signals import DUMP_STACKS, STOP_SIGNALS
+from asyncrl.records.folder import RunFolder
 from asyncrl.role import Role, RoleSpec
-from asyncrl.store.folder import RunFolder
-from asyncrl.wire.pulse import Pulse
+from asyncrl.wire.heartbeat import HeartbeatSender
 
 OPEN_FILES = 2**16
 
@@ -32,22 +32,22 @@ def run_role(spec: RoleSpec) -> int:
     stacks = spec.stacks_file.open("w")
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS, stacks, all_threads=True)
-    pulse = Pulse(spec.name, spec.attempt, spec.driver, key)
+    heartbeat = HeartbeatSender(spec.name, spec.attempt, spec.driver, key)
     for number in STOP_SIGNALS:
         # Schedulers signal every process of a job. The driver must still be able to checkpoint.
-        signal.signal(number, lambda *_: setattr(pulse, "wants_stop", True))
+        signal.signal(number, lambda *_: setattr(heartbeat, "wants_stop", True))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # Ray's processes block them
     print(f"{spec.name} starts as process {os.getpid()} on {os.uname().nodename}", flush=True)
     try:
-        config = load_config(spec.settings)
-        importlib.import_module(spec.module).main(Role(spec, config, folder, key, pulse))
+        config = load_config(spec.settings).in_mode(spec.mode).freeze()
+        importlib.import_module(spec.module).main(Role(spec, config, folder, key, heartbeat))
         return 0
     except BaseException as error:
-        pulse.fail(*_judge(error))
+        heartbeat.fail(*_judge(error))
         traceback.print_exc()
         return 1
     finally:
-        pulse.close()
+        heartbeat.close()
 
 
 def _judge(error: BaseException) -> tuple[str, bool]:

@@ -10,7 +10,7 @@ HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 @dataclass(frozen=True)
-class Place:
+class RoleResources:
     """A role's share of its machine."""
 
     gpus: list[str]  # for a learner rank, also its neighbours': NCCL needs to see its peers
@@ -19,7 +19,7 @@ class Place:
     sharers: int  # ranks that compute on this machine
 
 
-def environment_of(config: Config, kind: str, place: Place) -> dict[str, str]:
+def environment_of(config: Config, kind: str, place: RoleResources) -> dict[str, str]:
     threads = max(1, len(os.sched_getaffinity(0)) // place.sharers)
     environment = {"OMP_NUM_THREADS": str(threads)}
     if config.run.device == "cpu":

@@ -18,7 +18,7 @@ LONGEST_TICK_S = 0.5
 
 
 @dataclass
-class Member:
+class RunningRole:
     spec: RoleSpec
     process: ProcessState
     started_at: float
@@ -44,7 +44,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Fault:
-    member: Member
+    member: RunningRole
     reason: str
     fatal: bool  # a restart would not help
 
@@ -57,7 +57,7 @@ class Fleet:
         settings: FaultSettings,
         on_report: Callable[[str, dict[str, Any]], None],
     ) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, RunningRole] = {}
         self.listener = Listener(key, launcher.ip)
         self.launcher = launcher
         self._settings = settings
@@ -68,7 +68,7 @@ class Fleet:
 
     def start(self, spec: RoleSpec) -> None:
         self.launcher.start(spec)
-        self.members[spec.name] = Member(spec, ProcessState(), self._now, self._now)
+        self.members[spec.name] = RunningRole(spec, ProcessState(), self._now, self._now)
 
     def kill(self, names: list[str]) -> None:
         for name in names:
@@ -112,7 +112,7 @@ class Fleet:
                 return fault
         return None
 
-    def replicas_lost_with(self, lost: Member) -> set[int]:
+    def replicas_lost_with(self, lost: RunningRole) -> set[int]:
         """Its own, and those on its node that have gone quiet or died too. That is one fault."""
         replicas = {lost.spec.index}
         for member in self.members.values():
@@ -153,7 +153,7 @@ class Fleet:
             self._progress_at = self._now
         member.beat = message
 
-    def _explain(self, member: Member) -> Fault:
+    def _explain(self, member: RunningRole) -> Fault:
         if member.failure is not None:
             # An error before the run has ever worked is a mistake in the set-up, not bad luck.
             is_first_start = not member.ready and member.spec.attempt == 0
@@ -164,7 +164,7 @@ class Fleet:
             return Fault(member, f"was killed by {signal.Signals(-code).name}.", fatal=False)
         return Fault(member, f"exited with code {code}.", fatal=False)
 
-    def _overdue(self, member: Member) -> Fault | None:
+    def _overdue(self, member: RunningRole) -> Fault | None:
         settings = self._settings
         if not member.ready:
             if self._now - member.started_at > settings.start_s:

@@ -15,8 +15,8 @@ import psutil
 
 from asyncrl.launch.janitor import EXIT_WAIT_S, Janitor, remove
 from asyncrl.launch.signals import DUMP_STACKS
+from asyncrl.records.folder import RunFolder
 from asyncrl.role import RoleSpec
-from asyncrl.store.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import os
 
 from asyncrl.config import Config
-from asyncrl.config.placement import check_local_gpus, devices_of
-from asyncrl.launch.environment import Place, environment_of
+from asyncrl.launch.environment import RoleResources, environment_of
 from asyncrl.launch.host import Host, ProcessState
 from asyncrl.launch.janitor import Janitor
+from asyncrl.launch.placement import check_local_gpus, devices_of
 from asyncrl.role import RoleSpec
 from asyncrl.wire.sockets import LOOPBACK
 
@@ -41,17 +41,17 @@ class LocalLauncher:
         self.kill(list(self._host.specs))
 
 
-def local_place(config: Config, kind: str, index: int, visible: list[str]) -> Place:
+def local_place(config: Config, kind: str, index: int, visible: list[str]) -> RoleResources:
     """The learner's GPUs come first. Embedded replicas wrap around, and so share if they must."""
-    ranks, size = config.learner.ranks, config.rollout.tensor_parallel
+    ranks, size = config.learner_ranks, config.rollout.tensor_parallel
     sharers = devices_of(config)
     if kind == "learner":
-        return Place(visible[:ranks], index, "lo", sharers)
+        return RoleResources(visible[:ranks], index, "lo", sharers)
     gpus = []
     if kind == "rollout" and visible:
         first = ranks + index * size
         gpus = [visible[number % len(visible)] for number in range(first, first + size)]
-    return Place(gpus, 0, "lo", sharers)
+    return RoleResources(gpus, 0, "lo", sharers)
 
 
 def visible_gpus() -> list[str]:

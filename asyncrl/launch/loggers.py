@@ -12,7 +12,7 @@ from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.launch.janitor import Janitor
-from asyncrl.store.folder import RunFolder
+from asyncrl.records.folder import RunFolder
 
 BACKLOG = 10_000  # rows
 FLUSH_S = 60

@@ -8,11 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncrl.errors import ConfigError, RunError
-from asyncrl.store.changes import KEPT
-from asyncrl.store.files import write_atomically
-from asyncrl.store.folder import RunFolder
-
-LIVE_SETTINGS = ("rollout.replicas", *KEPT)
+from asyncrl.records.files import write_atomically
+from asyncrl.records.folder import RunFolder
 
 
 def ask(folder: RunFolder, changes: dict[str, Any], timeout_s: float) -> None:

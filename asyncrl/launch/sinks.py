@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 from asyncrl.config import load_config
 from asyncrl.launch.signals import STOP_SIGNALS
-from asyncrl.store import checkpoints
-from asyncrl.store.files import write_atomically
-from asyncrl.store.folder import RunFolder
+from asyncrl.records import checkpoints
+from asyncrl.records.files import write_atomically
+from asyncrl.records.folder import RunFolder
 
 Points = Iterable[tuple[str, int, dict[str, float]]]  # the axis, the place on it, and figures
 MAY_HOLD_SECRETS = {"cluster", "slurm", "reward", "env"}

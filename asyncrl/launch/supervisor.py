@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config import Config, dump_config
+from asyncrl.config.live import LiveSettings
 from asyncrl.errors import RunError
 from asyncrl.launch import requests
 from asyncrl.launch.fleet import Fault, Fleet
 from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.stall import explain_stall
-from asyncrl.metrics.display import Display
+from asyncrl.queue.workload import Trial
+from asyncrl.records import changes, checkpoints
+from asyncrl.records.files import append_rows, write_atomically
+from asyncrl.records.folder import RunFolder
+from asyncrl.records.metrics.display import Display
 from asyncrl.role import ModelFacts, RoleSpec, role_name
-from asyncrl.store import changes, checkpoints
-from asyncrl.store.files import append_rows, write_atomically
-from asyncrl.store.folder import RunFolder
-from asyncrl.trial import Trial
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
@@ -31,7 +32,7 @@ MODULES = {
     "queue": "asyncrl.queue.server",
     "rollout": "asyncrl.rollout.main",
     "learner": "asyncrl.learner.main",
-    "weights": "asyncrl.learner.stand_in",
+    "weights": "asyncrl.weights.file_publisher",
 }
 
 
@@ -51,7 +52,7 @@ class Supervisor:
         trial: Trial | None,
     ) -> None:
         self.config, self.model, self.folder = config, model, folder
-        self.config_at_start = config.model_copy(deep=True)
+        self.config_at_start = config
         self.trial = trial
         self.launcher = launcher
         self.display = display
@@ -101,9 +102,9 @@ class Supervisor:
             self.queue_details = beat.details
         if self.queue is None and self.fleet.members["queue"].ready:
             self.queue = Connection(self.queue_details["address"], self.key)
-            for rank in range(self.config.learner.ranks):
+            for rank in range(self.config.learner_ranks):
                 self._start("learner", rank)
-            if not self.config.learner.ranks:
+            if not self.config.learner_ranks:
                 self._start("weights", 0)
         if self.queue is not None and not self.stopping:
             while self.news:
@@ -152,7 +153,7 @@ class Supervisor:
                 model=self.model,
                 resume_step=self.resume_step,
                 unscored=self.unscored,
-                trains=self.config.learner.ranks > 0,
+                mode=self.config.mode,
                 driver=self.fleet.listener.address,
                 queue=self.queue_details.get("address", ""),
                 rendezvous=str(self.folder.live / f"{team}-{self.attempt}"),
@@ -166,10 +167,8 @@ class Supervisor:
         wanted = changes.changed(self.config, values)
         if "rollout.replicas" in values:
             self._resize(wanted.rollout.replicas)
-        if values.keys() - {"rollout.replicas"}:
-            retune = m.Retune(lr=wanted.learner.lr, **wanted.staleness.model_dump())
-            retune.apply_to(self.config)
-            self.news.append(retune)
+        self.config = wanted.freeze()
+        self.news.append(m.Retune(LiveSettings.of(wanted)))
         for key, value in values.items():
             self.display.say(f"{key} is now {value}.")
         changes.record(self.folder, self._step(), values, self.config_at_start)
@@ -179,8 +178,6 @@ class Supervisor:
         if replicas > self.reserved:
             self.launcher.reserve(replicas)
             self.reserved = replicas
-        self.config.rollout.replicas = replicas
-        self.news.append(m.Resize(replicas))
         self.attempt += 1  # so that a new replica that fails is no mistake in the first set-up
 
     def _match_replicas(self, queue: Connection) -> None:

@@ -16,7 +16,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class Share:
+class AdamShard:
     """The run of a parameter's flattened elements that this rank updates."""
 
     parameter: Tensor
@@ -32,7 +32,7 @@ class Share:
         return moments | ({"param": self.master} if has_own_master else {})
 
 
-def shares_of(optimizer: Any, policy: torch.nn.Module) -> Iterator[Share]:
+def shares_of(optimizer: Any, policy: torch.nn.Module) -> Iterator[AdamShard]:
     for wrapper in optimizer.chained_optimizers:  # experts have their own
         if wrapper.is_stub_optimizer:
             continue
@@ -46,10 +46,10 @@ def shares_of(optimizer: Any, policy: torch.nn.Module) -> Iterator[Share]:
         }
         for parameter, start, given in _updated_by(wrapper, policy):
             if (master := copies.get(given, given)) in adams:
-                yield Share(parameter, start, master, adams[master])
+                yield AdamShard(parameter, start, master, adams[master])
 
 
-def create_state(share: Share, steps: int) -> None:
+def create_state(share: AdamShard, steps: int) -> None:
     """Make Adam's state as if after so many steps, for a checkpoint to fill."""
     state = {name: torch.zeros_like(share.master) for name in MOMENTS}
     if isinstance(share.adam, torch.optim.Adam | torch.optim.AdamW):

@@ -9,10 +9,10 @@ from typing import Any
 import torch.distributed as dist
 
 from asyncrl.learner import storage
-from asyncrl.learner.adam import Share, create_state, shares_of
+from asyncrl.learner.adam import AdamShard, create_state, shares_of
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.model import Policy
-from asyncrl.learner.pieces import Piece, Place, places_of
+from asyncrl.learner.pieces import ParameterLocation, Piece, places_of
 from asyncrl.learner.trainer import Trainer
 
 
@@ -87,10 +87,10 @@ def _pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
             yield from _optimizer_pieces(share, place)
 
 
-def _whole_weights(places: dict[Any, Place]) -> list[Piece]:
+def _whole_weights(places: dict[Any, ParameterLocation]) -> list[Piece]:
     return [piece for parameter, place in places.items() for piece in place.pieces(parameter)]
 
 
-def _optimizer_pieces(share: Share, place: Place) -> Iterator[Piece]:
+def _optimizer_pieces(share: AdamShard, place: ParameterLocation) -> Iterator[Piece]:
     for name, values in share.state.items():
         yield from place.pieces(values, share.start, f"optimizer.state.{name}.")

@@ -14,16 +14,16 @@ from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
 from asyncrl.config import Config
-from asyncrl.fast_paths import (
+from asyncrl.learner.logprobs import Head, Targets, token_scores
+from asyncrl.learner.options import FUSION_OPTIONS
+from asyncrl.models.architecture import Architecture
+from asyncrl.models.fast_paths import (
     attention_trial,
     random_tensors,
     small_pack,
     try_fast_paths,
     with_gradients,
 )
-from asyncrl.learner.logprobs import Head, Targets, token_scores
-from asyncrl.learner.options import FUSION_OPTIONS
-from asyncrl.models.architecture import Architecture
 
 TOKENS, WIDTH = 24, 64
 

@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_block import (
 from torch import Tensor
 
 from asyncrl.learner.microbatch import MicroBatch
-from asyncrl.packing.attention import packed_attention
+from asyncrl.models.packing.attention import packed_attention
 
 
 @dataclass

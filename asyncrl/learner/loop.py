@@ -12,15 +12,15 @@ from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
 from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint, load_model_only
 from asyncrl.learner.mapping import speaks_for_experts, speaks_for_stage
-from asyncrl.learner.rounds import Round, RoundPlanner, share_round
+from asyncrl.learner.rounds import Round, RoundCollector, share_round
 from asyncrl.learner.setup import collective_timeout
 from asyncrl.learner.trainer import Trainer
-from asyncrl.metrics.spans import timed
+from asyncrl.records import checkpoints
+from asyncrl.records.metrics.spans import timed
+from asyncrl.records.samples import write_samples
 from asyncrl.role import Role
-from asyncrl.store import checkpoints
-from asyncrl.store.samples import write_samples
 from asyncrl.weights.buckets import BUCKET_BYTES
-from asyncrl.weights.collective import Broadcaster
+from asyncrl.weights.collective_sender import Broadcaster
 from asyncrl.weights.sender import WeightSender
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
@@ -29,7 +29,7 @@ from asyncrl.wire.sockets import Connection
 class Learner:
     def __init__(self, role: Role) -> None:
         config, spec = role.config, role.spec
-        self.config, self.folder, self.pulse = config, role.folder, role.pulse
+        self.config, self.folder, self.heartbeat = config, role.folder, role.heartbeat
         # On the CPU even with GPUs: waiting here takes no GPU time and blocks no stream.
         self.control = dist.new_group(backend="gloo", timeout=collective_timeout(config))
         self.saver = BackgroundSaver(
@@ -37,14 +37,14 @@ class Learner:
         )
         self.saving: int | None = None
 
-        self.pulse.doing = "loading the model"
+        self.heartbeat.doing = "loading the model"
         speaks = speaks_for_stage() or speaks_for_experts(spec.model.architecture)
         self.sender = _open_sender(role) if speaks else None
         needs_first_weights = spec.resume_step is None or 0 in spec.unscored or config.algo.kl_coef
         weights = Path(spec.model.weights) if needs_first_weights else None
-        self.trainer = Trainer(config, spec.model.architecture, weights, self.pulse.advance)
+        self.trainer = Trainer(config, spec.model.architecture, weights, self.heartbeat.advance)
         for warning in self.trainer.warnings if spec.index == 0 else []:
-            self.pulse.say(warning)
+            self.heartbeat.say(warning)
         self.unscored = spec.unscored
         for version in self.unscored:
             if version > 0:
@@ -58,7 +58,7 @@ class Learner:
         self.sources = [address for address in addresses if address]
         self.bytes_reported, self.stall_s = 0, 0.0
         self.queue = Connection(spec.queue, role.key) if spec.index == 0 else None
-        self.planner = RoundPlanner(config, self.queue) if self.queue else None
+        self.collector = RoundCollector(config, self.queue) if self.queue else None
         self.published: int | None = None
         self.busy = False
         self.done = False
@@ -77,7 +77,7 @@ class Learner:
 
     def serve(self) -> None:
         """Runs until the driver ends the process: after the last step, replicas still fetch."""
-        self.pulse.announce_ready()
+        self.heartbeat.announce_ready()
         self._tell_queue(m.LearnerHello())
         for version in self.unscored:
             self._tell_queue(m.Published(version, self.sources))
@@ -85,30 +85,32 @@ class Learner:
         while True:
             if self.version == self.config.run.steps and not self.done:
                 self._finish(self.version)
-            self.pulse.doing = self._waiting_for()
-            planned = share_round(self.planner.next_round() if self.planner else None, self.control)
-            self._report_busy(bool(planned.groups))
-            if planned.halt and (not self.done or planned.halt.model_version is not None):
-                self._finish(planned.halt.model_version)
+            self.heartbeat.doing = self._waiting_for()
+            this_round = share_round(
+                self.collector.next_round() if self.collector else None, self.control
+            )
+            self._report_busy(bool(this_round.groups))
+            if this_round.halt and (not self.done or this_round.halt.model_version is not None):
+                self._finish(this_round.halt.model_version)
             if not self.done:
-                self._train(planned)
+                self._train(this_round)
                 self._report_save(wait=False)
-            for version in planned.released:
+            for version in this_round.released:
                 if self.sender:
                     self.sender.release(version)
 
-    def _train(self, planned: Round) -> None:
-        if planned.retune:
-            planned.retune.apply_to(self.config)
+    def _train(self, this_round: Round) -> None:
+        if this_round.retune:
+            self.trainer.live = this_round.retune.settings
             self._publish()  # a lower bound may admit nothing at the last version published
-        if planned.groups:
-            self.pulse.doing = f"training step {self.version + 1}"
-            sizes = list(map(self.planner.size_of, planned.groups)) if self.planner else []
+        if this_round.groups:
+            self.heartbeat.doing = f"training step {self.version + 1}"
+            sizes = list(map(self.collector.size_of, this_round.groups)) if self.collector else []
             tokens, pairs = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
             with timed(self._tell_queue, "training", tokens=tokens, pairs=pairs):
-                self.trainer.accumulate(planned.groups)
-            self.pulse.advance()
-        if planned.closes_step:
+                self.trainer.accumulate(this_round.groups)
+            self.heartbeat.advance()
+        if this_round.closes_step:
             with timed(self._tell_queue, "updating"):
                 result = self.trainer.close_step()
             sent = sum(self._gather(self.sender.bytes_sent if self.sender else 0))
@@ -116,19 +118,19 @@ class Learner:
             metrics["weights/stall_s"] = self.stall_s
             self.bytes_reported, self.stall_s = sent, 0.0
             self._tell_queue(m.StepDone(self.version, result.skipped, metrics))
-            if is_published(self.config, self.version):
+            if is_published(self.config, self.trainer.live, self.version):
                 self._publish()
-            if is_saved(self.config, self.version, planned.seconds_since_save):
+            if is_saved(self.config, self.version, this_round.seconds_since_save):
                 with timed(self._tell_queue, "saving"):
                     self._start_save(trains_on=self.version < self.config.run.steps)
-        if not (self.planner and self.planner.has_work):
+        if not (self.collector and self.collector.has_work):
             self._report_busy(False)
 
     def _publish(self) -> None:
         self.trainer.mark_published()
         if self.published == self.version:
             return
-        self.pulse.doing = f"publishing version {self.version}"
+        self.heartbeat.doing = f"publishing version {self.version}"
         began = time.monotonic()
         with timed(self._tell_queue, "publishing"):
             self._offer(self.version)
@@ -136,7 +138,7 @@ class Learner:
         self.stall_s += time.monotonic() - began
         self.published = self.version
         self._tell_queue(m.Published(self.version, self.sources))
-        self.pulse.advance()
+        self.heartbeat.advance()
 
     def _offer(self, version: int) -> None:
         policy, dtype = self.trainer.policy, self.config.weights.dtype
@@ -151,24 +153,24 @@ class Learner:
 
     def _start_save(self, trains_on: bool) -> None:
         self._report_save(wait=True)
-        self.pulse.doing = f"saving step {self.version}"
+        self.heartbeat.doing = f"saving step {self.version}"
         self._tell_queue(m.Saving(self.version))
         if self.saved != self.version:
             draft = checkpoints.draft_of(self.folder, self.version)
             self.saver.start(self.trainer, draft / checkpoints.LEARNER, trains_on)
         self.saving = self.saved = self.version
-        if self.planner:
-            self.planner.last_save = time.monotonic()
+        if self.collector:
+            self.collector.last_save = time.monotonic()
 
     def _report_save(self, wait: bool) -> None:
         if self.saving is None:
             return
         if wait:
-            self.pulse.doing = f"waiting for the disk to take checkpoint {self.saving}"
+            self.heartbeat.doing = f"waiting for the disk to take checkpoint {self.saving}"
         if self.saver.is_done(wait):
             self._tell_queue(m.Saved(self.saving))
             self.saving = None
-            self.pulse.advance()
+            self.heartbeat.advance()
 
     def _finish(self, model_version: int | None) -> None:
         """The open step's gradient is dropped; the queue's state has its groups as ready."""
@@ -181,14 +183,14 @@ class Learner:
         self.done = True
 
     def _write_model(self, version: int) -> None:
-        self.pulse.doing = "writing the final model"
+        self.heartbeat.doing = "writing the final model"
         folder, dtype = self.folder, self.config.learner.dtype
         files: Iterable[np.ndarray] = publish.buckets(self.trainer.policy, dtype)
         if version == self.version:
             adapter = folder.drafts / "model" / "adapter"
             publish.write_adapter(self.trainer.policy, self.config, adapter)
         else:  # training went on while it was evaluated
-            files = self.sender.held(version) if self.sender else []
+            files = self.sender.stored(version) if self.sender else []
             dtype = self.config.weights.dtype
         publish.write_model(files, dtype, folder.model_files, folder.drafts / "model", folder.model)
 

@@ -18,7 +18,7 @@ def main(role: Role) -> None:
     prepare_megatron(role.config.run.device)
     from asyncrl.learner.loop import Learner
 
-    role.pulse.doing = "waiting for the other learner ranks to join"
+    role.heartbeat.doing = "waiting for the other learner ranks to join"
     join_ranks(role.config, role.spec.index, open_store(role, collective_timeout(role.config)))
     form_layout(role.config)
     learner = Learner(role)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asyncrl.learner.lora import ADAPTER
 from asyncrl.learner.model import Policy
-from asyncrl.learner.names import Rule, Split, rule_for, unfuse
+from asyncrl.learner.names import NameRule, Split, rule_for, unfuse
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.folder import StoredTensor, stored_tensors
 
@@ -65,7 +65,7 @@ def _is_first_copy() -> bool:
     return parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
 
 
-def _parameters(policy: Policy) -> Iterator[tuple[str, Tensor, Rule]]:
+def _parameters(policy: Policy) -> Iterator[tuple[str, Tensor, NameRule]]:
     model, group = policy.architecture, parallel_state.get_expert_model_parallel_group()
     first_layer = policy.decoder.layers[0].layer_number - 1
     first_expert = model.experts // group.size() * group.rank()

@@ -11,14 +11,14 @@ from asyncrl.config import Config
 from asyncrl.config.algo import needs_every_response
 from asyncrl.learner.logprobs import Targets
 from asyncrl.models.architecture import Architecture
-from asyncrl.packing.attention import Layout, layout_of, places_of
-from asyncrl.packing.balance import deal
-from asyncrl.packing.pack import Pack, pack
+from asyncrl.models.packing.attention import Layout, layout_of, places_of
+from asyncrl.models.packing.balance import deal
+from asyncrl.models.packing.pack import Pack, pack
 from asyncrl.trajectory import Group, Trajectory
 
 
 @dataclass(frozen=True)
-class Example:
+class TrainingSequence:
     response: Trajectory
     inputs: np.ndarray  # the prompt and the response, less the last token, which predicts nothing
 
@@ -48,7 +48,9 @@ def micro_batches(
     """Every data-parallel rank gets equally many; the spare ones have no targets."""
     settings, needs_all = config.learner, needs_every_response(config.algo)
     examples = [
-        Example(response, np.concatenate([response.prompt_in(group.prompt), response.tokens])[:-1])
+        TrainingSequence(
+            response, np.concatenate([response.prompt_in(group.prompt), response.tokens])[:-1]
+        )
         for group in groups
         for response in group.trajectories
         if response.loss_mask.any() and (needs_all or response.advantage != 0)
@@ -61,7 +63,9 @@ def micro_batches(
     ]
 
 
-def _build(examples: list[Example], config: Config, model: Architecture, flash: bool) -> MicroBatch:
+def _build(
+    examples: list[TrainingSequence], config: Config, model: Architecture, flash: bool
+) -> MicroBatch:
     device = torch.device(config.run.device)
     packed = _pack_evenly([example.inputs for example in examples], config)
     part = (parallel_state.get_context_parallel_rank(), config.learner.context_parallel)
@@ -122,11 +126,11 @@ def _pack_evenly(inputs: list[np.ndarray], config: Config) -> Pack:
     return packed
 
 
-def _routes(examples: list[Example], packed: Pack, model: Architecture) -> np.ndarray:
+def _routes(examples: list[TrainingSequence], packed: Pack, model: Architecture) -> np.ndarray:
     shape = (model.layers, model.experts_per_token)
     routes = np.full((len(packed.tokens), *shape), -1, np.int16)
     for example, path in zip(examples, packed.paths, strict=False):
-        known = np.frombuffer(example.response.routes, np.uint8)
+        known = np.frombuffer(example.response.streams.get("routes", b""), np.uint8)
         tokens = min(len(known) // routes[0].size, len(example.inputs))
         routes[path[:tokens]] = known[: tokens * routes[0].size].reshape(tokens, *shape)
     return routes

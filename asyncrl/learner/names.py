@@ -31,19 +31,19 @@ FROM_TRANSFORMER_ENGINE = {
 
 
 @dataclass(frozen=True)
-class Rule:
+class NameRule:
     split: Split
     names: list[str]
 
 
-def rule_for(name: str, model: Architecture, first_layer: int, first_expert: int) -> Rule:
+def rule_for(name: str, model: Architecture, first_layer: int, first_expert: int) -> NameRule:
     """A rank counts its layers and its experts from 0."""
     if name == "embedding.word_embeddings.weight":
-        return Rule("vocabulary", [EMBEDDING])
+        return NameRule("vocabulary", [EMBEDDING])
     if name == "output_layer.weight":
-        return Rule("vocabulary", [EMBEDDING if model.tied_embeddings else "lm_head.weight"])
+        return NameRule("vocabulary", [EMBEDDING if model.tied_embeddings else "lm_head.weight"])
     if name == "decoder.final_layernorm.weight":
-        return Rule("none", ["model.norm.weight"])
+        return NameRule("none", ["model.norm.weight"])
     for fused, plain in FROM_TRANSFORMER_ENGINE.items():
         name = re.sub(fused, plain, name)
     match = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)\.(weight|bias)", name)
@@ -55,7 +55,7 @@ def rule_for(name: str, model: Architecture, first_layer: int, first_expert: int
     else:
         split, modules = LAYER_MODULES[match[2]]
     layer = first_layer + int(match[1])
-    return Rule(split, [f"model.layers.{layer}.{module}.{match[3]}" for module in modules])
+    return NameRule(split, [f"model.layers.{layer}.{module}.{match[3]}" for module in modules])
 
 
 def unfuse(shard: Tensor, parts: int, model: Architecture) -> tuple[Tensor, ...]:

@@ -27,7 +27,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Place:
+class ParameterLocation:
     """Where a rank's parameter lies in the whole model."""
 
     parts: list[ShardedTensor]  # consecutive rows of it: gate and up are two, and all else is one
@@ -56,14 +56,14 @@ class Place:
             start -= size
 
 
-def places_of(policy: Any) -> dict[Tensor, Place]:
+def places_of(policy: Any) -> dict[Tensor, ParameterLocation]:
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     found = {}
     for entry in policy.sharded_state_dict(metadata={"dp_cp_group": group}).values():
         if isinstance(entry, ShardedTensorFactory):
-            found[entry.data] = Place(entry.build())
+            found[entry.data] = ParameterLocation(entry.build())
         elif isinstance(entry, ShardedTensor):
-            found[entry.data] = Place([entry])
+            found[entry.data] = ParameterLocation([entry])
     return {parameter: found[parameter] for parameter in policy.parameters()}
 
 

@@ -15,7 +15,7 @@ from asyncrl.learner.lora import adapter_tensors
 from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
 from asyncrl.models.folder import complete_folder
-from asyncrl.store.files import replace_folder, sync
+from asyncrl.records.files import replace_folder, sync
 from asyncrl.weights.buckets import as_buckets
 
 FILE_BUCKET_BYTES = 2**28  # gathered tensors stay on the device until their bucket is full

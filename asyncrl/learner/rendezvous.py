@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from asyncrl.records.files import write_atomically
 from asyncrl.role import Role
-from asyncrl.store.files import write_atomically
 from asyncrl.wire.sockets import LOOPBACK
 
 POLL_S = 0.1

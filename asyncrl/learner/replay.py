@@ -13,10 +13,10 @@ from msgspec import Struct
 from asyncrl.config import load_config
 from asyncrl.config.schedule import is_published
 from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
-from asyncrl.metrics.step import batch_metrics
 from asyncrl.models.architecture import Architecture
-from asyncrl.store.files import append_rows
-from asyncrl.store.samples import read_groups
+from asyncrl.records.files import append_rows
+from asyncrl.records.metrics.step import batch_metrics
+from asyncrl.records.samples import read_groups
 
 
 class Replay(Struct, frozen=True):
@@ -32,7 +32,7 @@ class Replay(Struct, frozen=True):
 
 
 def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
-    config, out = load_config(replay.settings), Path(replay.out)
+    config, out = load_config(replay.settings).freeze(), Path(replay.out)
     prepare_megatron(config.run.device)
     from asyncrl.learner import publish
     from asyncrl.learner.checkpoint import load_checkpoint
@@ -47,7 +47,9 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
         load_checkpoint(trainer, Path(replay.checkpoint), replay.start)
     with torch.profiler.profile() if replay.profile else contextlib.nullcontext() as profiler:
         for file in replay.files:
-            if trainer.version == replay.start or is_published(config, trainer.version):
+            if trainer.version == replay.start or is_published(
+                config, trainer.live, trainer.version
+            ):
                 trainer.mark_published()
             groups = read_groups(Path(file))
             trainer.accumulate(groups)
@@ -67,6 +69,6 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
 
 
 if __name__ == "__main__":
-    plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Replay)
-    run_rank(plan, int(sys.argv[1]), sys.argv[2])
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Replay)
+    run_rank(job, int(sys.argv[1]), sys.argv[2])
     os._exit(0)  # a normal exit can wait on the collectives' threads

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from asyncrl.config import Config
 from asyncrl.config.algo import needs_every_response
-from asyncrl.config.schedule import round_tokens
-from asyncrl.metrics.spans import pass_size
+from asyncrl.queue.scheduler.rounds import RoundRule
+from asyncrl.records.metrics.spans import pass_size
 from asyncrl.trajectory import Group
 from asyncrl.wire import messages as m
 from asyncrl.wire.codec import pack, unpack
@@ -27,7 +27,7 @@ class Round(Struct):
     halt: m.Halt | None = None
 
 
-class RoundPlanner:
+class RoundCollector:
     def __init__(self, config: Config, queue: Connection) -> None:
         settings = config.learner
         self.last_save = time.monotonic()
@@ -36,57 +36,50 @@ class RoundPlanner:
         self._seats = config.batch.prompts
         self._free_seats = self._seats
         self._backlog: list[Group] = []
-        self._is_pipelined = settings.pipeline_parallel > 1
-        self._round_tokens = round_tokens(settings)
+        self._rule = RoundRule.of(settings)
 
     @property
     def has_work(self) -> bool:
         return self._ready_count() > 0
 
     def next_round(self) -> Round:
-        planned = Round()
+        this_round = Round()
         for message in self._queue.receive(0 if self.has_work else IDLE_S):
             if isinstance(message, m.Train):
                 self._backlog.append(message.group)
             elif isinstance(message, m.Release):
-                planned.released.append(message.version)
+                this_round.released.append(message.version)
             elif isinstance(message, m.Retune):
-                planned.retune = message
+                this_round.retune = message
             elif isinstance(message, m.Halt):
                 return Round(halt=message)
         count = self._ready_count()
-        planned.groups, self._backlog = self._backlog[:count], self._backlog[count:]
-        self._free_seats -= sum(group.takes_seat for group in planned.groups)
+        this_round.groups, self._backlog = self._backlog[:count], self._backlog[count:]
+        self._free_seats -= sum(group.takes_seat for group in this_round.groups)
         if self._free_seats == 0:
             self._free_seats = self._seats
-            planned.closes_step = True
-            planned.seconds_since_save = time.monotonic() - self.last_save
-        return planned
+            this_round.closes_step = True
+            this_round.seconds_since_save = time.monotonic() - self.last_save
+        return this_round
 
     def size_of(self, group: Group) -> tuple[int, float]:
         lengths = [len(x.tokens) for x in group.trajectories if x.advantage or self._passes_all]
         return pass_size(len(group.prompt.tokens), lengths, self._shares)
 
     def _ready_count(self) -> int:
-        """How many groups make the next round. It has a limit, since a stop waits for its end."""
-        tokens = 0
-        for count, group in enumerate(self._backlog, start=1):
-            tokens += self.size_of(group)[0]
-            if tokens >= self._round_tokens:
-                return count
-        # Each round drains the pipeline, so a pipeline waits for a full one unless it is the last.
-        is_last = sum(group.takes_seat for group in self._backlog) == self._free_seats
-        return len(self._backlog) if is_last or not self._is_pipelined else 0
+        ends_step = sum(group.takes_seat for group in self._backlog) == self._free_seats
+        tokens = (self.size_of(group)[0] for group in self._backlog)
+        return self._rule.groups_in_next_round(tokens, ends_step)
 
 
-def share_round(planned: Round | None, group: dist.ProcessGroup) -> Round:
-    """Rank 0 passes its plan, and the others None."""
-    if group.size() == 1 and planned is not None:
-        return planned
-    content = bytearray(pack(planned))
+def share_round(this_round: Round | None, group: dist.ProcessGroup) -> Round:
+    """Rank 0 passes the round, and the others None."""
+    if group.size() == 1 and this_round is not None:
+        return this_round
+    content = bytearray(pack(this_round))
     size = torch.tensor(len(content))
     dist.broadcast(size, src=0, group=group)
-    if planned is None:
+    if this_round is None:
         content = bytearray(int(size))
     dist.broadcast(torch.frombuffer(content, dtype=torch.uint8), src=0, group=group)
-    return planned or unpack(bytes(content), Round)
+    return this_round or unpack(bytes(content), Round)

@@ -22,8 +22,8 @@ from asyncrl.algo.load import load_loss
 from asyncrl.algo.objective import denominator, objective
 from asyncrl.algo.tokens import Tokens
 from asyncrl.config import Config
+from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import learning_rate
-from asyncrl.fast_paths import warnings_about
 from asyncrl.learner.fusions import try_fusions
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.mapping import load_weights
@@ -32,9 +32,12 @@ from asyncrl.learner.model import Policy
 from asyncrl.learner.options import megatron_options
 from asyncrl.learner.snapshot import Snapshot
 from asyncrl.models.architecture import Architecture
+from asyncrl.models.fast_paths import warnings_about
 from asyncrl.trajectory import Group
 
-Ending = Callable[[Tensor], tuple[Tensor, int, Any]]  # from the last stage's scores to the loss
+LossFunction = Callable[
+    [Tensor], tuple[Tensor, int, Any]
+]  # from the last stage's scores to the loss
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Trainer:
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.config = config
+        self.live = LiveSettings.of(config)  # the loop replaces it between two steps
         self.model = model
         self.device = torch.device(config.run.device)
         self.version = 0
@@ -79,7 +83,7 @@ class Trainer:
     def mark_published(self) -> None:
         self._published, self._published_updates = None, self.updates
         is_proximal = self.config.algo.method.proximal == "published"
-        if is_proximal and self.config.staleness.publish_every > 1:
+        if is_proximal and self.live.publish_every > 1:
             self._published = Snapshot(self.policy)
 
     def accumulate(self, groups: list[Group]) -> list[tuple[MicroBatch, Tensor]]:
@@ -122,9 +126,11 @@ class Trainer:
         return self.loss_scale.value if self.loss_scale else 1.0
 
     def _run(
-        self, batches: list[MicroBatch], endings: Sequence[Ending], forward_only: bool
+        self, batches: list[MicroBatch], endings: Sequence[LossFunction], forward_only: bool
     ) -> list[Any]:
-        def forward(work: Iterator[tuple[MicroBatch, Ending]], model: Any) -> tuple[Tensor, Ending]:
+        def forward(
+            work: Iterator[tuple[MicroBatch, LossFunction]], model: Any
+        ) -> tuple[Tensor, LossFunction]:
             batch, ending = next(work)
             self._on_progress()
             return model(batch), ending
@@ -179,7 +185,7 @@ class Trainer:
     def _update(self, factor: float) -> None:
         settings = self.config.learner
         for group in self.optimizer.param_groups:  # each time, since the rate can change
-            group["lr"] = learning_rate(self.config, self.version)
+            group["lr"] = learning_rate(self.config, self.live, self.version)
             group["betas"] = settings.betas
             group["eps"] = self.optimizer.config.adam_eps
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
@@ -208,7 +214,7 @@ class Trainer:
         for part in by_rank:
             sums.update(part)
         metrics = {
-            "lr": learning_rate(self.config, self.version),
+            "lr": learning_rate(self.config, self.live, self.version),
             "grad_norm": norm,
             "loss": sums["loss"] / count,
             "loss/scale": self._scale,

@@ -16,7 +16,7 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     folder: Path
     hf_config: Any
     tokenizer: Any
@@ -24,13 +24,15 @@ class Source:
     stop_tokens: list[int]
 
 
-def open_source(settings: ModelSettings) -> Source:
+def open_source(settings: ModelSettings) -> ModelSource:
     """Everything but the weights, which `fetch_weights` gets once the cheap checks have passed."""
     folder = _locate(settings.path, SMALL_FILES)
     hf_config = _read_config(folder, settings)
     architecture = architecture_of(hf_config)
     tokenizer = _read_tokenizer(folder)
-    return Source(folder, hf_config, tokenizer, architecture, _stops(folder, hf_config, tokenizer))
+    return ModelSource(
+        folder, hf_config, tokenizer, architecture, _stops(folder, hf_config, tokenizer)
+    )
 
 
 def open_architecture(settings: ModelSettings) -> Architecture:
@@ -41,7 +43,7 @@ def open_tokenizer(settings: ModelSettings) -> Any:
     return _read_tokenizer(_locate(settings.path, SMALL_FILES))
 
 
-def has_weights(source: Source) -> bool:
+def has_weights(source: ModelSource) -> bool:
     """Whether they are on the disk. A download from the hub may have been broken off."""
     try:
         is_there = [file.exists() for file in weight_files(source.folder)]
@@ -50,12 +52,12 @@ def has_weights(source: Source) -> bool:
     return any(is_there) and (all(is_there) or source.folder.parent.name != "snapshots")
 
 
-def fetch_weights(settings: ModelSettings, source: Source) -> None:
+def fetch_weights(settings: ModelSettings, source: ModelSource) -> None:
     _locate(settings.path, ["model*.safetensors"])
     check_weights(settings, source)
 
 
-def check_weights(settings: ModelSettings, source: Source) -> None:
+def check_weights(settings: ModelSettings, source: ModelSource) -> None:
     folder = source.folder
     try:
         if not weight_files(folder):
@@ -69,7 +71,7 @@ def check_weights(settings: ModelSettings, source: Source) -> None:
         raise ConfigError(f"model.path: the weights do not fit the model's config: {misfit}.")
 
 
-def save_model_files(source: Source, folder: Path) -> None:
+def save_model_files(source: ModelSource, folder: Path) -> None:
     """The config, with its overrides, and the tokenizer: what engines and exports start from."""
     source.hf_config.save_pretrained(folder)
     source.tokenizer.save_pretrained(folder)

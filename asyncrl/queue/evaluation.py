@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.config import Config
-from asyncrl.data.table import PromptTable
-from asyncrl.metrics.scores import eval_metrics
-from asyncrl.scheduler import Scheduler
+from asyncrl.queue.scheduler import Scheduler
+from asyncrl.records.metrics.scores import eval_metrics
+from asyncrl.tasks.data.table import PromptTable
 from asyncrl.trajectory import Prompt, Trajectory
 from asyncrl.wire.messages import Begin, Chunk, Sampling, Scored, Task
 
-Job = tuple[int, int, int]  # the set, the place in it, and which of that prompt's samples
+EvalSample = tuple[int, int, int]  # the set, the place in it, and which of that prompt's samples
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Evaluator:
         self._config, self._tables, self._scheduler = config, tables, scheduler
         self._sets = config.data.eval_sets(config.eval)
         self._todo = self._all_jobs()
-        self._running: dict[int, tuple[Job, Task]] = {}  # by lease
-        self._done: dict[Job, Task] = {}
+        self._running: dict[int, tuple[EvalSample, Task]] = {}  # by lease
+        self._done: dict[EvalSample, Task] = {}
         self._last_lease = 0  # counts down, so that no lease here is one of the scheduler's
 
     def dispatch(self) -> list[tuple[str, Task]]:
@@ -79,7 +79,7 @@ class Evaluator:
             self._todo.extend(job for job, _ in self._running.values())
             self._running.clear()
 
-    def _all_jobs(self) -> deque[Job]:
+    def _all_jobs(self) -> deque[EvalSample]:
         return deque(
             (number, place, sample)
             for number, table in enumerate(self._tables)

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from asyncrl.algo.load import load_advantage
 from asyncrl.config import Config
-from asyncrl.config.schema import StalenessSettings
-from asyncrl.data.table import BadPrompt
-from asyncrl.queue.judge import Flaw, first_flaw
+from asyncrl.config.live import LiveSettings
+from asyncrl.queue.flaws import Flaw, first_flaw
 from asyncrl.queue.prompts import Drawn
-from asyncrl.scheduler import Lease, Limits, Scheduler
-from asyncrl.store.state import QueueState
+from asyncrl.queue.scheduler import Lease, Limits, Scheduler
+from asyncrl.queue.state import QueueState
+from asyncrl.queue.workload import GroupShape
+from asyncrl.tasks.data.table import BadPrompt
 from asyncrl.trajectory import Group, Trajectory
-from asyncrl.trial import Shape
-from asyncrl.wire.messages import Begin, Chunk, Routes, Sampling, Scored, Task
+from asyncrl.wire.messages import Begin, Chunk, Sampling, Scored, StreamPart, Task
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Groups:
         state: QueueState,
         draw: Callable[[int], Drawn],
         trains: bool = True,
-        replayed: Sequence[Shape] = (),
+        replayed: Sequence[GroupShape] = (),
     ) -> None:
         limits = Limits(
             steps=config.run.steps if trains else 0,
@@ -62,7 +62,7 @@ class Groups:
         self._handed_out: list[Group] = []  # for the open step
         self._overdue: set[int] = set()  # in the open step
 
-    def retune(self, settings: StalenessSettings) -> None:
+    def retune(self, settings: LiveSettings) -> None:
         """Groups that were admitted keep their deadlines."""
         self.scheduler.limits = dataclasses.replace(self.scheduler.limits, max_lag=settings.max_lag)
         self._rule = settings.overdue
@@ -106,11 +106,9 @@ class Groups:
         if chunk.version > oldest_version:
             self.scheduler.tokens_sampled(lease.id, chunk.version)
 
-    def add_routes(self, part: Routes) -> None:
+    def add_stream_part(self, part: StreamPart) -> None:
         if lease := self.scheduler.leases.get(part.lease):
-            trajectory = self._trajectory(lease)
-            if part.offset <= len(trajectory.routes):
-                trajectory.routes = trajectory.routes[: part.offset] + part.routes
+            part.add_to(self._trajectory(lease))
 
     def add_score(self, scored: Scored) -> Finished | None:
         lease = self.scheduler.leases.get(scored.lease)
@@ -166,13 +164,14 @@ class Groups:
     def _trajectory(self, lease: Lease) -> Trajectory:
         return self.by_id[lease.group].trajectories[lease.index]
 
-    def _shape_of(self, lease: Lease) -> Shape | None:
+    def _shape_of(self, lease: Lease) -> GroupShape | None:
         return self._replayed[lease.group % len(self._replayed)] if self._replayed else None
 
     def _settle_overdue(self, group: Group) -> None:
         self._overdue.add(group.id)
         if self._rule == "allow":
             self.scheduler.excuse(group.id)
+            group.excused = True
         elif self._rule == "drop":
             self.events["overdue/tokens_wasted"] += sum(t.sampled for t in group.trajectories)
             self.withdrawn.append(self._set_aside(group, Flaw("overdue", "")))

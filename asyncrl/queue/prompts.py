@@ -2,10 +2,11 @@
 
 import functools
 
-from asyncrl.data.mixture import Mixture
-from asyncrl.data.render import Renderer, load_renderer
-from asyncrl.data.table import BadPrompt, PromptTable
+from asyncrl.config.schema import Mode
 from asyncrl.role import Role
+from asyncrl.tasks.data.mixture import Mixture
+from asyncrl.tasks.data.render import Renderer, load_renderer
+from asyncrl.tasks.data.table import BadPrompt, PromptTable
 from asyncrl.trajectory import Prompt
 
 Drawn = tuple[int, Prompt | BadPrompt]  # with its epoch
@@ -24,7 +25,7 @@ class Prompts:
             return [PromptTable(stem, get_renderer, model.prompt_limit) for stem in stems]
 
         self.eval = open_tables("eval", len(config.data.eval_sets(config.eval)))
-        if role.spec.trains:
+        if config.mode is Mode.TRAIN:
             weights = [source.weight for source in config.data.train_sources()]
             self._train = open_tables("train", len(weights))
             self._mixture = Mixture(list(map(len, self._train)), weights, config.run.seed)

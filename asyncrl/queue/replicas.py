@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from asyncrl.weights.routes import relay_routes
+from asyncrl.weights.relays import relay_routes
 from asyncrl.wire.messages import ReplicaHello
 
 

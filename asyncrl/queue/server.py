@@ -4,23 +4,26 @@ import gc
 from collections import defaultdict
 from typing import Any
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import is_evaluated
+from asyncrl.config.schema import Mode
 from asyncrl.errors import RunError
-from asyncrl.metrics.step import Meter, batch_metrics
-from asyncrl.metrics.weights import Deliveries, drift_alarm
 from asyncrl.queue.evaluation import Evaluated, Evaluator
 from asyncrl.queue.groups import Finished, Groups
 from asyncrl.queue.prompts import Prompts
-from asyncrl.queue.records import BY_CHOICE, MAX_BACKLOG, Records
+from asyncrl.queue.repeated_failures import RepeatedFailures
 from asyncrl.queue.replicas import Peer, Replicas
-from asyncrl.queue.streaks import Streaks
+from asyncrl.queue.state import QueueState, read_state, rewind
+from asyncrl.queue.workload import read_replayed
+from asyncrl.queue.writer import BY_CHOICE, MAX_BACKLOG, RecordWriter
+from asyncrl.records.checkpoints import score_of, scores_by_version
+from asyncrl.records.metrics.step import Meter, batch_metrics
+from asyncrl.records.metrics.weights import Deliveries, drift_alarm
 from asyncrl.role import Role, role_name
-from asyncrl.store.checkpoints import score_of, scores_by_version
-from asyncrl.store.state import QueueState, read_state, rewind
 from asyncrl.trajectory import Ints
-from asyncrl.trial import read_replayed
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
 
@@ -47,20 +50,20 @@ class Queue:
         config, folder = role.config, role.folder
         state = read_state(folder, role.spec.resume_step)
         rewind(folder, state, has_checkpoint=role.spec.resume_step is not None)
-        self.config = config
-        self.pulse = role.pulse
+        self.config, self.live = config, LiveSettings.of(config)
+        self.heartbeat = role.heartbeat
         self.listener = Listener(role.key, role.spec.ip)
-        self.records = Records(folder, config.checkpoint)
+        self.records = RecordWriter(folder, config.checkpoint)
         self.meter = Meter(state.time_s)
         self.replicas = Replicas()
         self.deliveries = Deliveries()
 
         self.tokenizer = Tokenizer.from_file(str(folder.model_files / "tokenizer.json"))
-        self.streaks = Streaks(config, self._decode)
+        self.streaks = RepeatedFailures(config, self._decode)
 
         prompts = Prompts(role)
         replayed = read_replayed(folder.replayed)
-        self.groups = Groups(config, state, prompts.draw, role.spec.trains, replayed)
+        self.groups = Groups(config, state, prompts.draw, config.mode is Mode.TRAIN, replayed)
         self.scheduler = self.groups.scheduler
         self.evaluator = Evaluator(config, prompts.eval, self.scheduler)
         self.evaluated_earlier = set(scores_by_version(folder))
@@ -75,8 +78,8 @@ class Queue:
 
     def serve(self) -> None:
         self._describe()  # first, or a heartbeat could say ready without our address
-        self.pulse.announce_ready()
-        self.pulse.beat()  # the other roles start as soon as the driver has our address
+        self.heartbeat.announce_ready()
+        self.heartbeat.beat()  # the other roles start as soon as the driver has our address
         while not self._is_over():
             for peer, message in self.listener.receive(0.05):
                 self._handle(peer, message)
@@ -112,21 +115,20 @@ class Queue:
                     self._from_replica(replica, message)
                 elif peer not in self.replicas.greeted:  # it reconnected, so messages may be lost
                     self.listener.send(peer, m.Evict("", 0))
-            case m.Routes() if peer in self.replicas.by_identity:
-                self.groups.add_routes(message)
+            case m.StreamPart() if peer in self.replicas.by_identity:
+                self.groups.add_stream_part(message)
             case m.Span() if peer in self.replicas.by_identity:
                 self.records.add_span(self.replicas.by_identity[peer].name, message, self.meter.now)
             case m.Span() if peer in self.replicas.greeted:
                 pass  # from one that was evicted
             case m.Retune():
-                self.retune = message
+                self.live = replace(self.live, replicas=message.settings.replicas)
+                self.retune = message if message.settings != self.live else None
             case m.ReplicaHello():
                 self._evict(message.name, message.attempt - 1)
                 self.replicas.join(peer, message)
             case m.Evict():
                 self._evict(message.name, message.attempt)
-            case m.Resize():
-                self.config.rollout.replicas = message.replicas
             case m.Halt():
                 self.halting = True
                 self._tell_learner(message)
@@ -198,7 +200,7 @@ class Queue:
         self.records.add_eval(result, self._decode)
         self.records.prune_checkpoints(set(self.evaluator.pending))
         for row in result.rows:
-            self.pulse.report("eval", row)
+            self.heartbeat.report("eval", row)
         score, target = score_of(result.rows), self.config.eval.target
         if target is not None and score is not None and score >= target:
             self.target_version, self.halting, self.learner_done = result.version, True, False
@@ -213,7 +215,7 @@ class Queue:
         if finished.reason not in (None, *BY_CHOICE):
             last_line = finished.detail.strip().rpartition("\n")[2]
             text = f"Set row {finished.group.prompt.row} aside ({finished.reason}): {last_line}"
-            self.pulse.say(text)
+            self.heartbeat.say(text)
 
     def _decode(self, tokens: Ints) -> str:
         return self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
@@ -226,27 +228,27 @@ class Queue:
         row |= {f"groups/{name}": count for name, count in self.scheduler.counts().items()}
         row |= {"skipped": done.skipped, "messages/refused": self.listener.refused.total()}
         row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
-        row |= {f"staleness/{name}": value for name, value in self.config.staleness}
+        row |= {f"staleness/{name}": getattr(self.live, name) for name, _ in self.config.staleness}
         alarm = drift_alarm(row, self.config.weights.alarm_gap)
         row |= self.deliveries.take_metrics() | {"mismatch/alarm": alarm is not None}
         self.deliveries.step_closed(done.step)
         if alarm is not None:
-            self.pulse.say(alarm)
+            self.heartbeat.say(alarm)
         self.records.add_step(row, groups, done.skipped)
-        self.pulse.report("step", row)
+        self.heartbeat.report("step", row)
         self.streaks.step_ended(done.skipped)
 
     # Outgoing
 
     def _retune_between_steps(self) -> None:
         if self.retune is not None and self.learner is not None and not self.scheduler.seated:
-            self.retune.apply_to(self.config)
-            self.groups.retune(self.config.staleness)
+            self.live = self.retune.settings
+            self.groups.retune(self.live)
             self._tell_learner(self.retune)
             self.retune = None
 
     def _drain_replicas(self) -> None:
-        staying = [role_name("rollout", index) for index in range(self.config.rollout.replicas)]
+        staying = [role_name("rollout", index) for index in range(self.live.replicas)]
         serving = [name for name in staying if name in self.scheduler.replicas]
         # Another replica has to go back to an older version, so the last is worth some waiting.
         cannot_wait = self.learner_done or len(self.evaluator.pending) > MAX_PENDING_EVALS
@@ -277,7 +279,7 @@ class Queue:
             self.listener.send(self.replicas.by_name[name].identity, m.Sample(tasks))
         while self.groups.withdrawn:
             self._record_group(self.groups.withdrawn.pop(0))
-            self.pulse.advance()
+            self.heartbeat.advance()
 
     def _send_groups(self) -> None:
         # Back-pressure: a slow disk or a slow evaluation holds training back, not more memory.
@@ -293,7 +295,7 @@ class Queue:
     def _describe(self) -> None:
         """What `asyncrl status` and a stall's message say about the queue."""
         scheduler, pending = self.scheduler, self.evaluator.pending
-        self.pulse.details = {
+        self.heartbeat.details = {
             "address": self.listener.address,
             "step": scheduler.books.step - 1,
             "groups": scheduler.counts(),
@@ -303,12 +305,14 @@ class Queue:
         }
         holders = [name for name, replica in scheduler.replicas.items() if replica.load]
         if self.halting or scheduler.free_seats == 0:
-            self.pulse.doing = (
+            self.heartbeat.doing = (
                 f"waiting for learner-0 to finish step {scheduler.books.step} or save"
             )
         elif holders:
-            self.pulse.doing = f"waiting for responses from {', '.join(holders)}"
+            self.heartbeat.doing = f"waiting for responses from {', '.join(holders)}"
         elif self.published is not None and not self.learner_done:
-            self.pulse.doing = f"waiting for a replica to serve version {self.published.version}"
+            self.heartbeat.doing = (
+                f"waiting for a replica to serve version {self.published.version}"
+            )
         else:
-            self.pulse.doing = "waiting for learner-0 to publish weights"
+            self.heartbeat.doing = "waiting for learner-0 to publish weights"

@@ -4,27 +4,27 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
-from asyncrl.data.render import load_renderer
-from asyncrl.envs.episodes import Episodes
 from asyncrl.errors import RunError
 from asyncrl.models.architecture import weight_bytes
-from asyncrl.rewards.load import reward_pool
 from asyncrl.role import Role
 from asyncrl.rollout.engines import start_engine, start_sglang_server
 from asyncrl.rollout.rollouter import Rollouter
-from asyncrl.weights.feed import Feed, FeedReceiver
+from asyncrl.tasks.data.render import load_renderer
+from asyncrl.tasks.envs.episodes import Episodes
+from asyncrl.tasks.rewards.load import reward_pool
+from asyncrl.weights.collective_receiver import CollectiveReceiver, PendingBroadcast
 from asyncrl.weights.followers import Followers, follow
-from asyncrl.weights.receiver import Site, WeightReceiver
+from asyncrl.weights.receiver import ReceiverLocation, WeightReceiver
 from asyncrl.wire.messages import ReplicaHello
 
 
 def main(role: Role) -> None:
-    spec, pulse = role.spec, role.pulse
+    spec, heartbeat = role.spec, role.heartbeat
     check_room_to_stage(role)
     if spec.node > 0:
         server = start_sglang_server(role)
-        pulse.doing = f"hosting part of rollout-{spec.index}'s engine"
-        pulse.announce_ready()
+        heartbeat.doing = f"hosting part of rollout-{spec.index}'s engine"
+        heartbeat.announce_ready()
         fetch = _stager(role, followers=None).fetch
         follow(_leader_address(role), role.key, fetch, lambda: server.check(owes_answer=False))
         return
@@ -34,7 +34,7 @@ def main(role: Role) -> None:
     if config.env.has_episodes:
         renderer = load_renderer(role.folder.model_files, config.data, spec.model.tools)
         episodes = Episodes(config.env, renderer, config.faults.start_s)
-    pulse.doing = f"starting its {config.rollout.engine} engine"
+    heartbeat.doing = f"starting its {config.rollout.engine} engine"
     with closing(rewards), closing(start_engine(role)) as engine:
         Rollouter(role, engine, _receiver(role), rewards, episodes).serve()
 
@@ -50,23 +50,23 @@ def check_room_to_stage(role: Role) -> None:
         )
 
 
-def _receiver(role: Role) -> WeightReceiver | FeedReceiver:
+def _receiver(role: Role) -> WeightReceiver | CollectiveReceiver:
     spec, config, followers = role.spec, role.config, None
     if config.weights.transport == "collective":
         backend = "nccl" if config.run.device == "cuda" else "gloo"
         ranks, timeout_s = config.rollout.tensor_parallel, config.faults.frozen_s
-        blank = Feed(config.weights.dtype, backend, ranks, timeout_s, stages=[])
+        blank = PendingBroadcast(config.weights.dtype, backend, ranks, timeout_s, stages=[])
         hello = ReplicaHello(spec.name, spec.attempt)
-        return FeedReceiver(hello, role.key, spec.model.architecture, blank)
+        return CollectiveReceiver(hello, role.key, spec.model.architecture, blank)
     if spec.nodes > 1:
         followers = Followers(spec.nodes - 1, _leader_address(role), role.key, spec.ip)
     return _stager(role, followers)
 
 
 def _stager(role: Role, followers: Followers | None) -> WeightReceiver:
-    site = Site(role.staging / "weights", role.spec.ip, host=role.spec.ip)
+    location = ReceiverLocation(role.staging / "weights", role.spec.ip, host=role.spec.ip)
     model = role.spec.model.architecture
-    return WeightReceiver(site, role.key, model, role.pulse.advance, followers)
+    return WeightReceiver(location, role.key, model, role.heartbeat.advance, followers)
 
 
 def _leader_address(role: Role) -> Path:

@@ -7,20 +7,20 @@ from concurrent.futures import Future
 
 from tokenizers import Tokenizer
 
-from asyncrl.envs.episodes import Ended, Episodes, TurnWanted
-from asyncrl.envs.generate import Budget
-from asyncrl.metrics.spans import RECORDED_REPLICAS, SamplingWatch
-from asyncrl.rewards.response import Response, Score
+from asyncrl.records.metrics.spans import RECORDED_REPLICAS, SamplingWatch
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
 from asyncrl.rollout.outbox import Outbox
-from asyncrl.rollout.stream import Stream, tokens_to_prefill
-from asyncrl.weights.feed import FeedReceiver
+from asyncrl.rollout.running_task import RunningTask, tokens_to_prefill
+from asyncrl.tasks.envs.episodes import Ended, Episodes, TurnWanted
+from asyncrl.tasks.envs.generate import Budget
+from asyncrl.tasks.rewards.response import Response, Score
+from asyncrl.tasks.workers.pool import Pool
+from asyncrl.tasks.workers.process import CallResult
+from asyncrl.weights.collective_receiver import CollectiveReceiver
 from asyncrl.weights.receiver import WeightReceiver
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
-from asyncrl.workers.pool import Pool
-from asyncrl.workers.process import Outcome
 
 
 class Rollouter:
@@ -28,19 +28,19 @@ class Rollouter:
         self,
         role: Role,
         engine: Engine,
-        weights: WeightReceiver | FeedReceiver,
+        weights: WeightReceiver | CollectiveReceiver,
         rewards: Pool,
         episodes: Episodes | None,
     ) -> None:
-        self.config, self.model, self.pulse = role.config, role.spec.model, role.pulse
+        self.config, self.model, self.heartbeat = role.config, role.spec.model, role.heartbeat
         self.engine, self.weights, self.rewards, self.episodes = engine, weights, rewards, episodes
         self.tokenizer = Tokenizer.from_file(str(role.folder.model_files / "tokenizer.json"))
         self.version = -1
         self.request_ids = itertools.count()
-        self.sampling: dict[int, Stream] = {}  # by request
-        self.playing: dict[int, Stream] = {}  # episodes, by lease
+        self.sampling: dict[int, RunningTask] = {}  # by request
+        self.playing: dict[int, RunningTask] = {}  # episodes, by lease
         self.last_event_at = 0.0
-        self.scoring: list[tuple[Stream, Future[Outcome]]] = []
+        self.scoring: list[tuple[RunningTask, Future[CallResult]]] = []
         self.queue = Connection(role.spec.queue, role.key)
         self.outbox = Outbox(self.queue)
         self.outbox.send(
@@ -48,27 +48,27 @@ class Rollouter:
         )
         is_recorded = role.spec.index < RECORDED_REPLICAS
         self.watch = SamplingWatch(self.outbox.send if is_recorded else lambda _: None)
-        self.uncached: list[Stream] = []  # that the engine has yet to prefill
+        self.uncached: list[RunningTask] = []  # that the engine has yet to prefill
 
     def serve(self) -> None:
         """Runs until the driver ends the process."""
-        self.pulse.announce_ready()
+        self.heartbeat.announce_ready()
         while True:
             self._read_queue()
             self._serve_episodes()
             self._swap_weights()
-            self.pulse.doing = self._activity()
+            self.heartbeat.doing = self._activity()
             self._poll_engine()
             self._send_scores()
             self.outbox.flush()
 
     def _poll_engine(self) -> None:
-        running, uncached, self.uncached = len(self.sampling), self.uncached, []
-        self.watch.before_poll(running, tokens_to_prefill(uncached))
+        batch_size, uncached, self.uncached = len(self.sampling), self.uncached, []
+        self.watch.before_poll(batch_size, tokens_to_prefill(uncached))
         for output in self.engine.poll():
-            if stream := self.sampling.get(output.id):  # or it was cancelled
-                context = len(stream.task.prompt.tokens) + len(stream.trajectory.tokens)
-                self.watch.count_tokens(len(output.tokens), context, running)
+            if running := self.sampling.get(output.id):  # or it was cancelled
+                context = len(running.task.prompt.tokens) + len(running.trajectory.tokens)
+                self.watch.count_tokens(len(output.tokens), context, batch_size)
                 self._add_output(output)
 
     def _read_queue(self) -> None:
@@ -87,7 +87,7 @@ class Rollouter:
 
     def _swap_weights(self) -> None:
         if staged := self.weights.poll():
-            self.pulse.doing = f"waiting for its engine to load version {staged.version}"
+            self.heartbeat.doing = f"waiting for its engine to load version {staged.version}"
             self.watch.close()
             began = time.monotonic()
             # If this fails halfway, the process ends: nothing is sampled from a mix of versions.
@@ -97,30 +97,30 @@ class Rollouter:
                 self.uncached = list(self.sampling.values())
             self.outbox.send(m.Serving(self.version, pause_s))
             self.outbox.send(m.Span("loading", pause_s, {"fetch_s": staged.fetch_s}))
-            self.pulse.advance()
+            self.heartbeat.advance()
 
     def _start(self, task: m.Task) -> None:
         """The one path for a new trajectory, another replica's, and one from before a restart."""
-        stream = Stream(task, self.outbox, sent=len(task.so_far.tokens))
+        running = RunningTask(task, self.outbox, sent=len(task.so_far.tokens))
         limit, finish = task.sampling.max_new_tokens, task.so_far.finish
         if self.episodes is not None and finish in (None, "error"):
             # From its start, whatever tokens it has: its environment's state is gone.
             budget = Budget(self.model.prompt_limit, limit, self.model.architecture.vocab_size)
-            self.playing[task.lease], self.last_event_at = stream, time.monotonic()
+            self.playing[task.lease], self.last_event_at = running, time.monotonic()
             self.episodes.start(task.lease, task.prompt, budget)
-        elif finish is None and stream.sent < limit:
-            self._sample(stream, limit - stream.sent)
+        elif finish is None and running.sent < limit:
+            self._sample(running, limit - running.sent)
         else:
-            self._finish(stream, finish or "length")
+            self._finish(running, finish or "length")
 
-    def _sample(self, stream: Stream, max_tokens: int) -> None:
-        number, sampling = next(self.request_ids), stream.task.sampling
-        request = Request(number, stream.context, max_tokens, sampling.temperature, sampling.top_p)
-        request.wants_routes = self.config.learner.replay_routing and stream.task.group is not None
-        request.deadline, request.may_stop = stream.task.deadline, sampling.may_stop
+    def _sample(self, running: RunningTask, max_tokens: int) -> None:
+        number, sampling = next(self.request_ids), running.task.sampling
+        request = Request(number, running.context, max_tokens, sampling.temperature, sampling.top_p)
+        request.wants_routes = self.config.learner.replay_routing and running.task.group is not None
+        request.deadline, request.may_stop = running.task.deadline, sampling.may_stop
         self.engine.submit(request)
-        self.sampling[number] = stream
-        self.uncached.append(stream)
+        self.sampling[number] = running
+        self.uncached.append(running)
 
     def _cancel(self, lease: int) -> None:
         self._stop_sampling(lease)
@@ -143,38 +143,38 @@ class Rollouter:
             else:
                 self._end_episode(self.playing.pop(event.episode), event)
         if self.playing and time.monotonic() - self.last_event_at < self.config.env.timeout_s:
-            self.pulse.advance()  # a slow tool is no stall: it has its own deadline
+            self.heartbeat.advance()  # a slow tool is no stall: it has its own deadline
 
-    def _end_episode(self, stream: Stream, ended: Ended) -> None:
-        self._stop_sampling(stream.task.lease)
-        stream.trajectory.turns, stream.trajectory.env_reward = ended.turns, ended.reward
-        self._finish(stream, ended.finish, ended.error)
+    def _end_episode(self, running: RunningTask, ended: Ended) -> None:
+        self._stop_sampling(running.task.lease)
+        running.trajectory.turns, running.trajectory.env_reward = ended.turns, ended.reward
+        self._finish(running, ended.finish, ended.error)
 
     def _add_output(self, output: Output) -> None:
-        self.pulse.advance()
-        stream = self.sampling[output.id]
-        if cut := stream.cut_at_stop_string(output, self.tokenizer):
+        self.heartbeat.advance()
+        running = self.sampling[output.id]
+        if cut := running.cut_at_stop_string(output, self.tokenizer):
             self.engine.cancel(output.id)
             output = cut
-        stream.add(output, self.config.rollout.chunk_tokens)
+        running.add(output, self.config.rollout.chunk_tokens)
         if output.finish is None:
             return
         del self.sampling[output.id]
-        if stream.turn is None:
-            self._finish(stream, output.finish)
+        if running.turn is None:
+            self._finish(running, output.finish)
         else:
-            stream.send(self.version)
-            tokens = stream.trajectory.tokens[stream.turn_start :].tolist()
+            running.send(self.version)
+            tokens = running.trajectory.tokens[running.turn_start :].tolist()
             self.last_event_at = time.monotonic()
-            stream.turn.answer.set_result((tokens, output.finish))
+            running.turn.answer.set_result((tokens, output.finish))
 
-    def _finish(self, stream: Stream, reason: str, error: str | None = None) -> None:
-        task, trajectory = stream.task, stream.trajectory
+    def _finish(self, running: RunningTask, reason: str, error: str | None = None) -> None:
+        task, trajectory = running.task, running.trajectory
         trajectory.finish = reason
-        stream.send_routes()
-        stream.send(self.version)
+        running.send_routes()
+        running.send(self.version)
         if error is not None:
-            self.outbox.send(m.Scored(task.lease, stream.sent, None, error))
+            self.outbox.send(m.Scored(task.lease, running.sent, None, error))
             return
         prompt, tokens = trajectory.prompt_in(task.prompt).tolist(), trajectory.tokens.tolist()
         last_turn = None
@@ -193,21 +193,21 @@ class Rollouter:
             prompt_tokens=prompt,
             last_turn=last_turn,
         )
-        self.scoring.append((stream, self.rewards.submit(response, task.group)))
+        self.scoring.append((running, self.rewards.submit(response, task.group)))
 
     def _send_scores(self) -> None:
         pending, self.scoring = self.scoring, []
-        for stream, future in pending:
+        for running, future in pending:
             if future.done():
-                self.watch.count_score(time.monotonic() - stream.sent_at)
+                self.watch.count_score(time.monotonic() - running.sent_at)
                 outcome = future.result()
                 score = outcome.value or Score(None)
                 result = (score.reward, outcome.error, score.parts, outcome.retries)
-                self.outbox.send(m.Scored(stream.task.lease, stream.sent, *result))
+                self.outbox.send(m.Scored(running.task.lease, running.sent, *result))
             else:
-                self.scoring.append((stream, future))
+                self.scoring.append((running, future))
         if pending:
-            self.pulse.advance()  # a slow reward is no stall: it has its own deadline
+            self.heartbeat.advance()  # a slow reward is no stall: it has its own deadline
 
     def _activity(self) -> str:
         if self.sampling:

@@ -16,10 +16,10 @@ import numpy as np
 from safetensors import safe_open
 
 from asyncrl.models.architecture import Architecture
+from asyncrl.weights.bucket_server import BucketServer, StoredBucket
 from asyncrl.weights.buckets import checksum_of
+from asyncrl.weights.collective_receiver import StagedVersion
 from asyncrl.weights.delta import apply_delta
-from asyncrl.weights.depot import Depot, Held
-from asyncrl.weights.feed import Staged
 from asyncrl.weights.followers import Followers
 from asyncrl.weights.names import check_names
 from asyncrl.weights.upstream import Reply, Upstream
@@ -29,7 +29,7 @@ RETRY_S = 1.0  # another order usually comes long before
 
 
 @dataclass(frozen=True)
-class Site:
+class ReceiverLocation:
     """Where a receiver is."""
 
     folder: Path
@@ -40,24 +40,24 @@ class Site:
 class WeightReceiver:
     def __init__(
         self,
-        site: Site,
+        location: ReceiverLocation,
         key: bytes,
         model: Architecture,
         on_progress: Callable[[], None],
         followers: Followers | None = None,
     ) -> None:
-        site.folder.mkdir(exist_ok=True)
-        self._site, self._followers, self._on_progress = site, followers, on_progress
+        location.folder.mkdir(exist_ok=True)
+        self._location, self._followers, self._on_progress = location, followers, on_progress
         self._model = model
         self._order = self._begun = m.Serve(-1, [])  # the latest, and the last that was begun
         self._gave_up = False  # on that one
         self._retry_at = 0.0
-        self._held: dict[tuple[int, int], Held] = {}  # by stage and index
-        self._fetching: Future[Staged | None] | None = None
+        self._stored: dict[tuple[int, int], StoredBucket] = {}  # by stage and index
+        self._fetching: Future[StagedVersion | None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="weight-receiver")
         self._upstream = Upstream(key, lambda: self._order)
-        self.depot = Depot(key, site.ip, self._find, site.host)
-        self.relay = self.depot.address
+        self.server = BucketServer(key, location.ip, self._find, location.host)
+        self.relay = self.server.address
 
     @property
     def is_fetching(self) -> bool:
@@ -67,7 +67,7 @@ class WeightReceiver:
         """Replaces any earlier order. For the same version again, it only changes the route."""
         self._order = order
 
-    def poll(self) -> Staged | None:
+    def poll(self) -> StagedVersion | None:
         """A whole, checked version, if one is there. Its files last until the next call."""
         if self._fetching is not None and self._fetching.done():
             staged, self._fetching = self._fetching.result(), None
@@ -82,46 +82,46 @@ class WeightReceiver:
             self._fetching = self._thread.submit(self._fetch_everywhere, order)
         return None
 
-    def fetch(self, order: m.Serve) -> Staged | None:
+    def fetch(self, order: m.Serve) -> StagedVersion | None:
         """Without the thread. None if the learner has moved on."""
         self._order = order
         return self._stage(order)
 
     def close(self) -> None:
-        self.depot.close()
+        self.server.close()
         self._thread.submit(self._upstream.close).result()
 
-    def _fetch_everywhere(self, order: m.Serve) -> Staged | None:
+    def _fetch_everywhere(self, order: m.Serve) -> StagedVersion | None:
         if self._followers is None:
             return self._stage(order)
         self._followers.order(m.Serve(order.version, order.sources, [self.relay]))
         staged = self._stage(order)
         return staged if self._followers.have_staged() else None
 
-    def _stage(self, order: m.Serve) -> Staged | None:
+    def _stage(self, order: m.Serve) -> StagedVersion | None:
         began = time.monotonic()
         self._upstream.begin(order)
         for stage in range(len(order.sources)):
             index, count = 0, 1
             while index < count:
-                held = self._stage_bucket(order, stage, index)
-                if held is None:
+                stored = self._stage_bucket(order, stage, index)
+                if stored is None:
                     # At once, since the other nodes of its replica wait for it.
                     self._gave_up = True
                     return None
                 self._on_progress()
-                index, count = index + 1, held.count
+                index, count = index + 1, stored.count
         check_names(order.version, self._staged_tensors(), self._model)
-        return Staged(order.version, self._site.folder, time.monotonic() - began)
+        return StagedVersion(order.version, self._location.folder, time.monotonic() - began)
 
-    def _stage_bucket(self, order: m.Serve, stage: int, index: int) -> Held | None:
-        old = self._held.get((stage, index))
+    def _stage_bucket(self, order: m.Serve, stage: int, index: int) -> StoredBucket | None:
+        old = self._stored.get((stage, index))
         if old is not None and old.version == order.version:
             return old
-        path = self._site.folder / f"stage{stage}-{index}-version{order.version}.safetensors"
+        path = self._location.folder / f"stage{stage}-{index}-version{order.version}.safetensors"
         place, base = (order.version, stage, index), old.checksum if old else ""
         attempts = [
-            (m.FetchBucket(*place, base=base, host=self._site.host), True),
+            (m.FetchBucket(*place, base=base, host=self._location.host), True),
             (m.FetchBucket(*place, base=base), True),  # if the link failed
             (m.FetchBucket(*place), True),  # all of its bytes
             (m.FetchBucket(*place), False),  # and from the learner itself
@@ -133,25 +133,27 @@ class WeightReceiver:
             if _write(reply, old, path):
                 header = reply.header
                 delta = reply.content.tobytes() if header.is_delta else None
-                held = Held(order.version, header.count, header.checksum, path, base, delta)
-                self._held[stage, index] = held
+                stored = StoredBucket(
+                    order.version, header.count, header.checksum, path, base, delta
+                )
+                self._stored[stage, index] = stored
                 if old is not None and isinstance(old.content, Path):
                     old.content.unlink()
-                return held
+                return stored
         raise OSError(f"Bucket {index} of version {order.version} keeps arriving damaged.")
 
     def _staged_tensors(self) -> list[tuple[str, list[int]]]:
         tensors = []
-        for path in self._site.folder.iterdir():
+        for path in self._location.folder.iterdir():
             with safe_open(path, framework="numpy") as file:
                 names = file.keys()
                 tensors += [(name, file.get_slice(name).get_shape()) for name in names]
         return tensors
 
-    def _find(self, request: m.FetchBucket) -> Held | m.Gone | m.NotYet:
-        held = self._held.get((request.stage, request.index))
-        if held is not None and held.version == request.version:
-            return held
+    def _find(self, request: m.FetchBucket) -> StoredBucket | m.Gone | m.NotYet:
+        stored = self._stored.get((request.stage, request.index))
+        if stored is not None and stored.version == request.version:
+            return stored
         if request.version == self._begun.version:
             is_coming = not self._gave_up
         else:
@@ -159,7 +161,7 @@ class WeightReceiver:
         return m.NotYet() if is_coming else m.Gone(request.version)
 
 
-def _write(reply: Reply, old: Held | None, path: Path) -> bool:
+def _write(reply: Reply, old: StoredBucket | None, path: Path) -> bool:
     """False if it did not come out as the learner has it."""
     header, content = reply.header, reply.content
     if header.path is not None:  # which its owner has checked

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from asyncrl.weights.bucket_server import BucketServer, StoredBucket
 from asyncrl.weights.buckets import checksum_of
-from asyncrl.weights.collective import Broadcaster
+from asyncrl.weights.collective_sender import Broadcaster
 from asyncrl.weights.delta import make_delta
-from asyncrl.weights.depot import Depot, Held
 from asyncrl.wire import messages as m
 
 
@@ -29,26 +29,28 @@ class WeightSender:
         self._shared, self._bytes_shared = shared, 0
         # These are replaced and never changed, because other threads read them.
         self._versions: dict[int, list[np.ndarray]] = {}
-        self._ready: dict[int, list[Held]] = {}  # but these lists grow as buckets are encoded
+        self._ready: dict[
+            int, list[StoredBucket]
+        ] = {}  # but these lists grow as buckets are encoded
         self._kept: set[int] = set()
         self._broadcaster = broadcaster
         self._encoder = ThreadPoolExecutor(1, thread_name_prefix="weight-encoder")
         self._encoding: Future[None] | None = None
-        self._depot = Depot(key, ip, self._find, ip, self._answer_for_broadcaster)
-        self.address = self._depot.address
+        self._server = BucketServer(key, ip, self._find, ip, self._answer_for_broadcaster)
+        self.address = self._server.address
 
     @property
     def bytes_sent(self) -> int:
         broadcast = self._broadcaster.bytes_sent if self._broadcaster else 0
-        return self._depot.bytes_sent + self._bytes_shared + broadcast
+        return self._server.bytes_sent + self._bytes_shared + broadcast
 
     def offer(self, version: int, buckets: Iterable[np.ndarray], keep: bool) -> None:
         """Replace the newest version. With `keep`, this one stays until it is released."""
         # The last one's deltas go before the new copy comes, so that there are two at most.
         self.wait_until_encoded()
         older = self._ready[max(self._ready)] if self._ready else []
-        older[:] = [dataclasses.replace(held, delta=None) for held in older]
-        contents, ready = list(buckets), list[Held]()
+        older[:] = [dataclasses.replace(stored, delta=None) for stored in older]
+        contents, ready = list(buckets), list[StoredBucket]()
         if keep:
             self._kept.add(version)
         self._versions, self._ready = (
@@ -67,9 +69,9 @@ class WeightSender:
         if self._encoding is not None:
             self._encoding.result()
 
-    def held(self, version: int) -> Iterator[np.ndarray]:
+    def stored(self, version: int) -> Iterator[np.ndarray]:
         self.wait_until_encoded()
-        for content in [held.content for held in self._ready[version]]:
+        for content in [stored.content for stored in self._ready[version]]:
             yield np.fromfile(content, np.uint8) if isinstance(content, Path) else content
 
     def release(self, version: int) -> None:
@@ -77,7 +79,7 @@ class WeightSender:
         self._forget_old()
 
     def close(self) -> None:
-        self._depot.close()
+        self._server.close()
 
     def _forget_old(self) -> None:
         wanted = {max(self._versions), *self._kept}
@@ -86,7 +88,7 @@ class WeightSender:
         self._versions = {version: self._versions[version] for version in wanted}
         self._ready = {version: self._ready[version] for version in wanted}
 
-    def _find(self, request: m.FetchBucket) -> Held | m.Gone | m.NotYet:
+    def _find(self, request: m.FetchBucket) -> StoredBucket | m.Gone | m.NotYet:
         ready = self._ready.get(request.version)
         if ready is None:
             return m.Gone(request.version)
@@ -96,30 +98,34 @@ class WeightSender:
         return self._broadcaster.answer(request, self._versions) if self._broadcaster else None
 
 
-def _encode(version: int, contents: list[np.ndarray], bases: list[Held], ready: list[Held]) -> None:
+def _encode(
+    version: int, contents: list[np.ndarray], bases: list[StoredBucket], ready: list[StoredBucket]
+) -> None:
     """Each older bucket is let go as soon as it has served."""
     for content in contents:
-        held = Held(version, len(contents), checksum_of(content), content)
+        stored = StoredBucket(version, len(contents), checksum_of(content), content)
         if bases and isinstance((base := bases.pop(0)).content, np.ndarray):
             delta = make_delta(base.content, content)
-            held = dataclasses.replace(held, base=base.checksum, delta=delta)
-        ready.append(held)
+            stored = dataclasses.replace(stored, base=base.checksum, delta=delta)
+        ready.append(stored)
 
 
-def _share(version: int, contents: list[np.ndarray], folder: Path, ready: list[Held]) -> None:
+def _share(
+    version: int, contents: list[np.ndarray], folder: Path, ready: list[StoredBucket]
+) -> None:
     count = len(contents)
     for index in range(count):
         content, path = contents.pop(0), folder / f"version{version}-{index}"
-        held = Held(version, count, checksum_of(content), content)
+        stored = StoredBucket(version, count, checksum_of(content), content)
         try:
             path.write_bytes(content.data)
-            ready.append(dataclasses.replace(held, content=path))
+            ready.append(dataclasses.replace(stored, content=path))
         except OSError:  # so it goes by socket, and the replica says so if it has no room either
             path.unlink(missing_ok=True)
-            ready.append(held)
+            ready.append(stored)
 
 
-def _unlink(buckets: list[Held]) -> None:
-    for held in buckets:
-        if isinstance(held.content, Path):
-            held.content.unlink()
+def _unlink(buckets: list[StoredBucket]) -> None:
+    for stored in buckets:
+        if isinstance(stored.content, Path):
+            stored.content.unlink()

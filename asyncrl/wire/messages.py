@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from asyncrl.config.schema import Config, Overdue
+from asyncrl.config.live import LiveSettings
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 
 
@@ -69,12 +69,19 @@ class Chunks(Base):
     chunks: list[Chunk]
 
 
-class Routes(Base):
-    """The next part of a trajectory's routes, which may be too large for one message."""
+class StreamPart(Base):
+    """The next bytes of one of a trajectory's streams, which may be too large for one message."""
 
     lease: int
+    name: str
     offset: int
-    routes: bytes
+    content: bytes
+
+    def add_to(self, trajectory: Trajectory) -> None:
+        """A part replaces all that came from its offset on. One that leaves a gap is ignored."""
+        known = trajectory.streams.get(self.name, b"")
+        if self.offset <= len(known):
+            trajectory.streams[self.name] = known[: self.offset] + self.content
 
 
 class Scored(Base):
@@ -274,24 +281,10 @@ class Evict(Base):
     attempt: int
 
 
-class Resize(Base):
-    """Replicas beyond this many get no new work, and are evicted once they have none."""
-
-    replicas: int
-
-
 class Retune(Base):
-    """The settings that may change in a live run. The queue passes it on between two steps."""
+    """The live settings that the user now wants. The queue passes them on between two steps."""
 
-    max_lag: int
-    publish_every: int
-    overdue: Overdue
-    lr: float
-
-    def apply_to(self, config: Config) -> None:
-        staleness, config.learner.lr = config.staleness, self.lr
-        staleness.max_lag, staleness.publish_every = self.max_lag, self.publish_every
-        staleness.overdue = self.overdue
+    settings: LiveSettings
 
 
 class Halt(Base):
@@ -305,7 +298,7 @@ Message = (
     | Serving
     | Begin
     | Chunks
-    | Routes
+    | StreamPart
     | Scored
     | Span
     | Sample
@@ -331,7 +324,6 @@ Message = (
     | Failed
     | Report
     | Evict
-    | Resize
     | Retune
     | Halt
 )

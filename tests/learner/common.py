@@ -6,7 +6,7 @@ import pytest
 
 from asyncrl.algo.advantages import grpo
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
-from tests import reference
+from tests.support import reference
 
 TEMPERATURE = 0.7
 # A larger epsilon than Adam's default, which would blow rounding noise up to the size of lr

@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.tiny import make_model
 from tests.conftest import from_test_script
 from tests.learner.common import MODELS
 from tests.learner.pools import Learners
+from tests.support.tiny import make_model
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

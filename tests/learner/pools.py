@@ -1,8 +1,8 @@
 """Learners of any layout on one installation, each on the running ranks of its size."""
 
 from asyncrl import load_config
+from asyncrl.launch.preflight.resolve import resolve_device
 from asyncrl.models.source import open_architecture
-from asyncrl.preflight.resolve import resolve_device
 from tests.learner.common import SETTINGS
 from tests.learner.ranks import Ranks
 

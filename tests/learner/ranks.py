@@ -159,7 +159,7 @@ def train(
         load_checkpoint(trainer, load, 0)
     results = []
     for index, rounds in enumerate(unpack(steps, list[list[list[Group]]])):
-        if is_published(config, trainer.version):
+        if is_published(config, trainer.live, trainer.version):
             trainer.mark_published()
         is_last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
         results.append(train_step(trainer, rounds, index == poisoned_step and is_last_rank))

@@ -7,8 +7,6 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from benchmarks.tiny import make_model
-from tests import reference
 from tests.learner import on_ranks
 from tests.learner.common import (
     DISTRIBUTED_OPTIMIZER,
@@ -19,6 +17,8 @@ from tests.learner.common import (
     assert_matches_reference,
     make_step,
 )
+from tests.support import reference
+from tests.support.tiny import make_model
 
 # Written by commit ca543ab in bfloat16, after two steps. The last two ran on the emulated GPU.
 STORED = Path(__file__).parents[1] / "stored" / "format-1-learners"

@@ -11,10 +11,9 @@ from asyncrl import load_config
 from asyncrl.config import dump_config
 from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import open_source, save_model_files
-from asyncrl.store import checkpoints
-from asyncrl.store.folder import RunFolder
-from benchmarks.tiny import make_model
-from tests import emulated_gpu, reference
+from asyncrl.records import checkpoints
+from asyncrl.records.folder import RunFolder
+from tests import emulated_gpu
 from tests.conftest import command, from_test_script
 from tests.learner import on_ranks
 from tests.learner.common import (
@@ -32,6 +31,8 @@ from tests.learner.common import (
 from tests.learner.pools import Learners
 from tests.learner.test_checkpoint import STORED, STORED_SHAPE, whole_tensors
 from tests.learner.test_routing import follow, give_routes
+from tests.support import reference
+from tests.support.tiny import make_model
 
 # ./test runs these at a low priority, so eight ranks may wait long for two busy cores.
 pytestmark = [pytest.mark.emulated_gpu, pytest.mark.slow, pytest.mark.timeout(1200)]

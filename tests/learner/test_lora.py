@@ -7,7 +7,6 @@ from peft import PeftModel
 
 from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import open_source, save_model_files
-from tests import reference
 from tests.learner.common import (
     ADAM,
     DISTRIBUTED_OPTIMIZER,
@@ -21,6 +20,7 @@ from tests.learner.common import (
     as_samples,
     make_step,
 )
+from tests.support import reference
 
 LORA = "lora={rank: 4, alpha: 64}"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import reference
 from tests.learner.common import ADAM, CP2, DP2, PP2, TEMPERATURE, TP2, as_samples, make_step
+from tests.support import reference
 
 # None of this depends on Megatron's version.
 pytestmark = pytest.mark.parametrize("train", ["installed"], indirect=True, scope="package")

@@ -9,8 +9,6 @@ from safetensors.torch import load_file
 from asyncrl import load_config
 from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import fetch_weights, open_source, save_model_files
-from benchmarks.tiny import make_model
-from tests import reference
 from tests.learner.common import (
     CP2,
     DISTRIBUTED_OPTIMIZER,
@@ -25,6 +23,8 @@ from tests.learner.common import (
     assert_matches_reference,
     make_step,
 )
+from tests.support import reference
+from tests.support.tiny import make_model
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "moe"]
 slow = pytest.mark.slow

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from tests import reference
 from tests.learner.common import (
     CP2,
     EP2,
@@ -15,6 +14,7 @@ from tests.learner.common import (
     assert_matches_reference,
     make_step,
 )
+from tests.support import reference
 
 
 def follow(model, routes_by_input):
@@ -46,7 +46,7 @@ def give_routes(rounds, known_tokens):
         ids = (*sample["prompt_tokens"], *sample["tokens"])
         known = min(len(ids) - 1, known_tokens)
         drawn = chance.random((known, 2, 4)).argsort()[..., :2].astype(np.uint8)
-        response.routes = routes.setdefault(ids, drawn).tobytes()
+        response.streams["routes"] = routes.setdefault(ids, drawn).tobytes()
     return routes
 
 

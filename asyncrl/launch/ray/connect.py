@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config import Config
-from asyncrl.config.placement import USUAL_GPUS_PER_NODE, devices_of
 from asyncrl.errors import ConfigError
 from asyncrl.launch.local import visible_gpus
+from asyncrl.launch.placement import USUAL_GPUS_PER_NODE, devices_of
 from asyncrl.launch.ray.node import NodeSpec, RayNode
 from asyncrl.launch.ray.quiet import import_ray, write_token
-from asyncrl.store.folder import RunFolder
+from asyncrl.records.folder import RunFolder
 from asyncrl.wire.sockets import LOOPBACK
 
 # Set by a Slurm job to the Ray that it has brought up: the address, and the token's file.

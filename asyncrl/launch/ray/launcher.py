@@ -14,15 +14,21 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from asyncrl.config import Config
-from asyncrl.config.placement import Share, learner_shares, pack_nodes, replica_shares, teams_of
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch import network
-from asyncrl.launch.environment import Place, environment_of
+from asyncrl.launch.environment import RoleResources, environment_of
 from asyncrl.launch.host import Host, ProcessState
 from asyncrl.launch.janitor import Janitor
+from asyncrl.launch.placement import (
+    NodeAllocation,
+    learner_shares,
+    pack_nodes,
+    replica_shares,
+    teams_of,
+)
+from asyncrl.launch.ray.actor import NodeActor
+from asyncrl.launch.ray.actor_client import NodeActorClient
 from asyncrl.launch.ray.connect import JOB_ADDRESS
-from asyncrl.launch.ray.remote import RemoteSite
-from asyncrl.launch.ray.site import Site
 from asyncrl.role import RoleSpec
 
 RESERVE_S = 10
@@ -31,9 +37,9 @@ INHERITED = ("ASYNCRL_SGLANG_PYTHON",)  # from the driver, by nodes that lack th
 
 
 @dataclass(frozen=True)
-class Team:
+class PlacedTeam:
     group: Any
-    sites: list[RemoteSite]
+    clients: list[NodeActorClient]
 
 
 class RayLauncher:
@@ -42,7 +48,7 @@ class RayLauncher:
     def __init__(self, config: Config, janitor: Janitor) -> None:
         interface = config.cluster.interface
         self.ip = network.address_of(interface) if interface else ray.util.get_node_ip_address()
-        self.teams: dict[str, Team] = {}
+        self.teams: dict[str, PlacedTeam] = {}
         self._config = config
         self._host = Host(janitor)
         self._resource = "GPU" if config.run.device == "cuda" else "CPU"
@@ -63,34 +69,36 @@ class RayLauncher:
             raise
         self._release([name for name in self.teams if name not in wanted])
 
-    def site_of(self, kind: str, index: int, node: int = 0) -> RemoteSite:
+    def site_of(self, kind: str, index: int, node: int = 0) -> NodeActorClient:
         if kind == "rollout":
-            return self.teams[f"rollout-{index}"].sites[node]
-        return [site for site in self.teams["learner"].sites if site.share.first_rank <= index][-1]
+            return self.teams[f"rollout-{index}"].clients[node]
+        return [
+            client for client in self.teams["learner"].clients if client.share.first_rank <= index
+        ][-1]
 
     def start(self, spec: RoleSpec) -> None:
         if spec.kind in ("learner", "rollout"):
             self.site_of(spec.kind, spec.index, spec.node).start(spec)
         else:
-            place = Place([], 0, network.interface_of(self.ip), self._per_node)
+            place = RoleResources([], 0, network.interface_of(self.ip), self._per_node)
             self._host.start(spec, environment_of(self._config, spec.kind, place))
 
     def states(self) -> dict[str, ProcessState]:
         states = {name: self._host.state(name) for name in self._host.specs}
-        for site in self._sites():
-            site.poll()
-            states |= site.states
+        for client in self._clients():
+            client.poll()
+            states |= client.states
         return states
 
     def kill(self, names: list[str]) -> None:
         self._host.kill([name for name in names if name in self._host.specs])
-        for site in self._sites():
-            site.kill(names)
+        for client in self._clients():
+            client.kill(names)
         if any(name.startswith("learner") for name in names):
             self._settle()  # an old rank must not write into the checkpoint of a new one
 
     def stacks(self) -> dict[str, str]:
-        calls = [site.actor.stacks.remote() for site in self._sites()]
+        calls = [client.actor.stacks.remote() for client in self._clients()]
         stacks = self._host.stacks()
         for call in ray.wait(calls, num_returns=len(calls), timeout=ANSWER_S)[0]:
             stacks |= ray.get(call)
@@ -100,28 +108,28 @@ class RayLauncher:
         self._host.kill(list(self._host.specs))
         self._release(list(self.teams))  # each actor's janitor ends what is left there
 
-    def _sites(self) -> list[RemoteSite]:
-        return [site for team in self.teams.values() for site in team.sites]
+    def _clients(self) -> list[NodeActorClient]:
+        return [client for team in self.teams.values() for client in team.clients]
 
     def _settle(self) -> None:
         deadline = time.monotonic() + ANSWER_S
         while time.monotonic() < deadline:
-            unsettled = [site for site in self._sites() if not site.is_settled]
+            unsettled = [client for client in self._clients() if not client.is_settled]
             if not unsettled:
                 return
             with contextlib.suppress(RunError):  # `states` raises it, if the run goes on
-                for site in unsettled:
-                    site.poll()
+                for client in unsettled:
+                    client.poll()
             time.sleep(0.02)
 
-    def _teams_for(self, replicas: int) -> list[list[Share]]:
+    def _teams_for(self, replicas: int) -> list[list[NodeAllocation]]:
         return teams_of(self._config, replicas, self._per_node)
 
     def _supply(self) -> list[int]:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         return sorted(int(node["Resources"].get(self._resource, 0)) for node in nodes)
 
-    def _place(self, shares: list[Share], replicas: int) -> None:
+    def _place(self, shares: list[NodeAllocation], replicas: int) -> None:
         bundles = [{self._resource: float(share.devices)} for share in shares]
         labels: list[dict[str, str]] = [{} for _ in shares]
         if shares[0].team == "learner" and JOB_ADDRESS in os.environ:
@@ -129,13 +137,13 @@ class RayLauncher:
             # is not ours, the driver's node may have no room.
             labels[0]["ray.io/node-id"] = ray.get_runtime_context().get_node_id()
         group = ray.util.placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=labels)
-        team = self.teams[shares[0].team] = Team(group, [])
+        team = self.teams[shares[0].team] = PlacedTeam(group, [])
         if not group.wait(RESERVE_S):
             raise ConfigError(self._explain_shortage(replicas))
         ranks = sum(share.devices for shares in self._teams_for(replicas) for share in shares)
         defaults = {name: os.environ[name] for name in INHERITED if name in os.environ}
         for bundle, share in enumerate(shares):
-            actor_class: Any = ray.remote(Site).options(
+            actor_class: Any = ray.remote(NodeActor).options(
                 num_cpus=share.devices if self._resource == "CPU" else 0,
                 num_gpus=share.devices if self._resource == "GPU" else 0,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
@@ -143,10 +151,12 @@ class RayLauncher:
                 max_task_retries=-1,
             )
             actor = actor_class.remote(self._config, share, min(ranks, self._per_node), defaults)
-            team.sites.append(RemoteSite(actor, share))
+            team.clients.append(NodeActorClient(actor, share))
 
     def _check_addresses(self, names: list[str]) -> None:
-        calls = [site.actor.locate.remote() for name in names for site in self.teams[name].sites]
+        calls = [
+            client.actor.locate.remote() for name in names for client in self.teams[name].clients
+        ]
         try:
             locations = ray.get(calls, timeout=self._config.faults.start_s)
         except ray.exceptions.RayError as error:
@@ -164,16 +174,16 @@ class RayLauncher:
     def _explain_shortage(self, replicas: int) -> str:
         learner = _sizes(learner_shares(self._config, self._per_node))
         replica = _sizes(replica_shares(self._config, 0, self._per_node))
-        needed = self._config.learner.ranks + replicas * self._config.rollout.tensor_parallel
+        needed = self._config.learner_ranks + replicas * self._config.rollout.tensor_parallel
         supply = self._supply()
         free = int(ray.available_resources().get(self._resource, 0))
         return (
-            f"The plan does not fit. It needs {needed} {self._resource}s: {learner} for the "
+            f"The layout does not fit. It needs {needed} {self._resource}s: {learner} for the "
             f"learner, and {replica} for each of {replicas} replicas, with each part whole on a "
             f"node. The cluster has {sum(supply)} ({' + '.join(map(str, supply))} by node), "
             f"of which {free} are free."
         )
 
 
-def _sizes(shares: list[Share]) -> str:
+def _sizes(shares: list[NodeAllocation]) -> str:
     return " + ".join(str(share.devices) for share in shares) or "none"

@@ -11,31 +11,31 @@ from dataclasses import asdict, dataclass
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.slurm.script import memory_requests, sbatch_script
-from asyncrl.store.files import write_atomically
-from asyncrl.store.folder import RunFolder
+from asyncrl.records.files import write_atomically
+from asyncrl.records.folder import RunFolder
 
 ANSWER_S = 60
 
 
 @dataclass
-class Job:
+class SlurmJob:
     id: str
     name: str  # Slurm uses its ids again
     planned_requeues: int = 0  # at the time limit or on preemption, with steps made
     replicas: int | None = None  # at the last of those, since `asyncrl set` may change it
 
 
-def read_job(folder: RunFolder) -> Job | None:
+def read_job(folder: RunFolder) -> SlurmJob | None:
     with contextlib.suppress(FileNotFoundError):
-        return Job(**json.loads(folder.job.read_text()))
+        return SlurmJob(**json.loads(folder.job.read_text()))
     return None
 
 
-def write_job(folder: RunFolder, job: Job) -> None:
+def write_job(folder: RunFolder, job: SlurmJob) -> None:
     write_atomically(folder.job, json.dumps(asdict(job)).encode())
 
 
-def active_job(folder: RunFolder, or_ending: bool = False) -> Job | None:
+def active_job(folder: RunFolder, or_ending: bool = False) -> SlurmJob | None:
     """The run's job, if it waits in Slurm's queue or holds nodes. One that ends may be requeued."""
     job = read_job(folder)
     if job is None or shutil.which("squeue") is None:
@@ -66,13 +66,13 @@ def submit(folder: RunFolder, config: Config, task: str, host_memory: int | None
     raise ConfigError(f"{refusals[-1]}\nThe script is {folder.job_script}")
 
 
-def first_node(job: Job) -> str | None:
+def first_node(job: SlurmJob) -> str | None:
     """The one that runs the script. Slurm remembers that for some minutes after the job's end."""
     found = re.search(r"\bBatchHost=(\S+)", _call("scontrol", "show", "job", job.id))
     return found[1] if found else None
 
 
-def cancel(job: Job) -> None:
+def cancel(job: SlurmJob) -> None:
     _call("scancel", job.id)
 
 

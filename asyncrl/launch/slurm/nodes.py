@@ -14,7 +14,7 @@ from asyncrl.launch.ray.connect import JOB_ADDRESS, JOB_TOKEN, node_spec
 from asyncrl.launch.ray.node import RayNode
 from asyncrl.launch.ray.quiet import write_token
 from asyncrl.launch.signals import STOP_SIGNALS
-from asyncrl.store.files import write_atomically
+from asyncrl.records.files import write_atomically
 from asyncrl.wire.sockets import LOOPBACK
 
 POLL_S = 0.2

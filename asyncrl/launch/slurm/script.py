@@ -10,8 +10,8 @@ from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.config.load import as_overrides
-from asyncrl.config.placement import USUAL_GPUS_PER_NODE, planned_nodes
 from asyncrl.errors import ConfigError
+from asyncrl.launch.placement import USUAL_GPUS_PER_NODE, planned_nodes
 
 REQUEUE = 75  # the exit code with which the driver asks for another allocation
 USED_IN_THE_JOB = ("slurm.max_requeues=", "slurm.lead_s=", "slurm.spare_nodes=")

@@ -2,7 +2,7 @@
 
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine
-from asyncrl.rollout.engines.sglang.server import Part, Server
+from asyncrl.rollout.engines.sglang.server import Server, ServerNode
 
 
 def start_engine(role: Role) -> Engine:
@@ -16,14 +16,14 @@ def start_engine(role: Role) -> Engine:
 
     engine = EmbeddedEngine(role.config, role.spec.model, role.folder.model_files, _seed(role))
     for warning in engine.warnings:
-        role.pulse.say(warning)
+        role.heartbeat.say(warning)
     return engine
 
 
 def start_sglang_server(role: Role) -> Server:
     spec, folder = role.spec, role.folder
     log = folder.logs / f"{spec.name}-sglang.log"
-    part = Part(spec.node, spec.nodes, spec.ip, spec.rendezvous) if spec.nodes > 1 else None
+    part = ServerNode(spec.node, spec.nodes, spec.ip, spec.rendezvous) if spec.nodes > 1 else None
     return Server(role.config, spec.model, folder.model_files, role.staging, log, _seed(role), part)
 
 

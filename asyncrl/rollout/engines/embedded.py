@@ -15,20 +15,20 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from asyncrl.config import Config
-from asyncrl.fast_paths import try_fast_paths, warnings_about
 from asyncrl.models.architecture import EMBEDDING
+from asyncrl.models.fast_paths import try_fast_paths, warnings_about
 from asyncrl.models.folder import weight_files
-from asyncrl.packing.pack import pack, split
+from asyncrl.models.packing.pack import pack, split
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.cpu_linear import pack_linears
 from asyncrl.rollout.engines.interface import Output, Request
 from asyncrl.rollout.engines.kv_cache import Attend, KVCache, cache_trial
 from asyncrl.rollout.engines.sampler import draw, keep_nucleus
-from asyncrl.weights.feed import Feed
+from asyncrl.weights.collective_receiver import PendingBroadcast
 
 PREFILL_TOKENS = 4096
 
-Twins = list[Request]  # they are the same so far, and so share one row of the batch
+IdenticalRequests = list[Request]  # they are the same so far, and so share one row of the batch
 
 
 def _cached_attention(
@@ -63,9 +63,9 @@ class EmbeddedEngine:
         self._keeps_cache = config.weights.cache == "keep"
         self._version = -1
         self._waiting: list[Request] = []
-        self._rows: list[Twins] = []  # of the cache
+        self._rows: list[IdenticalRequests] = []  # of the cache
 
-    def load(self, weights: Path | Feed, version: int) -> None:
+    def load(self, weights: Path | PendingBroadcast, version: int) -> None:
         assert isinstance(weights, Path)
         for file in weight_files(weights):
             for name, tensor in load_file(file).items():
@@ -109,24 +109,24 @@ class EmbeddedEngine:
         gate, up = experts.gate_up_proj[number].chunk(2)
         return {"gate": gate, "up": up, "down": experts.down_proj[number]}[expert[3]]
 
-    def _prefill(self) -> tuple[list[Twins], Tensor]:
+    def _prefill(self) -> tuple[list[IdenticalRequests], Tensor]:
         """Start one pack of waiting requests. What they have in common is computed once."""
-        waiting = _twins_by(self._waiting, lambda x: (tuple(x.context), x.temperature, x.top_p))
-        contexts = [np.array(twins[0].context, np.int32) for twins in waiting]
+        waiting = _identical_by(self._waiting, lambda x: (tuple(x.context), x.temperature, x.top_p))
+        contexts = [np.array(identical[0].context, np.int32) for identical in waiting]
         chosen = split(contexts, PREFILL_TOKENS)[0]
         packed = pack([contexts[index] for index in chosen])
         rows = [waiting[index] for index in chosen]
         self._cache.reserve(rows=sum(map(len, self._rows + rows)))  # for when they have all parted
         attend = self._cache.prefill(packed, first_row=len(self._rows))
         hidden = self._forward(packed.tokens[None], packed.positions[None], attend)
-        started = {request.id for twins in rows for request in twins}
+        started = {request.id for identical in rows for request in identical}
         self._waiting = [request for request in self._waiting if request.id not in started]
         self._rows += rows
         return rows, hidden[0, [int(path[-1]) for path in packed.paths]]
 
     def _decode(self) -> Tensor:
-        tokens = np.array([twins[0].context[-1:] for twins in self._rows])
-        positions = np.array([[len(twins[0].context) - 1] for twins in self._rows])
+        tokens = np.array([identical[0].context[-1:] for identical in self._rows])
+        positions = np.array([[len(identical[0].context) - 1] for identical in self._rows])
         attend = self._cache.decode(positions[:, 0])
         return self._forward(tokens, positions, attend)[:, 0]
 
@@ -139,16 +139,18 @@ class EmbeddedEngine:
         )
         return output.last_hidden_state
 
-    def _sample(self, rows: list[Twins], hidden: Tensor) -> list[Output]:
-        temperatures = torch.tensor([[twins[0].temperature] for twins in rows], device=self._device)
+    def _sample(self, rows: list[IdenticalRequests], hidden: Tensor) -> list[Output]:
+        temperatures = torch.tensor(
+            [[identical[0].temperature] for identical in rows], device=self._device
+        )
         logits = self._model.lm_head(hidden).float()
         for row, (request, *_) in enumerate(rows):
             if request.top_p < 1 and request.temperature > 0:
                 keep_nucleus(logits[row], request.temperature, request.top_p)
         tokens, logprobs = draw(logits, temperatures, self._generator, max(map(len, rows)))
         outputs = []
-        for twins, *drawn in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            for request, token, logprob in zip(twins, *drawn, strict=False):
+        for identical, *drawn in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            for request, token, logprob in zip(identical, *drawn, strict=False):
                 request.extend([token])
                 finish = None
                 if token in self._stop_tokens and request.may_stop:
@@ -163,10 +165,10 @@ class EmbeddedEngine:
         for row in reversed(range(len(self._rows))):
             running = [request for request in self._rows[row] if request.id not in ended]
             if running:
-                self._rows[row], *parted = _twins_by(running, lambda x: x.context[-1])
-                for twins in parted:
+                self._rows[row], *parted = _identical_by(running, lambda x: x.context[-1])
+                for identical in parted:
                     self._cache.copy(row, len(self._rows))
-                    self._rows.append(twins)
+                    self._rows.append(identical)
                 continue
             last = self._rows.pop()
             if row < len(self._rows):
@@ -174,8 +176,10 @@ class EmbeddedEngine:
                 self._cache.copy(len(self._rows), row)
 
 
-def _twins_by(requests: list[Request], key: Callable[[Request], Hashable]) -> list[Twins]:
-    found: dict[Hashable, Twins] = {}
+def _identical_by(
+    requests: list[Request], key: Callable[[Request], Hashable]
+) -> list[IdenticalRequests]:
+    found: dict[Hashable, IdenticalRequests] = {}
     for request in requests:
         found.setdefault(key(request), []).append(request)
     return list(found.values())

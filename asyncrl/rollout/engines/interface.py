@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from asyncrl.weights.feed import Feed
+from asyncrl.weights.collective_receiver import PendingBroadcast
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Output:
 class Engine(Protocol):
     """An engine starts without weights, so it can only ever serve what the learner published."""
 
-    def load(self, weights: Path | Feed, version: int) -> None:
+    def load(self, weights: Path | PendingBroadcast, version: int) -> None:
         """Serve these from now on. Running requests go on, as `weights.cache` says."""
 
     def submit(self, request: Request) -> None: ...

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncrl.fast_paths import random_tensors, small_pack
 from asyncrl.models.architecture import Architecture
-from asyncrl.packing.attention import layout_of, packed_attention
-from asyncrl.packing.flash import Spans, flash_attention
-from asyncrl.packing.pack import Pack
+from asyncrl.models.fast_paths import random_tensors, small_pack
+from asyncrl.models.packing.attention import layout_of, packed_attention
+from asyncrl.models.packing.flash import Spans, flash_attention
+from asyncrl.models.packing.pack import Pack
 
 # (layer, query, key, value) as [batch, heads, tokens, head size] -> [batch, tokens, heads, size]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 # (queries by key head, a layer's cached keys, its cached values) -> an output for each query
-Read = Callable[[Tensor, Tensor, Tensor], Tensor]
+CachedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class KVCache:
@@ -81,7 +81,7 @@ class KVCache:
         self._data = old.new_zeros(shape)
         self._data[:, :, : old.shape[2], :, : old.shape[4]] = old
 
-    def _masked_reader(self, positions: np.ndarray) -> Read:
+    def _masked_reader(self, positions: np.ndarray) -> CachedAttention:
         """Heads that share keys pose as several queries of one head, which saves copying keys."""
         length = int(positions.max()) + 1
         visible = self._index(np.arange(length) <= positions[:, None, None, None])
@@ -89,7 +89,7 @@ class KVCache:
             query, keys[:, :, :length], values[:, :, :length], attn_mask=visible
         )
 
-    def _flash_reader(self, positions: np.ndarray) -> Read:
+    def _flash_reader(self, positions: np.ndarray) -> CachedAttention:
         """Each key head of a row poses as a sequence, so the kernel reads the cache where it is."""
         heads, room, size = self._data.shape[3:]
         used = np.repeat(positions + 1, heads).astype(np.int32)

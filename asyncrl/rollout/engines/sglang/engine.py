@@ -22,7 +22,7 @@ from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.interface import Output, Request
 from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.rollout.engines.sglang.updater import Updater
-from asyncrl.weights.feed import Feed
+from asyncrl.weights.collective_receiver import PendingBroadcast
 
 POLL_S = 0.02
 
@@ -51,7 +51,7 @@ class SglangEngine:
             self.close()
             raise
 
-    def load(self, weights: Path | Feed, version: int) -> None:
+    def load(self, weights: Path | PendingBroadcast, version: int) -> None:
         self._run(self._load(weights, version), owes_answer=True)
 
     def submit(self, request: Request) -> None:
@@ -112,7 +112,7 @@ class SglangEngine:
                 pass
             await asyncio.sleep(0.2)
 
-    async def _load(self, weights: Path | Feed, version: int) -> None:
+    async def _load(self, weights: Path | PendingBroadcast, version: int) -> None:
         if self._keeps_cache:
             await self._take_back_unstarted()
             await self._control("/pause_generation", {"mode": "in_place"})

@@ -19,7 +19,7 @@ LOG_LINES_IN_ERROR = 12
 
 
 @dataclass(frozen=True)
-class Part:
+class ServerNode:
     """This node's part in a server that spans several."""
 
     node: int
@@ -37,7 +37,7 @@ class Server:
         scratch: Path,
         log: Path,
         seed: int,
-        part: Part | None = None,
+        part: ServerNode | None = None,
     ) -> None:
         self.api_key = secrets.token_hex(16)
         self.admin_key = secrets.token_hex(16)

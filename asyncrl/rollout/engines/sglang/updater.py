@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from asyncrl.weights.feed import Feed
+from asyncrl.weights.collective_receiver import PendingBroadcast
 from asyncrl.wire.messages import Manifest
 
 
@@ -14,7 +14,7 @@ class Updater:
         self._control = control
         self._groups: set[str] = set()  # that the server has joined
 
-    async def update(self, weights: Path | Feed, version: int) -> None:
+    async def update(self, weights: Path | PendingBroadcast, version: int) -> None:
         # No flush: it takes a second, and each load has a cache key of its own anyway.
         common = {"weight_version": str(version), "flush_cache": False}
         if isinstance(weights, Path):
@@ -38,22 +38,22 @@ class Updater:
                 await self._in_time(weights, "/update_weights_from_distributed", common | bucket)
         await self._control("/end_weight_update", {})
 
-    async def _join(self, feed: Feed, manifest: Manifest) -> None:
+    async def _join(self, broadcast: PendingBroadcast, manifest: Manifest) -> None:
         group = {
             "master_address": f"file://{manifest.rendezvous}",  # see boot/serve_sglang.py
             "master_port": 0,
             "rank_offset": 1,
-            "world_size": 1 + feed.ranks,
+            "world_size": 1 + broadcast.ranks,
             "group_name": manifest.group,
-            "backend": feed.backend,
+            "backend": broadcast.backend,
         }
-        await self._in_time(feed, "/init_weights_update_group", group)
+        await self._in_time(broadcast, "/init_weights_update_group", group)
         self._groups.add(manifest.group)
 
-    async def _in_time(self, feed: Feed, route: str, body: dict[str, Any]) -> None:
+    async def _in_time(self, broadcast: PendingBroadcast, route: str, body: dict[str, Any]) -> None:
         """SGLang itself would wait half an hour for a silent sender."""
         try:
-            await asyncio.wait_for(self._control(route, body), feed.timeout_s)
+            await asyncio.wait_for(self._control(route, body), broadcast.timeout_s)
         except TimeoutError:
-            waited = f"{feed.timeout_s:g} s (faults.frozen_s)"
+            waited = f"{broadcast.timeout_s:g} s (faults.frozen_s)"
             raise RuntimeError(f"SGLang waited {waited} for the learner in {route}.") from None

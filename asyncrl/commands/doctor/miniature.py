@@ -1,0 +1,70 @@
+"""A config's own layout, engine and launcher, around a shrunk random model and a few prompts."""
+
+import copy
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from asyncrl.commands.doctor import reward
+from asyncrl.config import Config, load_config
+from asyncrl.models.architecture import architecture_of, tensor_shapes
+from asyncrl.models.source import ModelSource, save_model_files
+
+KEPT_SECTIONS = {"run", "rollout", "learner", "lora", "algo", "weights", "faults", "cluster"}
+GROUP_SIZE, NEW_TOKENS = 4, 12
+
+
+def make_miniature(config: Config, source: ModelSource, folder: Path) -> Config:
+    """Writes the model and the prompts into the folder, and returns the settings of their run."""
+    _write_model(config, source, folder / "model")
+    prompts = max(2, config.rollout.replicas, config.learner.data_parallel)
+    rows = [json.dumps({"prompt": f"Count on from {number}:"}) + "\n" for number in range(prompts)]
+    (folder / "prompts.jsonl").write_text("".join(rows))
+
+    settings = config.model_dump(mode="json", include=KEPT_SECTIONS)
+    settings["run"] |= {"dir": str(folder / "run")}
+    # Room for one group on a replica, so that each of them has to sample.
+    settings["rollout"] |= {"max_new_tokens": NEW_TOKENS, "max_running": GROUP_SIZE}
+    # A rate at which weights that never reached a replica would show in the log-probabilities.
+    settings["learner"] |= {"lr": 3e-3, "warmup_steps": 0, "lr_schedule": "constant"}
+    for key in ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"):
+        settings["learner"]["megatron_args"].pop(key, None)
+    if settings["learner"]["megatron_args"].get("recompute_num_layers"):
+        settings["learner"]["megatron_args"]["recompute_num_layers"] = 1
+    settings["faults"] |= {"max_restarts": 0}
+    settings |= {
+        "model": {"path": str(folder / "model")},
+        "data": {
+            "train": str(folder / "prompts.jsonl"),
+            "chat_template": config.data.chat_template,
+        },
+        "reward": {"fn": reward.__file__},
+        "batch": {"prompts": prompts, "samples_per_prompt": GROUP_SIZE},
+        "staleness": {"max_lag": 0},
+    }
+    return load_config(settings)
+
+
+def _write_model(config: Config, source: ModelSource, folder: Path) -> None:
+    """Heads, experts and vocabulary stay, so the same layouts fit and the same kernels run."""
+    model, shrunk = source.architecture, copy.deepcopy(source.hf_config)
+    splits = math.lcm(config.learner.tensor_parallel, config.rollout.tensor_parallel)
+    shrunk.num_hidden_layers = min(model.layers, max(2, config.learner.pipeline_parallel))
+    if getattr(shrunk, "layer_types", None):
+        shrunk.layer_types = shrunk.layer_types[: shrunk.num_hidden_layers]
+    shrunk.head_dim = model.head_size
+    alignment = 64 if config.run.device == "cuda" else 8
+    shrunk.hidden_size = min(model.hidden_size, math.lcm(model.heads, alignment))
+    mlp = "moe_intermediate_size" if model.experts else "intermediate_size"
+    setattr(shrunk, mlp, min(model.mlp_size, 128 * splits))
+    save_model_files(replace(source, hf_config=shrunk), folder)
+
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, shape in tensor_shapes(architecture_of(shrunk)).items():
+        values = torch.randn(shape, generator=generator) / math.sqrt(shape[-1])
+        tensors[name] = (values + ("norm" in name)).to(getattr(torch, config.learner.dtype))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

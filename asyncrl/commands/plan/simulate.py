@@ -1,0 +1,255 @@
+"""One run in simulated time. It does with the scheduler what the queue does."""
+
+import heapq
+import itertools
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asyncrl.commands.plan.costs import Costs, pipeline_factor
+from asyncrl.commands.plan.engine import SimulatedEngine, SimulatedResponse
+from asyncrl.commands.plan.outcome import Choice, Outcome, Tally
+from asyncrl.config import Config
+from asyncrl.config.schedule import round_up
+from asyncrl.queue.scheduler import Limits, Scheduler
+from asyncrl.queue.scheduler.rounds import RoundRule
+from asyncrl.queue.workload import GroupShape
+from asyncrl.records.metrics.spans import pass_size
+
+MEASURED_RESPONSES = 30_000
+MOST_MEASURED_STEPS = 200
+
+
+class LearnerWork(NamedTuple):
+    """For the learner: a group, or a straggler."""
+
+    seats: int
+    tokens: int
+    seconds: float  # on one copy
+    longest_s: float  # its longest response, which no two copies can share
+
+
+def simulate(
+    config: Config,
+    costs: Costs,
+    workload: list[GroupShape],
+    choice: Choice,
+    steps: int | None = None,
+) -> Outcome:
+    """The steady state: `steps` steps, after those in which the queue first fills and drains."""
+    batch, every = config.batch, config.staleness.publish_every
+    wanted = min(
+        MEASURED_RESPONSES // (batch.prompts * batch.samples_per_prompt), MOST_MEASURED_STEPS
+    )
+    steps = steps or max(wanted, choice.max_lag + 1, 4)
+    simulation = Simulation(config, costs, workload, choice)
+    simulation.run(round_up(choice.max_lag + 2, every))
+    return simulation.run(round_up(steps, every))
+
+
+class Simulation:
+    def __init__(
+        self, config: Config, costs: Costs, workload: list[GroupShape], choice: Choice
+    ) -> None:
+        self.config, self.costs, self.workload, self.choice = config, costs, workload, choice
+        self.learner = config.learner.model_copy(update={"data_parallel": choice.data_parallel})
+        self.round_rule = RoundRule.of(self.learner)
+        sizes = (config.batch.prompts, config.batch.samples_per_prompt)
+        limits = Limits(sys.maxsize, *sizes, choice.max_lag, config.rollout.max_running)
+        self.scheduler = Scheduler(limits)
+        self.engines = {str(number): SimulatedEngine(costs) for number in range(choice.replicas)}
+        self.now, self.tally = 0.0, Tally()
+        self.events: list[tuple[float, int, Callable[[Any], None], Any]] = []  # a heap
+        self.numbers = itertools.count()
+        self.awaited: dict[str, int] = {}  # by engine: the number of the one event that still holds
+        self.responses: dict[int, dict[int, SimulatedResponse]] = defaultdict(
+            dict
+        )  # by group and index
+        self.backlog: deque[LearnerWork] = deque()
+        self.learner_is_busy = False
+        self.seats_trained = 0
+        self.published = 0
+        self._serve(0)
+
+    def run(self, steps: int) -> Outcome:
+        self.tally = Tally(self.now, rollout_busy_s=-self._rollout_busy_s())
+        while self.tally.steps < steps:
+            self.now, number, handle, subject = heapq.heappop(self.events)
+            if handle != self._engine_event or self.awaited[subject] == number:
+                handle(subject)
+        self.tally.rollout_busy_s += self._rollout_busy_s()
+        return self.tally.outcome(self.choice, self.now)
+
+    def _at(self, time: float, handle: Callable[[Any], None], subject: Any = None) -> int:
+        number = next(self.numbers)
+        heapq.heappush(self.events, (time, number, handle, subject))
+        return number
+
+    # Sampling
+
+    def _engine(self, name: str) -> SimulatedEngine:
+        engine = self.engines[name]
+        engine.advance(self.now)
+        return engine
+
+    def _await(self, name: str) -> None:
+        time = self.engines[name].next_event()
+        self.awaited[name] = -1 if time is None else self._at(time, self._engine_event, name)
+
+    def _rollout_busy_s(self) -> float:
+        return sum(self._engine(name).busy_s for name in self.engines)
+
+    def _serve(self, version: int) -> None:
+        if version != self.published:
+            return  # the learner holds only its newest, so the fetch began again
+        for name in self.engines:
+            self._engine(name).load(version, self.config.weights.cache == "keep")
+            self._await(name)
+            self.scheduler.replica_serves(name, version)
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        if not (leases := self.scheduler.dispatch()):
+            return
+        for name, its_leases in itertools.groupby(leases, lambda lease: lease.replica):
+            engine = self._engine(name)
+            for lease in its_leases:
+                shape, ticket = self._shape(lease.group), self.scheduler.ticket_of(lease.group)
+                response = SimulatedResponse(
+                    lease, ticket.deadline, shape.prompt, shape.lengths[lease.index]
+                )
+                self.responses[lease.group][lease.index] = response
+                engine.submit(response)
+            self._await(name)
+
+    def _shape(self, group: int) -> GroupShape:
+        return self.workload[group % len(self.workload)]
+
+    def _engine_event(self, name: str) -> None:
+        finished = self._engine(name).take_finished()
+        self._await(name)
+        if self.costs.score_s:
+            self._at(self.now + self.costs.score_s, self._scored, finished)
+        else:
+            self._scored(finished)
+
+    def _scored(self, responses: list[SimulatedResponse]) -> None:
+        scheduler, may_matter = self.scheduler, False
+        for response in responses:
+            lease = response.lease
+            if lease.id in scheduler.leases:
+                if lease.group in scheduler.books.stragglers:
+                    scheduler.make_straggler_ready(lease.group, lease.index)
+                if scheduler.trajectory_done(lease.id):
+                    scheduler.make_ready(lease.group)
+                    may_matter = True
+                elif self.choice.overdue == "split" and response.deadline <= scheduler.books.step:
+                    may_matter = True
+        backlog = len(self.backlog)
+        if may_matter:
+            self._hand_out()
+        self._dispatch()
+        if len(self.backlog) > backlog or not scheduler.leases:
+            self._start_round()
+
+    # The queue
+
+    def _hand_out(self) -> None:
+        scheduler = self.scheduler
+        for group, index in scheduler.take_stragglers():
+            self._train_on(group, [index], seats=0)
+        seated = scheduler.take_seats()
+        for group in scheduler.overdue():
+            self.tally.overdue.add(group)
+            if self.choice.overdue == "allow":
+                scheduler.excuse(group)
+            elif self.choice.overdue == "drop":
+                self._drop(group)
+            elif self.choice.overdue == "split" and scheduler.can_split(group):
+                scheduler.split(group)
+                scheduler.make_ready(group)
+        for group in seated + scheduler.take_seats():
+            late = scheduler.ticket_of(group).unfinished
+            self._train_on(group, [x for x in self.responses[group] if x not in late], seats=1)
+
+    def _drop(self, group: int) -> None:
+        responses = self.responses.pop(group, {})
+        for lease in self.scheduler.withdraw(group):
+            self._engine(lease.replica).cancel(responses[lease.index])
+            self._await(lease.replica)
+        self.tally.groups_dropped += 1
+        self.tally.dropped_lengths += self._shape(group).lengths
+        self.tally.tokens_wasted += sum(response.done for response in responses.values())
+
+    def _train_on(self, group: int, indices: list[int], seats: int) -> None:
+        tally, costs, shape = self.tally, self.costs, self._shape(group)
+        newest = self.scheduler.books.step - 1
+        for index in indices:
+            for version, count in self.responses[group].pop(index).tokens:
+                if seats == 0 and newest - version > self.choice.max_lag:
+                    tally.tokens_wasted += count
+                else:
+                    tally.tokens_by_lag[newest - version] += count
+        if not self.responses[group]:
+            del self.responses[group]
+        lengths = [shape.lengths[index] for index in indices]
+        tally.groups += seats
+        tally.lengths += lengths
+        passed = lengths if shape.has_signal else []
+        sizes = [
+            pass_size(shape.prompt, x, self.learner.shares) for x in (passed, sorted(passed)[-1:])
+        ]
+        seconds = [costs.train_token_s * n + costs.train_pair_s * pairs for n, pairs in sizes]
+        self.backlog.append(LearnerWork(seats, sizes[0][0], *seconds))
+
+    # The learner
+
+    def _start_round(self) -> None:
+        is_sampling = self.choice.colocated and self.scheduler.leases
+        if self.learner_is_busy or not self.backlog or is_sampling:
+            return
+        waiting = (entry.tokens for entry in self.backlog)
+        count = self.round_rule.groups_in_next_round(waiting, not self.scheduler.free_seats)
+        if not count:
+            return
+        work = [self.backlog.popleft() for _ in range(count)]
+        self.seats_trained += sum(entry.seats for entry in work)
+        tokens = sum(entry.tokens for entry in work)
+        copies = self.choice.data_parallel
+        seconds = max(sum(x.seconds for x in work) / copies, max(x.longest_s for x in work))
+        seconds *= pipeline_factor(self.learner, copies, tokens)
+        seconds += self.costs.train_round_s if tokens else 0.0
+        if self.seats_trained == self.config.batch.prompts:
+            self._keep_learner_busy(seconds + self.costs.update_s, self._close_step)
+        else:
+            self._keep_learner_busy(seconds, self._free_learner)
+
+    def _keep_learner_busy(self, seconds: float, then: Callable[[Any], None]) -> None:
+        self.learner_is_busy = True
+        self.tally.learner_busy_s += seconds
+        self._at(self.now + seconds, then)
+
+    def _free_learner(self, _: None) -> None:
+        self.learner_is_busy = False
+        self._start_round()
+
+    def _close_step(self, _: None) -> None:
+        version, self.seats_trained = self.scheduler.books.step, 0
+        self.scheduler.commit_step()
+        self.tally.steps += 1
+        self._at(self.now, self._open_step, version)  # so that it counts for the next step
+
+    def _open_step(self, version: int) -> None:
+        self._hand_out()
+        self._dispatch()
+        if version % self.config.staleness.publish_every:
+            self._free_learner(None)
+        else:
+            self._keep_learner_busy(self.costs.publish_s, self._publish)
+
+    def _publish(self, _: None) -> None:
+        self.published = self.scheduler.books.step - 1
+        fetch_s = 0.0 if self.choice.colocated else self.costs.fetch_s
+        self._at(self.now + fetch_s, self._serve, self.published)
+        self._free_learner(None)

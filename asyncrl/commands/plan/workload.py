@@ -1,0 +1,113 @@
+"""The groups that a simulation samples: from a past run, a file of lengths, or quantiles."""
+
+import itertools
+import re
+from pathlib import Path
+from statistics import NormalDist
+
+import numpy as np
+
+from asyncrl.config import Config
+from asyncrl.config.algo import needs_every_response
+from asyncrl.errors import ConfigError
+from asyncrl.queue.workload import GroupShape
+from asyncrl.records.folder import RunFolder, runs_at
+from asyncrl.records.samples import read_groups
+
+DRAWN_GROUPS = 20_000  # a longer simulation goes through them again
+STEPS_READ = 200
+USUAL_BETWEEN = 0.5
+EXAMPLE = "p10=170,p50=470,p90=1000,p99=2700,max=10000"
+
+
+def draw_workload(config: Config, source: str, prompt_tokens: int) -> list[GroupShape]:
+    chance, path = np.random.default_rng(config.run.seed), Path(source).expanduser()
+    size = config.batch.samples_per_prompt
+    if re.match(r"(p[\d.]+|max|between)\s*=", source):
+        rows = _from_quantiles(source, size, chance).tolist()
+        shapes = [GroupShape(prompt_tokens, lengths) for lengths in rows]
+    elif runs := runs_at(path):
+        shapes = _resample(shapes_of_run(runs[0]), size, chance)
+    else:
+        shapes = _resample(_from_file(path, prompt_tokens), size, chance)
+    limit, passes_all = config.rollout.max_new_tokens, needs_every_response(config.algo)
+    return [
+        GroupShape(prompt, [min(max(n, 1), limit) for n in lengths], has_signal or passes_all)
+        for prompt, lengths, has_signal in shapes
+    ]
+
+
+def _resample(known: list[GroupShape], size: int, chance: np.random.Generator) -> list[GroupShape]:
+    shapes = []
+    are_single = all(len(shape.lengths) == 1 for shape in known)
+    for places in chance.integers(2**31, size=(DRAWN_GROUPS, size)).tolist():
+        shape = known[places[0] % len(known)]
+        if are_single:
+            shape = shape._replace(lengths=[known[at % len(known)].lengths[0] for at in places])
+        elif len(shape.lengths) != size:
+            lengths = [shape.lengths[at // len(known) % len(shape.lengths)] for at in places]
+            shape = shape._replace(lengths=lengths)
+        shapes.append(shape)
+    return shapes
+
+
+def shapes_of_run(folder: RunFolder, last_steps: int | None = STEPS_READ) -> list[GroupShape]:
+    """In the order of the groups' numbers."""
+    shapes: dict[int, GroupShape] = {}
+    for file in sorted(folder.samples.glob("step-*.parquet"))[-(last_steps or 0) :]:
+        for group in read_groups(file):
+            has_signal = any(response.advantage for response in group.trajectories)
+            shape = shapes.setdefault(
+                group.id, GroupShape(len(group.prompt.tokens), [], has_signal)
+            )
+            shape.lengths.extend(len(response.tokens) for response in group.trajectories)
+    if not shapes:
+        raise ConfigError(f"--lengths: {folder.root} has no samples yet.")
+    return [shapes[number] for number in sorted(shapes)]
+
+
+def _from_file(path: Path, prompt_tokens: int) -> list[GroupShape]:
+    try:
+        content = path.read_bytes()
+        is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        lines = content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
+    except (OSError, ValueError):
+        raise ConfigError(
+            f"--lengths: {path} is no run, no text file, and not quantiles such as {EXAMPLE}."
+        ) from None
+    shapes = []
+    for number, line in enumerate(lines, start=1):
+        words = re.findall(r"[^\s,;\[\]]+", line)
+        if not all(word.isdecimal() and len(word) < 10 for word in words):
+            raise ConfigError(f"--lengths: line {number} of {path} is not whole numbers of tokens.")
+        if words:
+            shapes.append(GroupShape(prompt_tokens, [int(word) for word in words]))
+    if not shapes:
+        raise ConfigError(f"--lengths: {path} is empty.")
+    return shapes
+
+
+def _from_quantiles(text: str, size: int, chance: np.random.Generator) -> np.ndarray:
+    """Normal scores with a part that a group has in common, mapped through the quantiles."""
+    try:
+        values = {k.strip(): float(v) for k, v in (part.split("=") for part in text.split(","))}
+        between, longest = values.pop("between", USUAL_BETWEEN), values.pop("max", 1e9)
+        points = sorted(
+            (NormalDist().inv_cdf(float(key.removeprefix("p")) / 100), length)
+            for key, length in values.items()
+        )
+    except ValueError:
+        raise ConfigError(f"--lengths: quantiles look like {EXAMPLE}, not {text}.") from None
+    rise = all(a[0] < b[0] and 1 <= a[1] <= b[1] <= longest for a, b in itertools.pairwise(points))
+    if len(points) < 2 or not rise or not 0 <= between <= 1 or longest > 1e9:
+        raise ConfigError(
+            "--lengths takes two or more quantiles that rise from 1 to at most max, and a between "
+            "from 0 to 1."
+        )
+    scores, logs = np.array([z for z, _ in points]), np.log([length for _, length in points])
+    slopes = np.diff(logs) / np.diff(scores)  # beyond the ends, the outer ones go on
+    scores = np.array([scores[0] - 10, *scores, scores[-1] + 10])
+    logs = np.array([logs[0] - 10 * slopes[0], *logs, logs[-1] + 10 * slopes[-1]])
+    drawn = between**0.5 * chance.standard_normal((DRAWN_GROUPS, 1))
+    drawn = drawn + (1 - between) ** 0.5 * chance.standard_normal((DRAWN_GROUPS, size))
+    return np.exp(np.interp(drawn, scores, logs)).clip(max=longest).round().astype(int)

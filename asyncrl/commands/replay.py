@@ -1,0 +1,116 @@
+"""`asyncrl replay`: choose the steps, start the learner's ranks, and wait for them."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from asyncrl.config import Config, dump_config
+from asyncrl.errors import ConfigError, RunError
+from asyncrl.launch.environment import environment_of
+from asyncrl.launch.janitor import Janitor
+from asyncrl.launch.local import local_place, visible_gpus
+from asyncrl.launch.preflight.resolve import new_name, resolve_algo, resolve_device
+from asyncrl.launch.preflight.resume import check_same, learner_identity
+from asyncrl.learner.check import check_learner
+from asyncrl.learner.replay import Replay, run_rank
+from asyncrl.models.source import fetch_weights, open_source
+from asyncrl.records import checkpoints
+from asyncrl.records.folder import RunFolder
+
+
+def replay(
+    folder: RunFolder, config: Config, start: int, stop: int | None, out: Path | None, profile: bool
+) -> Path:
+    is_a_rank = "WORLD_SIZE" in os.environ  # under torchrun, which has started all of them
+    if is_a_rank and (out is None or int(os.environ["WORLD_SIZE"]) != config.learner.ranks):
+        raise ConfigError(f"Under torchrun, give --out, and start {config.learner.ranks} ranks.")
+    out = (out or folder.root / "replays" / new_name()).absolute()
+    if out.is_file() or (out / "metrics.jsonl").exists() or (out / "model").exists():
+        raise ConfigError(f"{out} is in use already. Name a new folder.")
+    job = _choose_steps(folder, config, start, stop, out, profile)
+    gpus = visible_gpus() if config.run.device == "cuda" else []
+    if config.run.device == "cuda" and not is_a_rank and len(gpus) < config.learner.ranks:
+        raise ConfigError(
+            f"This layout needs {config.learner.ranks} GPUs, and {len(gpus)} are visible. Make it "
+            "smaller, set run.device=cpu, or start the ranks with torchrun."
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "settings.yaml").write_text(dump_config(config))
+    if is_a_rank:
+        run_rank(job, int(os.environ["RANK"]), "env://")
+    else:
+        _run_ranks(job, config, gpus)
+    return out
+
+
+def _choose_steps(
+    folder: RunFolder, config: Config, start: int, stop: int | None, out: Path, profile: bool
+) -> Replay:
+    resolve_device(config, has_gpus=bool(visible_gpus()))
+    resolve_algo(config)
+    saved = checkpoints.saved_steps(folder)
+    if start and start not in saved:
+        raise ConfigError(f"--start is 0 or the step of a checkpoint: {saved}, not {start}.")
+    files = _files(folder, start, stop)
+    source = open_source(config.model)
+    check_learner(config, source.architecture)
+    fetch_weights(config.model, source)
+    checkpoint = None
+    if start:
+        check_same(folder, learner_identity(config, source))
+        checkpoint = str(checkpoints.path_of(folder, start) / checkpoints.LEARNER)
+    return Replay(
+        settings=config.model_dump(mode="json"),
+        model=source.architecture,
+        weights=str(source.folder),
+        model_files=str(folder.model_files),
+        checkpoint=checkpoint,
+        start=start,
+        files=[str(file) for file in files],
+        out=str(out),
+        profile=profile,
+    )
+
+
+def _files(folder: RunFolder, start: int, stop: int | None) -> list[Path]:
+    files: list[Path] = []
+    while (file := folder.samples_of(start + len(files) + 1)).exists():
+        files.append(file)
+    if (crashed := folder.crashed_step(start + len(files) + 1)).exists():
+        files.append(crashed)
+    last = start + len(files)
+    if not start < (last if stop is None else stop) <= last:
+        raise ConfigError(f"No steps to replay there: {folder.root} has samples to step {last}.")
+    return files if stop is None else files[: stop - start]
+
+
+def _run_ranks(job: Replay, config: Config, gpus: list[str]) -> None:
+    rendezvous = Path(job.out) / f".rendezvous-{new_name()}"
+    ranks: list[subprocess.Popen[bytes]] = []
+    with closing(Janitor()) as janitor:
+        for rank in range(config.learner.ranks):
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", Replay.__module__, str(rank), f"file://{rendezvous}"],
+                stdin=subprocess.PIPE,
+                env=environment_of(config, "learner", local_place(config, "learner", rank, gpus)),
+                start_new_session=True,
+            )
+            janitor.watch(process.pid)
+            ranks.append(process)
+        for process in ranks:
+            assert process.stdin is not None
+            with process.stdin:
+                process.stdin.write(msgspec.json.encode(job))
+        codes = [process.poll() for process in ranks]
+        while None in codes and not any(codes):
+            time.sleep(0.1)
+            codes = [process.poll() for process in ranks]
+    rendezvous.unlink(missing_ok=True)
+    for rank, code in enumerate(codes):
+        if code:
+            raise RunError(f"learner-{rank} ended with code {code}. Its output is above.")

@@ -1,0 +1,33 @@
+"""The few settings that `asyncrl set` may change while a run is live."""
+
+from typing import Self
+
+from msgspec import Struct
+
+from asyncrl.config.schema import Config, Overdue
+
+# For each field of `LiveSettings`, the setting that gives its first value.
+LIVE_KEYS = {
+    "replicas": "rollout.replicas",
+    "max_lag": "staleness.max_lag",
+    "publish_every": "staleness.publish_every",
+    "overdue": "staleness.overdue",
+    "lr": "learner.lr",
+}
+
+
+class LiveSettings(Struct, frozen=True):
+    """The values in force. The queue owns this record, checkpoints it, and tells the learner.
+
+    A role reads these values from here, because its `Config` keeps those that it started with.
+    """
+
+    replicas: int
+    max_lag: int
+    publish_every: int
+    overdue: Overdue
+    lr: float
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(**{field: config.value_of(key) for field, key in LIVE_KEYS.items()})

@@ -1,0 +1,183 @@
+"""Everything that can be checked before a role starts. Nothing here writes to the run's folder."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from asyncrl.algo.load import check_algo
+from asyncrl.config import Config
+from asyncrl.config.algo import ADVANTAGES
+from asyncrl.config.schema import Mode
+from asyncrl.errors import ConfigError
+from asyncrl.launch.placement import check_local_gpus
+from asyncrl.launch.preflight.memory import Memory, check_gpu_memory, estimate_memory
+from asyncrl.launch.preflight.prompts import prepare_task
+from asyncrl.launch.preflight.resolve import (
+    new_name,
+    resolve_device,
+    resolve_names,
+    resolve_sources,
+)
+from asyncrl.launch.preflight.resume import check_resume, identity_of
+from asyncrl.launch.preflight.versions import check_versions
+from asyncrl.learner.check import check_learner
+from asyncrl.models.architecture import check_tensor_parallel
+from asyncrl.models.source import (
+    ModelSource,
+    check_weights,
+    fetch_weights,
+    has_weights,
+    open_source,
+)
+from asyncrl.queue.workload import Trial
+from asyncrl.records import changes
+from asyncrl.records.folder import RunFolder
+from asyncrl.role import ModelFacts
+from asyncrl.rollout.engines.sglang.options import check_sglang
+from asyncrl.tasks.data.prepare import Prepared
+from asyncrl.tasks.rewards.load import asks_for_answer, check_reward
+
+# With "check" and "submit", the run may be meant for other machines than this one.
+Purpose = Literal["train", "eval", "check", "submit"]
+
+
+@dataclass(frozen=True)
+class CheckedRun:
+    config: Config  # frozen, with nothing left to default
+    folder: RunFolder
+    source: ModelSource
+    model: ModelFacts
+    train: list[Prepared]
+    eval: list[Prepared]
+    identity: dict[str, Any]
+    resume_step: int | None
+    warnings: list[str]
+    memory: Memory
+    trial: Trial | None = None
+
+
+def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
+    """Raises `ConfigError` with the first thing that is wrong. Cheap checks come first."""
+    config = _for_evaluation(given) if purpose == "eval" else resolve_names(given)
+    warnings = _check_devices(config, purpose)
+    folder = RunFolder(str(config.run.dir))
+    folder.check_usable()
+    if not given._is_a_runs_own and (kept := changes.kept_values(folder, config)):
+        notes = [f"{key} stays {value}, as asyncrl set left it." for key, value in kept.items()]
+        try:
+            config, warnings = changes.changed(config, kept), warnings + notes
+        except ConfigError as error:
+            advice = f"To change that, resume from {folder.config}."
+            raise ConfigError(" ".join([str(error), *notes, advice])) from None
+    config.freeze()
+    check_reward(config.reward)
+    check_algo(config.algo, config.batch.samples_per_prompt)
+
+    source = open_source(config.model)
+    # A container has its own packages, which the job checks when it starts.
+    has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
+    if not has_own_packages:
+        warnings += check_versions(config, imports=purpose in ("train", "eval"))
+    if config.mode is Mode.TRAIN:
+        warnings += check_learner(config, source.architecture)
+    warnings += _check_rollout(config, source, has_own_packages, purpose)
+    task = prepare_task(config, source)
+    for info in [prepared.info for prepared in task.train + task.eval]:
+        if info.columns.answer is None and asks_for_answer(config.reward):
+            warnings.append(
+                f"The reward takes an answer, and {info.label} has no column for one, so it gets "
+                "None. Set data.answer_key."
+            )
+    is_centred = config.algo.method.advantage in ADVANTAGES
+    if config.batch.samples_per_prompt == 1 and config.mode is Mode.TRAIN and is_centred:
+        warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
+
+    prompt = config.data.max_prompt_tokens or task.model.longest_prompt
+    memory = estimate_memory(config, source.architecture, prompt)
+    warnings += check_gpu_memory(config, memory, _own_gpu_memory(config, purpose))
+
+    if purpose != "check":
+        fetch_weights(config.model, source)
+    elif has_weights(source):
+        check_weights(config.model, source)
+    else:
+        warnings.append(f"The weights of {config.model.path} are not here, and so are not checked.")
+    identity = identity_of(config, source, task.train)
+    step = check_resume(config, folder, identity)
+    return CheckedRun(
+        config, folder, source, task.model, task.train, task.eval, identity, step, warnings, memory
+    )
+
+
+def _for_evaluation(given: Config) -> Config:
+    config = resolve_names(given, data=False).in_mode(Mode.EVALUATE)
+    if config.data.eval is None:
+        raise ConfigError("Set data.eval to the prompts to evaluate on.")
+    resolve_sources(config, "eval")
+    config.eval.every_steps, config.eval.target = 1, None
+    config.weights.transport = "staged"  # there is no learner to broadcast
+    if RunFolder(str(config.run.dir)).marker.exists():  # its records stay as they are
+        config.run.dir = str(Path(str(config.run.dir)) / "evaluations" / new_name())
+    return config
+
+
+def _check_devices(config: Config, purpose: Purpose) -> list[str]:
+    gpus = 0 if config.run.device == "cpu" else _count_gpus()
+    was_auto = config.run.device == "auto"
+    resolve_device(config, gpus > 0 or purpose == "submit" or config.cluster.address is not None)
+    if config.run.launcher == "local":
+        if config.cluster.address is not None:
+            raise ConfigError("cluster.address is set, but run.launcher is not ray.")
+        try:
+            check_local_gpus(config, config.rollout.replicas, gpus)
+        except ConfigError as error:
+            if purpose != "check":
+                raise
+            return [f"On this machine: {error}"]
+    if was_auto and config.run.device == "cpu" and os.environ.get("SLURM_GPUS_ON_NODE"):
+        return ["Slurm gave this job GPUs, but torch sees none, so it runs on the CPU."]
+    return []
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _own_gpu_memory(config: Config, purpose: Purpose) -> int | None:
+    """Of this machine's first GPU, if the run will use it."""
+    import torch
+
+    is_here = config.run.launcher == "local" or purpose in ("train", "eval")
+    if config.run.device == "cuda" and is_here and not config.cluster.address and _count_gpus():
+        return torch.cuda.get_device_properties(0).total_memory
+    return None
+
+
+def _check_rollout(
+    config: Config, source: ModelSource, has_own_packages: bool, purpose: Purpose
+) -> list[str]:
+    rollout = config.rollout
+    if rollout.engine == "sglang":
+        check_tensor_parallel(
+            source.architecture, "rollout.tensor_parallel", rollout.tensor_parallel
+        )
+        # The nodes of a Ray cluster that is not ours have installations of their own.
+        runs_here = purpose != "check" and config.cluster.address is None
+        warnings = [] if has_own_packages else check_sglang(config, runs_here)
+        if config.weights.transport == "collective" and config.run.device == "cuda":
+            warnings.append(
+                "weights.transport=collective has never run on NCCL. There, a replica that dies "
+                "can take the learner with it, and pipeline stages wait for each broadcast. "
+                "Prefer weights.transport=staged."
+            )
+        return warnings
+    if rollout.tensor_parallel > 1:
+        raise ConfigError("rollout.tensor_parallel above 1 needs rollout.engine=sglang.")
+    if config.weights.transport == "collective":
+        raise ConfigError("weights.transport=collective needs rollout.engine=sglang.")
+    if rollout.sglang_args:
+        raise ConfigError("rollout.sglang_args is set, but rollout.engine is not sglang.")
+    return []

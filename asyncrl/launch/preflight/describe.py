@@ -1,0 +1,152 @@
+"""What a plan would run, for people and as JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+from asyncrl.config import Config
+from asyncrl.config.algo import AlgoSettings
+from asyncrl.config.schema import Mode
+from asyncrl.launch.placement import NodeAllocation, planned_nodes
+from asyncrl.launch.preflight import CheckedRun
+from asyncrl.launch.preflight.hosts import host_needs
+from asyncrl.tasks.data.columns import value_at
+from asyncrl.tasks.data.prepare import Prepared
+
+Topics = list[tuple[str, str]]
+
+
+def describe(checked: CheckedRun, in_detail: bool = False) -> list[str]:
+    config, model = checked.config, checked.model.architecture
+    topics = [("model", f"{config.model.path} ({model.family}, {model.layers} layers)")]
+    topics += [("data", _source(source)) for source in checked.train]
+    topics += [("eval", _source(source)) for source in checked.eval]
+    topics.append(("reward", " + ".join(term.fn for term in config.reward.terms())))
+    if config.env.has_episodes:
+        topics.append(("env", config.env.fn or ", ".join(config.env.tools)))
+    topics += _layout(config)
+    if in_detail:
+        topics += _placement(config) + _memory(checked)
+    resume = "" if checked.resume_step is None else f" (resumes after step {checked.resume_step})"
+    topics.append(("folder", f"{checked.folder.root}{resume}"))
+    return _lines(topics + [("warning", warning) for warning in checked.warnings])
+
+
+def describe_settings(config: Config) -> list[str]:
+    """What needs neither the model nor the data."""
+    return _lines(_layout(config) + _placement(config))
+
+
+def describe_as_json(checked: CheckedRun) -> dict[str, Any]:
+    first, columns = checked.train[0].first_row, checked.train[0].info.columns
+    return {
+        "rows": sum(source.rows for source in checked.train),
+        "skipped": sum(source.skipped for source in checked.train),
+        "first": {
+            "prompt": value_at(first, columns.prompt),
+            "answer": value_at(first, columns.answer),
+        },
+        "eval_rows": sum(source.rows for source in checked.eval),
+        "longest_prompt": max(source.longest for source in checked.train + checked.eval),
+        "resume_step": checked.resume_step,
+        "placement": [list(map(asdict, node)) for node in planned_nodes(checked.config)],
+        "memory": _estimate(checked),
+        "warnings": checked.warnings,
+        "config": checked.config.model_dump(mode="json"),
+    }
+
+
+def _lines(topics: Topics) -> list[str]:
+    return [f"{topic:<8} {text}" for topic, text in topics]
+
+
+def _source(source: Prepared) -> str:
+    text = f"{source.rows:,} prompts from {source.info.label}"
+    if source.skipped:
+        text += f", and {source.skipped:,} skipped as too long"
+    if source.untokenised:
+        text += f"; the {source.untokenised:,} shortest are measured when they are drawn"
+    return text
+
+
+def _layout(config: Config) -> Topics:
+    batch, rollout, learner = config.batch, config.rollout, config.learner
+    staleness, device = config.staleness, config.run.device
+    responses = batch.prompts * batch.samples_per_prompt
+    engine = f"{rollout.replicas} x {rollout.engine} at TP{rollout.tensor_parallel}"
+    topics = [("rollout", f"{engine}, {rollout.dtype} on {device}")]
+    if config.mode is Mode.EVALUATE:
+        return topics
+    steps = (
+        f"{config.run.steps:,} of {batch.prompts} prompts x {batch.samples_per_prompt} = "
+        f"{responses:,} responses, up to {responses * rollout.max_new_tokens:,} tokens each step"
+    )
+    ranks = (
+        f"TP{learner.tensor_parallel} x PP{learner.pipeline_parallel} x DP{learner.data_parallel}"
+    )
+    if learner.context_parallel > 1:
+        ranks += f" x CP{learner.context_parallel}"
+    if learner.expert_parallel > 1:
+        ranks += f" with EP{learner.expert_parallel}"
+    details = [ranks, f"{learner.dtype} on {device}"]
+    if learner.kernels == "transformer_engine":
+        details.append("Transformer Engine")
+    if config.lora.rank:
+        details.append(f"LoRA of rank {config.lora.rank}")
+    if not learner.shares:
+        details.append("prefixes not shared")
+    return [
+        ("steps", steps),
+        *topics,
+        ("learner", ", ".join(details)),
+        ("algo", _algo(config.algo)),
+        ("lag", ", ".join(f"{name}={value}" for name, value in staleness)),
+    ]
+
+
+def _algo(settings: AlgoSettings) -> str:
+    method = settings.method
+    parts = [f"{method.advantage} advantages", f"{method.loss} loss"]
+    if method.proximal != "current":
+        parts[-1] += f" (-{method.clip_low:g}, +{method.clip_high:g}, {method.proximal} proximal)"
+    if method.proximal != "sampler":
+        parts.append(f"correction: {settings.correction}")
+    return ", ".join([*parts, method.aggregation])
+
+
+def _placement(config: Config) -> Topics:
+    if config.run.launcher == "local":
+        return [("nodes", "this machine; the learner takes the first devices")]
+    nodes = [", ".join(map(_share, shares)) for shares in planned_nodes(config)]
+    return [(f"node {number}", text) for number, text in enumerate(nodes)]
+
+
+def _share(share: NodeAllocation) -> str:
+    last = share.first_rank + share.devices - 1
+    ranks = f"ranks {share.first_rank}-{last}" if share.devices > 1 else f"rank {last}"
+    return f"{share.team} ({ranks})"
+
+
+def _estimate(checked: CheckedRun) -> dict[str, int]:
+    needs = host_needs(checked.config, checked.model.architecture, checked.model.longest_prompt)
+    return asdict(checked.memory) | {"node": needs.memory, "checkpoint": needs.checkpoint}
+
+
+def _memory(checked: CheckedRun) -> Topics:
+    config = checked.config
+    gib = {name: f"{size / 2**30:,.1f} GiB" for name, size in _estimate(checked).items()}
+    offload = f", and {gib['offloaded_optimizer']} of optimizer" * (
+        checked.memory.offloaded_optimizer > 0
+    )
+    rank = "GPU" if config.run.device == "cuda" else "rank"
+    lines = [
+        f"estimated for each learner {rank}: {gib['learner_state']} of weights and optimizer, "
+        f"and {gib['learner_activations']} of activations",
+        f"estimated for each rollout {rank}: {gib['rollout_weights']} of weights, and up to "
+        f"{gib['rollout_cache']} of cache",
+        f"estimated on hosts: {gib['staged_weights']} of /dev/shm for each staged copy of the "
+        f"weights (two at times), and {gib['published_weights']} for the learner to publish from",
+        f"estimated on the host of each learner {rank}: {gib['checkpoint_copy']} while a "
+        f"checkpoint of {gib['checkpoint']} is saved{offload}",
+        f"estimated for the fullest node: {gib['node']} of host memory",
+    ]
+    return [("memory", line) for line in lines]

@@ -1,0 +1,84 @@
+"""What a run needs of each node beside its GPUs: memory, /dev/shm, and room for a checkpoint."""
+
+from dataclasses import dataclass
+
+from asyncrl.config import Config
+from asyncrl.launch.placement import NodeAllocation, planned_nodes
+from asyncrl.launch.preflight.memory import BYTES, GIB, Memory, adam_bytes, estimate_memory
+from asyncrl.models.architecture import Architecture, weight_bytes
+
+# Allowances for what shapes cannot tell: the libraries of one rank, and the driver, queue and Ray.
+RANK_BYTES = {"cuda": 6 * GIB, "cpu": GIB}
+NODE_BYTES = 2 * GIB
+LEAST_SHARED_BYTES = {"cuda": GIB, "cpu": GIB // 8}  # NCCL and Ray have their own segments there
+TOKEN_BYTES = 12  # an id, a log-probability and a version
+QUEUE_COPIES = 3  # while the queue writes its checkpoint
+USUAL_PROMPT = 1024
+
+
+@dataclass(frozen=True)
+class HostNeeds:
+    """In bytes. Ray may put a share on any node, so memory is that of the neediest node."""
+
+    least_memory: int  # for weights, optimizer and a checkpoint's copy, with those in /dev/shm
+    memory: int  # with the libraries, and with every response at its full length
+    shared_memory: int
+    checkpoint: int  # on the disk, in all
+
+
+def host_needs(config: Config, model: Architecture, longest_prompt: int | None = None) -> HostNeeds:
+    """`config` has its device and dtypes resolved."""
+    prompt = config.data.max_prompt_tokens or longest_prompt or USUAL_PROMPT
+    memory, nodes = estimate_memory(config, model, prompt), planned_nodes(config)
+    if config.run.launcher == "local":
+        nodes = [[share for node in nodes for share in node]]
+    least = [_tensors_of(config, memory, node) for node in nodes]
+    most = [size + _rest_of(config, memory, node) for size, node in zip(least, nodes, strict=True)]
+    most[0] += _of_queue(config, model, prompt)
+    shared = max(_staged(config, memory, node) for node in nodes)
+    shared += LEAST_SHARED_BYTES[config.run.device]
+    weights = weight_bytes(model, config.learner.dtype)
+    adam = 0 if config.lora.rank else weights // BYTES[config.learner.dtype] * adam_bytes(config)
+    return HostNeeds(max(least), max(most), shared, weights + adam)
+
+
+def _tensors_of(config: Config, memory: Memory, shares: list[NodeAllocation]) -> int:
+    learner, (ranks, samplers) = config.learner, _ranks_of(shares)
+    stages = {rank * learner.pipeline_parallel // learner.ranks for rank in ranks}
+    total = _staged(config, memory, shares)
+    total += memory.published_weights * len(stages) // learner.pipeline_parallel
+    savers = len(ranks)
+    if not learner.megatron_args.get("use_distributed_optimizer"):  # one copy of the model saves
+        savers = min(savers, len(stages) * max(learner.tensor_parallel, learner.expert_parallel))
+    total += savers * memory.checkpoint_copy + len(ranks) * memory.offloaded_optimizer
+    if config.run.device == "cpu":
+        total += len(ranks) * memory.learner_state + samplers * memory.rollout_weights
+    return total
+
+
+def _rest_of(config: Config, memory: Memory, shares: list[NodeAllocation]) -> int:
+    ranks, samplers = _ranks_of(shares)
+    total = NODE_BYTES + (len(ranks) + samplers) * RANK_BYTES[config.run.device]
+    if config.run.device == "cpu":
+        total += len(ranks) * memory.learner_activations + samplers * memory.rollout_cache
+    return total
+
+
+def _ranks_of(shares: list[NodeAllocation]) -> tuple[list[int], int]:
+    """The learner's ranks on a node, and how many devices sample there."""
+    ranks = [x.first_rank + n for x in shares if x.team == "learner" for n in range(x.devices)]
+    return ranks, sum(share.devices for share in shares) - len(ranks)
+
+
+def _staged(config: Config, memory: Memory, shares: list[NodeAllocation]) -> int:
+    """A second copy is there during an update, and while an older version is evaluated."""
+    has_replica = any(share.team != "learner" for share in shares)
+    return 2 * memory.staged_weights if has_replica and config.weights.transport == "staged" else 0
+
+
+def _of_queue(config: Config, model: Architecture, prompt: int) -> int:
+    """If it held all the responses that the bound allows, each at its full length."""
+    batch, new_tokens = config.batch, config.rollout.max_new_tokens
+    responses = (config.staleness.max_lag + 1) * batch.prompts * batch.samples_per_prompt
+    routes = model.layers * model.experts_per_token * config.learner.replay_routing
+    return QUEUE_COPIES * responses * (new_tokens * TOKEN_BYTES + (prompt + new_tokens) * routes)

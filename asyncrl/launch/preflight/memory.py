@@ -1,0 +1,145 @@
+"""Rough memory needs, from shapes alone. Kernels' workspaces and fragmentation come on top."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from asyncrl.config import Config
+from asyncrl.config.schema import Mode
+from asyncrl.errors import ConfigError
+from asyncrl.models.architecture import Architecture, tensor_shapes, weight_bytes
+from asyncrl.models.packing.pack import KEYS_PER_TOKEN
+
+BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+GIB = 2**30
+LOGIT_ROWS = 1024
+OFFLOADED_BYTES = 18  # a parameter's master copy, two moments, gradient, and pinned 16-bit copy
+USUAL_GPU_GIB, LARGEST_GPU_GIB = 80, 288
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, on the rank that needs most."""
+
+    learner_state: int  # weights, gradients and Adam's
+    learner_activations: int
+    rollout_weights: int
+    rollout_cache: int  # if every running response reached its full length
+    staged_weights: int  # one copy in /dev/shm; a node with several replicas has two in an update
+    published_weights: int  # in the learner's host memory, over all its stages
+    checkpoint_copy: int  # in a rank's host memory, while a checkpoint is written
+    offloaded_optimizer: int  # in a rank's host memory
+
+
+class RankParameters(NamedTuple):
+    """What one learner rank has of a tensor, in parameters."""
+
+    held: float
+    trained: float
+    updated: float  # those that it keeps Adam's state for
+
+
+def estimate_memory(config: Config, model: Architecture, longest_prompt: int) -> Memory:
+    rollout, learner = config.rollout, config.learner
+    sequence = longest_prompt + rollout.max_new_tokens
+    kv_heads = math.ceil(model.kv_heads / rollout.tensor_parallel)
+    token_cache = 2 * model.layers * kv_heads * model.head_size * BYTES[rollout.dtype]
+    published = weight_bytes(model, config.weights.dtype)
+
+    held, trained, updated = map(sum, zip(*_holdings(config, model), strict=True))
+    options, width, adam = learner.megatron_args, BYTES[learner.dtype], adam_bytes(config)
+    offloaded = 0.0
+    if options.get("optimizer_cpu_offload"):
+        offloaded = updated * float(str(options.get("optimizer_offload_fraction", 1)))
+    keeps_published = config.algo.method.proximal == "published"
+    snapshots = bool(config.algo.kl_coef) + (keeps_published and config.staleness.publish_every > 1)
+    state = held * width + trained * (4 + snapshots * width) + (updated - offloaded) * adam
+    frozen = held if config.lora.rank else 0
+    return Memory(
+        learner_state=int(state),
+        learner_activations=_learner_activations(config, model, sequence),
+        rollout_weights=weight_bytes(model, rollout.dtype) // rollout.tensor_parallel,
+        rollout_cache=token_cache * sequence * rollout.max_running,
+        staged_weights=published,
+        published_weights=2 * published,  # the next version is made while the last is held
+        checkpoint_copy=int(frozen * width + updated * (width + adam)),
+        offloaded_optimizer=int(offloaded * OFFLOADED_BYTES),
+    )
+
+
+def adam_bytes(config: Config) -> int:
+    """For one parameter: two moments, and a float32 master copy of a 16-bit weight."""
+    return 8 if config.learner.dtype == "float32" else 12
+
+
+def check_gpu_memory(config: Config, memory: Memory, measured: int | None) -> list[str]:
+    """Refuse only for what is exact: weights, gradients and Adam's state. Returns warnings."""
+    stated = config.cluster.gpu_memory_gb
+    if config.run.device != "cuda" or stated == 0:
+        return []
+    known = stated * GIB if stated else measured
+    limit, usual = known or LARGEST_GPU_GIB * GIB, known or USUAL_GPU_GIB * GIB
+    learner_remedy = (
+        "Raise learner.tensor_parallel, pipeline_parallel or expert_parallel, or set "
+        "learner.megatron_args.use_distributed_optimizer or lora.rank"
+    )
+    needs = {"a replica's weights": (memory.rollout_weights, "Raise rollout.tensor_parallel")}
+    if config.mode is Mode.TRAIN:
+        needs = {
+            "the learner's weights and optimizer": (memory.learner_state, learner_remedy)
+        } | needs
+    for what, (size, remedy) in needs.items():
+        if size > limit:
+            raise ConfigError(
+                f"The run cannot fit its GPUs' memory: {what} take {size / GIB:,.1f} GiB on each "
+                f"GPU, and {'one has' if known else 'no GPU has more than'} {limit / GIB:,.0f} "
+                f"GiB. {remedy}. If your GPUs are larger, set cluster.gpu_memory_gb; 0 turns this "
+                "check off."
+            )
+    total = memory.learner_state + memory.learner_activations
+    if config.mode is Mode.TRAIN and total > usual:
+        return [
+            f"With activations, a learner's GPU needs about {total / GIB:,.0f} GiB, which is more "
+            f"than {usual / GIB:,.0f} GiB (cluster.gpu_memory_gb). Lower "
+            "learner.micro_batch_tokens, recompute activations, or split the model further."
+        ]
+    return []
+
+
+def _holdings(config: Config, model: Architecture) -> Iterator[RankParameters]:
+    learner, stages = config.learner, config.learner.pipeline_parallel
+    for name, shape in tensor_shapes(model).items():
+        if name == "lm_head.weight" and stages > 1:
+            continue  # on another stage than the embedding
+        is_expert = ".experts." in name
+        split = learner.expert_parallel if is_expert else learner.tensor_parallel
+        in_stage = 1 / stages if ".layers." in name else 1
+        held = trained = math.prod(shape) / split * in_stage
+        if config.lora.rank:
+            is_adapted = name.endswith("_proj.weight") and not is_expert
+            trained = config.lora.rank * sum(shape) * is_adapted * in_stage
+        is_distributed = learner.megatron_args.get("use_distributed_optimizer")
+        sharers = max(learner.ranks // stages // split, 1) if is_distributed else 1
+        yield RankParameters(held, trained, trained / sharers)
+
+
+def _learner_activations(config: Config, model: Architecture, sequence: int) -> int:
+    learner, options = config.learner, config.learner.megatron_args
+    split = learner.tensor_parallel
+    stream = model.hidden_size / (split if options.get("sequence_parallel") else 1)
+    attention = 2 * (model.heads + model.kv_heads) * model.head_size
+    mlp = 4 * model.mlp_size
+    if model.experts:  # each chosen expert also gets a copy of the token
+        mlp = model.experts_per_token * (mlp + 2 * model.hidden_size)
+    # A key and a value, times the copies that the sequences of a shared prefix may have of them.
+    copies = 2 * model.head_size * (KEYS_PER_TOKEN if learner.shares else 0) / split
+    layer = 6 * stream + (2 * attention + mlp) / split + copies * model.kv_heads
+    # The first stage has 1/PP of the layers and PP micro-batches in flight, so PP cancels out.
+    kept = model.layers * layer
+    if options.get("recompute_granularity") == "full":
+        kept = model.layers * stream + layer
+    kept += copies * model.heads  # their gradients in one layer, for each query head
+    tokens = max(learner.micro_batch_tokens, sequence) / learner.context_parallel
+    logits = 3 * 4 * LOGIT_ROWS * model.vocab_size / split
+    return int(tokens * kept * BYTES[learner.dtype] + logits)

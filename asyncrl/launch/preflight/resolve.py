@@ -1,0 +1,113 @@
+"""Settings that depend on the machine, the working directory or each other, made definite."""
+
+import importlib.util
+import os
+import secrets
+import time
+from pathlib import Path
+
+from asyncrl.config import Config, load_config
+from asyncrl.errors import ConfigError
+from asyncrl.tasks.data import arithmetic
+from asyncrl.tasks.data.files import resolve_source
+from asyncrl.tasks.rewards.load import resolve_reward
+from asyncrl.tasks.user_code import resolve_name
+
+
+def resolve_names(given: Config, data: bool = True) -> Config:
+    """A copy that means the same in any working directory, on any node."""
+    config = load_config(given.model_dump())  # this also checks attributes that were assigned
+    config.run.dir = _absolute(config.run.dir or f"runs/{new_name()}")
+    if Path(config.model.path).expanduser().is_dir():
+        config.model.path = _absolute(config.model.path)
+    if "/" in (config.rollout.sglang_python or ""):
+        config.rollout.sglang_python = _absolute(str(config.rollout.sglang_python))
+    _resolve_code(config)
+    resolve_algo(config)
+    config.data.prompt_template = _template("prompt_template", config.data.prompt_template)
+    if config.data.chat_template != "none":
+        config.data.chat_template = _template("chat_template", config.data.chat_template)
+    _resolve_evaluation(config, was_asked_for="every_steps" in given.eval.model_fields_set)
+    if data:
+        resolve_sources(config, "train", "eval")
+    return config
+
+
+def new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def resolve_sources(config: Config, *keys: str) -> None:
+    for key in keys:
+        value, setting = getattr(config.data, key), f"data.{key}"
+        if isinstance(value, str):
+            setattr(config.data, key, resolve_source(setting, value))
+        elif value is not None:
+            for source in value:
+                source.path = resolve_source(setting, source.path)
+            labels = [source.label for source in value]
+            if twice := [label for label in labels if labels.count(label) > 1]:
+                raise ConfigError(f"{setting} has {twice[0]} twice. Give each entry a name.")
+
+
+def resolve_device(config: Config, has_gpus: bool) -> None:
+    if config.run.device == "auto":
+        config.run.device = "cuda" if has_gpus else "cpu"
+    for section in (config.rollout, config.learner):
+        if section.dtype == "auto":
+            section.dtype = "bfloat16" if config.run.device == "cuda" else "float32"
+    if config.weights.dtype == "auto":
+        config.weights.dtype = config.rollout.dtype
+    if config.learner.kernels == "auto":
+        has_engine = importlib.util.find_spec("transformer_engine") is not None
+        can_use_it = has_engine and config.run.device == "cuda" and not config.lora.rank
+        config.learner.kernels = "transformer_engine" if can_use_it else "torch"
+
+
+def resolve_algo(config: Config) -> None:
+    """What a preset fills in stays unset, so that another preset can take its place."""
+    for key in ("advantage", "loss"):
+        if ".py:" in (name := getattr(config.algo, key) or ""):
+            setattr(config.algo, key, resolve_name(f"algo.{key}", name))
+
+
+def _resolve_code(config: Config) -> None:
+    reward, env = config.reward, config.env
+    if isinstance(reward.fn, list):
+        for term in reward.fn:
+            term.fn = resolve_reward(term.fn)
+    else:
+        reward.fn = resolve_reward(reward.fn or ("env" if env.fn else "math"))
+    if env.fn is None and any(term.fn == "env" for term in reward.terms()):
+        raise ConfigError("reward.fn is env, but env.fn is not set.")
+    env.fn = env.fn and resolve_name("env.fn", env.fn)
+    env.tools = [resolve_name("env.tools", name) for name in env.tools]
+
+
+def _resolve_evaluation(config: Config, was_asked_for: bool) -> None:
+    data, settings = config.data, config.eval
+    if data.eval is None and data.train == arithmetic.NAME:
+        data.eval = arithmetic.NAME
+    if data.eval is None:
+        if was_asked_for and settings.every_steps:
+            raise ConfigError("eval.every_steps is set, but there is no data.eval to evaluate on.")
+        settings.every_steps = 0
+    if settings.target is not None and not settings.every_steps:
+        raise ConfigError("eval.target needs data.eval, and eval.every_steps above 0.")
+
+
+def _template(key: str, value: str | None) -> str | None:
+    """Its text, so that the run does not depend on the file."""
+    if value is None or "{{" in value or "{%" in value:
+        return value
+    try:
+        text = Path(os.path.expanduser(value)).read_text("utf-8-sig")
+    except (OSError, ValueError):
+        raise ConfigError(f"data.{key} is neither Jinja nor a readable file: {value}") from None
+    if "{{" not in text and "{%" not in text:
+        raise ConfigError(f"data.{key}: {value} has no Jinja in it.")
+    return text
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

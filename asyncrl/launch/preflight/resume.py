@@ -1,0 +1,90 @@
+"""Whether these settings can continue the run that a folder holds."""
+
+import json
+from typing import Any
+
+import msgspec
+import xxhash
+
+from asyncrl.config import Config
+from asyncrl.errors import ConfigError
+from asyncrl.models.folder import weight_files
+from asyncrl.models.source import ModelSource, has_weights
+from asyncrl.queue.state import read_state
+from asyncrl.records import checkpoints
+from asyncrl.records.folder import RunFolder
+from asyncrl.tasks.data.prepare import Prepared
+
+SAMPLED_BYTES = 2**20
+UNLESS_STORED = {"lora.rank": 0, "lora.alpha": None}
+
+# These are compared by content, so the files may move.
+CHANGED_CONTENT = {
+    "model.architecture": "model.path or model.overrides now give a model of another shape",
+    "model.weights": "model.path now has other weights",
+    "data.rows": "data.train or the data settings now give other prompts or answers",
+    "data.weights": "data.train now has other weights",
+}
+
+
+def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> dict[str, Any]:
+    """What must stay the same for a checkpoint to make sense."""
+    return {
+        "batch.prompts": config.batch.prompts,
+        "batch.samples_per_prompt": config.batch.samples_per_prompt,
+        "run.seed": config.run.seed,
+        **learner_identity(config, source),
+        "data.rows": [prepared.fingerprint for prepared in train],
+        "data.weights": [entry.weight for entry in config.data.train_sources()],
+    }
+
+
+def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
+    weights = {}
+    if has_weights(source):  # only `check` goes on without them
+        with weight_files(source.folder)[0].open("rb") as file:
+            weights["model.weights"] = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
+    distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
+    shape = msgspec.to_builtins(source.architecture)
+    for computed in ("rope_frequencies", "rope_gain"):  # another machine may round differently
+        shape.pop(computed, None)
+    return {
+        "learner.dtype": config.learner.dtype,
+        "learner.megatron_args.use_distributed_optimizer": distributed,
+        "lora.rank": config.lora.rank,
+        "lora.alpha": config.lora.alpha if config.lora.rank else None,
+        "model.architecture": shape,
+        **weights,
+    }
+
+
+def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
+    stored = UNLESS_STORED | json.loads(folder.marker.read_text())["identity"]
+    for key, value in identity.items():
+        if value != stored[key]:
+            change = CHANGED_CONTENT.get(key, f"{key} was {stored[key]} and is now {value}")
+            raise ConfigError(
+                f"Cannot resume {folder.root}: {change}, and that cannot change on resume. "
+                "Set it back, or choose another run.dir."
+            )
+
+
+def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) -> int | None:
+    """The step to resume from, or None for a fresh start."""
+    step = checkpoints.latest_step(folder)
+    if step is None:
+        if folder.model.exists():
+            raise ConfigError(
+                f"run.dir: {folder.root} holds a finished run whose checkpoints are gone, and "
+                "starting over would erase its records. Choose another."
+            )
+        return None
+    check_same(folder, identity)
+    books = read_state(folder, step).books
+    claimed_steps = -(-(books.admitted - books.set_aside) // config.batch.prompts)
+    if config.run.steps < claimed_steps:
+        raise ConfigError(
+            f"Cannot resume {folder.root} with run.steps={config.run.steps}: it has taken on "
+            f"prompts for {claimed_steps} steps already."
+        )
+    return step

@@ -1,0 +1,138 @@
+"""Causal attention over a pack. Each run of tokens has its own keys, so no mask spans the pack."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from asyncrl.models.packing.flash import Spans, flash_attention
+from asyncrl.models.packing.pack import Pack
+
+CPU_RUN_TOKENS = 128  # short runs are joined up to this, since a call costs more than they do
+
+
+class TokenRun(NamedTuple):
+    """Tokens that stand together in a pack, and those that they attend to."""
+
+    queries: int
+    keys: np.ndarray  # places in the pack
+    visible: np.ndarray | None = None  # [query, key]. None: the queries are the last of the keys
+
+
+@dataclass(frozen=True)
+class Layout:
+    query_lengths: list[int]  # of each run
+    key_lengths: list[int]
+    key_index: Tensor
+    masks: list[Tensor | None]
+    spans: Spans | None  # if all runs go to the flash kernel in one call
+
+
+def spans_of(size: int, rank: int, ranks: int) -> list[range]:
+    """One rank's tokens. An early and a late part, since later tokens attend to more."""
+    if ranks == 1:
+        return [range(size)]
+    part = size // (2 * ranks)
+    return [range(number * part, (number + 1) * part) for number in (rank, 2 * ranks - 1 - rank)]
+
+
+def places_of(size: int, rank: int, ranks: int) -> np.ndarray:
+    return np.concatenate([np.arange(s.start, s.stop) for s in spans_of(size, rank, ranks)])
+
+
+def layout_of(
+    packed: Pack, device: torch.device, rank: int = 0, ranks: int = 1, flash: bool = False
+) -> Layout:
+    """For one rank's queries, and the keys of all ranks, one rank after the other."""
+    size, ends = len(packed.tokens), np.cumsum(packed.added).tolist()
+    runs = []
+    for span in spans_of(size, rank, ranks):
+        for path, added, end in zip(packed.paths, packed.added, ends, strict=True):
+            first, last = max(end - added, span.start), min(end, span.stop)
+            if first < last:
+                runs.append(TokenRun(last - first, path[: len(path) - (end - last)]))
+    if device.type == "cpu":  # on a GPU, a mask would rule out the fused kernel
+        runs = _join_short(runs)
+    gathered = np.concatenate([places_of(size, other, ranks) for other in range(ranks)])
+    key_index = torch.from_numpy(gathered.argsort()[np.concatenate([run.keys for run in runs])])
+    queries, keys = [run.queries for run in runs], [len(run.keys) for run in runs]
+    return Layout(
+        queries,
+        keys,
+        key_index.to(device),
+        [None if run.visible is None else torch.from_numpy(run.visible) for run in runs],
+        Spans.of(queries, keys, device) if flash else None,
+    )
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None = None
+) -> Tensor:
+    """Inputs and output are [tokens, heads, head size]; keys and values may have fewer heads."""
+    select = _SelectKeys.apply if key.is_cuda else lambda x, index: x.index_select(0, index)
+    key, value = select(key, layout.key_index), select(value, layout.key_index)
+    if layout.spans is not None:
+        return flash_attention(query, key, value, layout.spans, scale)
+    if key.is_cuda and key.dtype == torch.float32:
+        # With grouped heads, float32 would fall to the kernel that holds every query-key score.
+        group = query.shape[1] // key.shape[1]
+        key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
+    queries = query.split(layout.query_lengths)
+    keys, values = key.split(layout.key_lengths), value.split(layout.key_lengths)
+    runs = zip(queries, keys, values, layout.masks, strict=True)
+    return torch.cat([_attend(*run, scale) for run in runs])
+
+
+class _SelectKeys(torch.autograd.Function):
+    """`index_select`, with a shared prefix's gradients summed in float32 and in a fixed order.
+
+    On a GPU, torch's own backward pass adds them in 16 bits, in whatever order its threads arrive.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, keys: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = keys.shape
+        return keys.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = gradients
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
+        total.index_put_(ctx.saved_tensors, gradient.float(), accumulate=True)
+        return total.to(gradient.dtype), None
+
+
+def _join_short(runs: list[TokenRun]) -> list[TokenRun]:
+    batches: list[list[TokenRun]] = []
+    for run in runs:
+        if batches and sum(x.queries for x in batches[-1]) + run.queries <= CPU_RUN_TOKENS:
+            batches[-1].append(run)
+        else:
+            batches.append([run])
+    return [batch[0] if len(batch) == 1 else _join(batch) for batch in batches]
+
+
+def _join(runs: list[TokenRun]) -> TokenRun:
+    keys = np.unique(np.concatenate([run.keys for run in runs]))
+    # A query sees those keys of its own run that do not come after it.
+    visible = [np.isin(keys, x.keys) & (keys <= x.keys[-x.queries :, None]) for x in runs]
+    return TokenRun(sum(run.queries for run in runs), keys, np.concatenate(visible))
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    if mask is None:
+        # Its lengths are set afterwards: the constructor reserves unused memory for their product.
+        mask = causal = causal_lower_right(0, 0)
+        causal.seq_len_q, causal.seq_len_kv = len(query), len(key)
+    query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+    output = scaled_dot_product_attention(
+        query, key, value, attn_mask=mask, scale=scale, enable_gqa=True
+    )
+    return output.squeeze(0).transpose(0, 1)

@@ -1,0 +1,88 @@
+"""Bad luck is ridden out, and a streak of it ends the run with the evidence."""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from asyncrl.config import Config
+from asyncrl.queue.evaluation import Evaluated
+from asyncrl.queue.groups import Finished
+from asyncrl.trajectory import Group, Ints
+
+EXAMPLES = 3
+EXAMPLE_CHARACTERS = 300
+BAR = 40
+
+
+class RepeatedFailures:
+    def __init__(self, config: Config, decode: Callable[[Ints], str]) -> None:
+        self.failure: str | None = None
+        self._config, self._decode = config, decode
+        self._set_aside = self._skipped = self._filtered = 0
+        self._filtered_rewards: list[float] = []
+        self._examples: deque[Group] = deque(maxlen=EXAMPLES)
+
+    def group_ended(self, finished: Finished) -> None:
+        if finished.reason is None:
+            self._set_aside = self._filtered = 0
+            self._filtered_rewards.clear()
+        elif finished.reason == "filtered":
+            self._set_aside = 0
+            self._filter(finished.group)
+        elif finished.reason not in ("prompt_too_long", "overdue"):  # which the user chose
+            self._set_aside += 1
+            if self._set_aside == self._config.faults.max_repeats:
+                self.failure = (
+                    f"{self._set_aside} groups in a row were set aside, and are saved under "
+                    f"rejected/. The last, for {finished.reason}:\n{finished.detail}"
+                )
+
+    def step_ended(self, skipped: bool) -> None:
+        self._skipped = self._skipped + 1 if skipped else 0
+        if self._skipped == self._config.faults.max_repeats:
+            self.failure = (
+                f"The gradient was not finite in {self._skipped} steps in a row. "
+                "None of them changed the weights; their batches are saved under rejected/."
+            )
+
+    def evaluation_ended(self, result: Evaluated) -> None:
+        for name in [row["set"] for row in result.rows if row["reward/mean"] is None]:
+            first = next(response for prompt, response in result.responses if prompt.source == name)
+            self.failure = (
+                f"No response of the evaluation on {name} could be scored. The first:\n"
+                f"{first.reward_error or f'The reward was {first.reward}.'}"
+            )
+
+    def _filter(self, group: Group) -> None:
+        self._filtered += 1
+        self._filtered_rewards += [response.reward or 0.0 for response in group.trajectories]
+        self._examples.append(group)
+        settings = self._config.filter
+        if self._filtered == settings.patience_steps * self._config.batch.prompts:
+            lines = [
+                f"filter.keep={settings.keep} kept none of the last {self._filtered} groups "
+                f"(filter.patience_steps={settings.patience_steps}). Their rewards:",
+                *_histogram(self._filtered_rewards),
+                "Examples:",
+                *map(self._example, self._examples),
+            ]
+            self.failure = "\n".join(lines)
+
+    def _example(self, group: Group) -> str:
+        response = group.trajectories[0]
+        prompt = self._decode(response.prompt_in(group.prompt))[-EXAMPLE_CHARACTERS:]
+        text = self._decode(response.tokens)[-EXAMPLE_CHARACTERS:]
+        return f"  row {group.prompt.row}: {prompt!r}\n    got {response.reward} for {text!r}"
+
+
+def _histogram(rewards: list[float]) -> list[str]:
+    values, counts = np.unique(rewards, return_counts=True)
+    labels = [f"{value:g}" for value in values]
+    if len(values) > 10:
+        counts, edges = np.histogram(rewards, bins=10)
+        labels = [f"from {edge:.3g}" for edge in edges[:-1]]
+    return [
+        f"  {label:>12} {'#' * int(np.ceil(BAR * count / counts.max()))} {count}"
+        for label, count in zip(labels, counts, strict=True)
+    ]

@@ -1,0 +1,50 @@
+"""What `asyncrl set` has changed, and keeping it when the run resumes by its first command."""
+
+import json
+import time
+from typing import Any
+
+from asyncrl.config import Config, load_config
+from asyncrl.config.live import LIVE_KEYS
+from asyncrl.records.files import append_rows, read_rows
+from asyncrl.records.folder import RunFolder
+
+KEPT = set(LIVE_KEYS.values()) - {"rollout.replicas"}  # a resume may have other devices
+
+
+def changed(config: Config, values: dict[str, Any]) -> Config:
+    """A copy. Raises if the values do not fit the other settings."""
+    texts = {
+        key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()
+    }
+    overrides = [f"{key}={text}" for key, text in texts.items()]
+    return load_config(config.model_dump(), overrides).in_mode(config.mode)
+
+
+def record(folder: RunFolder, step: int, values: dict[str, Any], at_start: Config) -> None:
+    """Before `config.yaml` is rewritten. `at_start` is what the live run began with."""
+    standing, rows = _standing(folder), []
+    for key, value in values.items():
+        earlier = standing[key]["replaces"] if key in standing else []
+        replaces = list(dict.fromkeys([*earlier, at_start.value_of(key)]))
+        rows.append({"time": time.time(), "step": step, "key": key, "value": value})
+        rows[-1]["replaces"] = replaces
+    append_rows(folder.changes, rows)
+
+
+def kept_values(folder: RunFolder, given: Config) -> dict[str, Any]:
+    """A change outlasts a value that it replaced. Any other value is the user's newer wish."""
+    return {
+        key: row["value"]
+        for key, row in _standing(folder).items()
+        if key in KEPT and given.value_of(key) in set(row["replaces"]) - {row["value"]}
+    }
+
+
+def _standing(folder: RunFolder) -> dict[str, dict[str, Any]]:
+    """Each setting's last change, unless a later start set it to something else."""
+    last = {row["key"]: row for row in read_rows(folder.changes)}
+    if not last or not folder.config.exists():
+        return {}
+    config = load_config(folder.config)
+    return {key: row for key, row in last.items() if row["value"] == config.value_of(key)}

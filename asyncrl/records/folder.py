@@ -1,0 +1,163 @@
+"""A run's folder: where things are, its format version, and the lock that keeps it to one run."""
+
+import contextlib
+import fcntl
+import json
+import socket
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from asyncrl.errors import ConfigError
+from asyncrl.records.files import write_atomically
+
+FORMAT = 1
+FRESH_STATUS_S = 60
+LOCK_WAIT_S = 3.0  # `status` holds the lock for an instant, and a killed run's clean-up for longer
+
+
+class RunFolder:
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+        self.marker = self.root / "run.json"
+        self.config = self.root / "config.yaml"
+        self.metrics = self.root / "metrics.jsonl"
+        self.ledger = self.root / "ledger.jsonl"
+        self.evals = self.root / "evals.jsonl"
+        self.restarts = self.root / "restarts.jsonl"
+        self.timeline = self.root / "timeline.jsonl"
+        self.changes = self.root / "changes.jsonl"
+        self.report = self.root / "report.html"
+        self.tensorboard = self.root / "tensorboard"
+        self.wandb = self.root / "wandb"
+        self.samples = self.root / "samples"
+        self.eval_samples = self.root / "eval_samples"
+        self.rejected = self.root / "rejected"
+        self.checkpoints = self.root / "checkpoints"
+        self.logs = self.root / "logs"
+        self.model = self.root / "model"
+        self.model_files = self.root / "model_files"
+        self.status = self.root / "status.json"
+        self.job = self.root / "slurm.json"
+        self.job_script = self.root / "job.sbatch"
+        # What matters only while the run is live. Only its owner can enter.
+        self.live = self.root / ".live"
+        self.key = self.live / "key"
+        self.stop_request = self.live / "stop"
+        self.requests = self.live / "requests"
+        self.prompts = self.live / "prompts"
+        self.drafts = self.live / "drafts"
+        self.replayed = self.live / "replayed.json"
+
+    def samples_of(self, step: int) -> Path:
+        return self.samples / f"step-{step:06d}.parquet"
+
+    def crashed_step(self, step: int) -> Path:
+        return self.rejected / f"crash-in-step-{step:06d}.parquet"
+
+    def check_usable(self) -> None:
+        """Raise unless this is a run that we can read, or a place where we overwrite nothing."""
+        if self.marker.exists():
+            self.require_run()
+            return
+        if self.root.exists() and not self.root.is_dir():
+            raise ConfigError(f"run.dir: {self.root} is not a folder.")
+        for path in vars(self).values():
+            if path not in (self.root, self.job) and path.exists():
+                raise ConfigError(
+                    f"run.dir: {self.root} is not a run's folder, and a run would overwrite "
+                    f"its {path.name}. Choose another."
+                )
+
+    def mark(self, identity: dict[str, Any]) -> None:
+        """Make this a run's folder. `identity` is what cannot change on resume."""
+        marker = {"format": FORMAT, "identity": identity}
+        write_atomically(self.marker, json.dumps(marker, indent=2).encode())
+
+    def require_run(self) -> None:
+        try:
+            found = json.loads(self.marker.read_text())["format"]
+        except (OSError, ValueError, KeyError):
+            raise ConfigError(f"{self.root} is not a run's folder: no valid run.json.") from None
+        if found != FORMAT:
+            raise ConfigError(
+                f"{self.root} has format {found}, and this release reads format {FORMAT}. "
+                "Upgrade asyncrl."
+            )
+
+    def lock(self) -> BinaryIO:
+        """The folder is ours until the returned file is closed, in every process that has it."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            file = (self.root / ".lock").open("ab")
+        except OSError as error:
+            raise ConfigError(f"run.dir: cannot write to {self.root}: {error.strerror}.") from None
+        deadline = time.monotonic() + LOCK_WAIT_S
+        while not _try_lock(file, fcntl.LOCK_EX) or self._is_live_elsewhere():
+            if time.monotonic() > deadline:
+                file.close()
+                raise ConfigError(f"run.dir: another run is using {self.root}.")
+            time.sleep(0.05)
+        return file
+
+    def is_live(self) -> bool:
+        try:
+            with (self.root / ".lock").open("rb") as file:
+                return not _try_lock(file, fcntl.LOCK_SH) or self._is_live_elsewhere()
+        except FileNotFoundError:
+            return False
+
+    def read_status(self) -> dict[str, Any] | None:
+        for _ in range(5):  # on NFS, reading fails if the file is replaced meanwhile
+            with contextlib.suppress(OSError, ValueError):
+                return json.loads(self.status.read_text())
+        return None
+
+    def _is_live_elsewhere(self) -> bool:
+        """Some cluster file systems keep locks to one node, so a fresh status counts as one."""
+        status = self.read_status()
+        if status is None:
+            return False
+        age_s = time.time() - status["time"]
+        is_running = status["state"] in ("running", "stopping") and age_s < FRESH_STATUS_S
+        return is_running and status["host"] != socket.gethostname()
+
+
+class BenchFolder:
+    """Of `asyncrl bench`: two runs, and what came of them."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.result = root / "bench.json"
+        self.request = root / "bench-request.json"  # for a Slurm job
+        self.synchronous = RunFolder(root / "synchronous")
+        self.configured = RunFolder(root / "configured")
+        self.runs = [self.synchronous, self.configured]
+
+    def is_taken(self) -> bool:
+        paths = [RunFolder(self.root).marker, self.result, self.request]
+        return any(path.exists() for path in paths + [run.root for run in self.runs])
+
+
+def runs_at(path: Path) -> list[RunFolder]:
+    """The run in this folder, or those of a benchmark's folder or result. None for other files."""
+    bench = BenchFolder(path if path.is_dir() else path.parent)
+    if path.is_dir() and RunFolder(path).marker.exists():
+        runs = [RunFolder(path)]
+    elif path in (bench.root, bench.result) and bench.configured.marker.exists():
+        runs = bench.runs
+    else:
+        runs = [RunFolder(path)] if path.is_dir() else []
+    for run in runs:
+        run.require_run()
+    return runs
+
+
+def _try_lock(file: BinaryIO, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise ConfigError(f"run.dir must be on a file system with locks: {error}") from None
+    return True

@@ -1,0 +1,100 @@
+"""Responses as Parquet files, with a row for each: those of a step, and of an evaluation."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from asyncrl.records.files import write_atomically
+from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
+
+RESPONSE = {
+    "row": pa.int64(),
+    "prompt_tokens": pa.list_(pa.int32()),
+    "tokens": pa.list_(pa.int32()),
+    "logprobs": pa.list_(pa.float32()),
+    "versions": pa.list_(pa.int32()),
+    "loss_mask": pa.list_(pa.bool_()),
+    "reward": pa.float64(),
+    "scores": pa.map_(pa.string(), pa.float64()),
+    "finish": pa.string(),
+    "turns": pa.int64(),
+}
+TRAINED = {
+    "step": pa.int64(),
+    "group": pa.int64(),
+    "epoch": pa.int64(),
+    "source": pa.string(),
+    "max_lag": pa.int64(),
+    "advantage": pa.float64(),
+    "straggler": pa.bool_(),
+    "routes": pa.large_binary(),
+}
+EVALUATED = {"version": pa.int64(), "set": pa.string(), "text": pa.string(), "error": pa.string()}
+
+
+def write_samples(path: Path, step: int, groups: list[Group]) -> None:
+    rows = []
+    for group in groups:
+        shared = {"step": step, "group": group.id, "epoch": group.epoch, "max_lag": group.max_lag}
+        for trajectory in group.trajectories:
+            own = {"source": group.prompt.source, "advantage": trajectory.advantage}
+            own |= {"straggler": trajectory.straggler, "routes": trajectory.streams.get("routes")}
+            rows.append(shared | own | _response(group.prompt, trajectory))
+    _write(path, rows, TRAINED | RESPONSE)
+
+
+def read_groups(path: Path) -> list[Group]:
+    """As much of what `write_samples` was given as the learner needs."""
+    groups: dict[int, Group] = {}
+    for row in pq.read_table(path).to_pylist():
+        prompt = Prompt(row["source"], row["row"], Ints(row["prompt_tokens"]), "{}")
+        group = Group(row["group"], row["epoch"], row["max_lag"], prompt, [])
+        response = Trajectory(
+            tokens=Ints(row["tokens"]),
+            logprobs=Floats(row["logprobs"]),
+            versions=Ints(row["versions"]),
+            observations=[(at, at + 1) for at, own in enumerate(row["loss_mask"]) if not own],
+            prompt=prompt.tokens,
+            scores=dict(row["scores"]),
+            streams={"routes": row["routes"]} if row.get("routes") else {},
+            **{key: row[key] for key in ("finish", "reward", "advantage", "turns")},
+        )
+        groups.setdefault(group.id, group).trajectories.append(response)
+    return list(groups.values())
+
+
+def write_eval_samples(
+    path: Path, version: int, responses: list[tuple[Prompt, Trajectory]], texts: list[str]
+) -> None:
+    rows = [
+        {"version": version, "set": prompt.source, "text": text, "error": trajectory.reward_error}
+        | _response(prompt, trajectory)
+        for (prompt, trajectory), text in zip(responses, texts, strict=True)
+    ]
+    _write(path, rows, EVALUATED | RESPONSE)
+
+
+def _response(prompt: Prompt, trajectory: Trajectory) -> dict[str, Any]:
+    return {
+        "row": prompt.row,
+        "prompt_tokens": np.asarray(trajectory.prompt_in(prompt)),
+        "tokens": np.asarray(trajectory.tokens),
+        "logprobs": np.asarray(trajectory.logprobs),
+        "versions": np.asarray(trajectory.versions),
+        "loss_mask": trajectory.loss_mask,
+        "reward": trajectory.reward,
+        "scores": list(trajectory.scores.items()),
+        "finish": trajectory.finish,
+        "turns": trajectory.turns,
+    }
+
+
+def _write(path: Path, rows: list[dict[str, Any]], columns: dict[str, Any]) -> None:
+    buffer = pa.BufferOutputStream()
+    table = pa.Table.from_pylist(rows, pa.schema(columns))
+    pq.write_table(table, buffer, compression="zstd", use_dictionary=False)  # smaller, and faster
+    path.parent.mkdir(exist_ok=True)
+    write_atomically(path, buffer.getvalue().to_pybytes())

@@ -1,0 +1,153 @@
+"""Prompts and observations to token ids. This is the only place where text is tokenised."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from asyncrl.config.task import DataSettings
+from asyncrl.errors import ConfigError
+from asyncrl.tasks.data.columns import Chat
+from asyncrl.tasks.data.rows import Row
+
+MARK = "\ue000mark\ue000"  # stands for a message, to show what a template puts around it
+TOOL_GUIDE = (
+    "You can call these functions:\n{tools}\nTo call one, write "
+    '<tool_call>{{"name": "its name", "arguments": {{"an argument": "its value"}}}}</tool_call>'
+)
+
+
+def load_renderer(model_files: Path, settings: DataSettings, tools: list[Any]) -> "Renderer":
+    from transformers import AutoTokenizer  # here: it takes seconds, and most roles never need it
+
+    return Renderer(AutoTokenizer.from_pretrained(model_files), settings, tools)
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, settings: DataSettings, tools: list[Any]) -> None:
+        self.tokenizer = tokenizer
+        self._settings = settings
+        self._tools = tools
+        self.template = "" if settings.chat_template == "none" else _template_of(tokenizer, tools)
+        self._prompt_template = _compile(settings.prompt_template)
+        if not self.template and (tools or settings.system_prompt):
+            raise ConfigError("env.tools and data.system_prompt need a chat template.")
+        self.knows_tools = bool(tools)  # for the probe, which tells whether it is so
+        try:
+            probe = self._apply([{"role": "user", "content": MARK}]) if self.template else MARK
+        except Exception as error:
+            raise ConfigError(
+                f"The chat template cannot render a user's message: {error}"
+            ) from None
+        if MARK not in probe:
+            raise ConfigError("data.chat_template leaves the user's message out.")
+        self.knows_tools = bool(tools) and tools[0]["function"]["name"] in probe
+        self._reply_opening = probe.rpartition(MARK)[2].strip()
+        added = tokenizer.added_tokens_decoder.values()
+        self._specials = [token.content for token in added if token.special]
+        self._turn_marks = tuple(token for token in self._specials if token in probe)
+        bos = tokenizer.bos_token_id
+        adds_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
+        self._bos = bos if adds_bos or "bos_token" in self.template else None
+
+    def text(self, prompt: str | Chat, row: Row) -> str:
+        if isinstance(prompt, str):
+            if self._is_templated(prompt):
+                if self._settings.system_prompt or self._prompt_template or self._tools:
+                    raise ValueError("it is templated already, so nothing can be added to it")
+                return prompt
+            prompt = self._rewrite(prompt, row)
+            if self._is_templated(prompt) or not self.template:
+                return prompt
+            return self._apply(self._with_system([{"role": "user", "content": prompt}]))
+        if not self.template:
+            raise ValueError("it is a chat, and there is no chat template")
+        chat = [dict(message) for message in prompt]
+        for message in [message for message in chat if message["role"] == "user"][-1:]:
+            message["content"] = self._rewrite(message["content"], row)
+        return self._apply(self._with_system(chat))
+
+    def encode_prompts(self, texts: list[str]) -> list[list[int]]:
+        """Each with exactly one BOS, if the model uses one."""
+        encoded = self._encode(texts)
+        if self._bos is None:
+            return encoded
+        for tokens in encoded:
+            while tokens[:1] == [self._bos]:
+                del tokens[0]
+        return [[self._bos, *tokens] for tokens in encoded]
+
+    def encode_observation(self, text: str, limit: int) -> list[int]:
+        return self._encode([self._as_plain_text(text, limit)])[0]
+
+    def between_turns(self, messages: Chat, last_token: int, limit: int) -> list[int]:
+        """From the end of the model's turn to the start of its next, with these messages between.
+
+        The turns so far are not rendered again: a template may change them, and they would not
+        tokenise as they were sampled.
+        """
+        messages = [m | {"content": self._as_plain_text(m["content"], limit)} for m in messages]
+        if not self.template:
+            return self._encode(["".join(message["content"] for message in messages)])[0]
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
+        tokens = self._encode([self._apply(before + messages).partition(MARK)[2]])[0]
+        return tokens[1:] if tokens[:1] == [last_token] else tokens
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"]
+
+    def _as_plain_text(self, text: str, limit: int) -> str:
+        """Cut to the limit, and unable to pose as the end of a turn."""
+        text = text[: 64 * limit].encode(errors="replace").decode()
+        while found := [token for token in self._specials if token in text]:
+            text = text.replace(found[0], "")
+        tokens = self._encode([text])[0]
+        return text if len(tokens) <= limit else self.tokenizer.decode(tokens[:limit])
+
+    def _is_templated(self, text: str) -> bool:
+        text = text.strip()
+        opens_a_reply = bool(self._reply_opening) and text.endswith(self._reply_opening)
+        return opens_a_reply or text.startswith(self._turn_marks)
+
+    def _rewrite(self, content: str, row: Row) -> str:
+        if self._prompt_template is None:
+            return content
+        return self._prompt_template.render(row | {"content": content})
+
+    def _with_system(self, chat: Chat) -> Chat:
+        parts = [self._settings.system_prompt]
+        if chat[0]["role"] == "system":
+            parts, chat = [chat[0]["content"]], chat[1:]
+        if self._tools and not self.knows_tools:
+            listed = "\n".join(json.dumps(tool["function"]) for tool in self._tools)
+            parts.append(TOOL_GUIDE.format(tools=listed))
+        if parts == [None]:
+            return chat
+        return [{"role": "system", "content": "\n\n".join(filter(None, parts))}, *chat]
+
+    def _apply(self, chat: Chat) -> str:
+        is_begun = chat[-1]["role"] == "assistant"
+        return self.tokenizer.apply_chat_template(
+            chat,
+            tools=self._tools if self.knows_tools else None,
+            add_generation_prompt=not is_begun,
+            continue_final_message=is_begun,
+            tokenize=False,
+            **self._settings.chat_template_args,
+        )
+
+
+def _template_of(tokenizer: Any, tools: list[Any]) -> str:
+    return tokenizer.get_chat_template(tools=tools or None) if tokenizer.chat_template else ""
+
+
+def _compile(template: str | None) -> jinja2.Template | None:
+    if template is None:
+        return None
+    try:
+        return ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(template)
+    except jinja2.TemplateError as error:
+        raise ConfigError(f"data.prompt_template is not valid Jinja: {error}") from None

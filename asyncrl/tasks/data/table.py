@@ -1,0 +1,91 @@
+"""A source's rows in a file, which the driver writes and the queue reads from, one at a time."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from asyncrl.tasks.data.columns import Columns, as_prompt, value_at
+from asyncrl.tasks.data.render import Renderer
+from asyncrl.tasks.data.rows import Row
+from asyncrl.trajectory import Ints, Prompt
+
+# Where a row's JSON and its token ids are in the file. `tokens` is -1 if it has not been tokenised.
+INDEX = np.dtype([(name, np.int64) for name in ("row", "start", "size", "tokens_start", "tokens")])
+
+
+class SourceInfo(Struct, frozen=True):
+    label: str
+    data_source: str  # for rows that do not name one
+    columns: Columns
+
+
+class BadPrompt(Exception):
+    """A row that turned out to be unusable only when it was drawn."""
+
+    def __init__(self, prompt: Prompt, reason: str, detail: str) -> None:
+        self.prompt, self.reason, self.detail = prompt, reason, detail
+
+
+def reference_of(row: Row, info: SourceInfo) -> dict[str, Any]:
+    """What a reward needs to know about a row."""
+    return {
+        "data_source": row.get("data_source") or info.data_source,
+        "prompt_key": info.columns.prompt,
+        "answer": value_at(row, info.columns.answer),
+        "prompt": value_at(row, info.columns.prompt),
+        "row": row,
+    }
+
+
+def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray) -> None:
+    stem.parent.mkdir(exist_ok=True)
+    stem.with_suffix(".json").write_bytes(msgspec.json.encode(info))
+    np.save(stem.with_suffix(".npy"), index)
+    spool.seek(0)
+    with stem.with_suffix(".rows").open("wb") as file:
+        shutil.copyfileobj(spool, file, 2**22)
+
+
+class PromptTable:
+    def __init__(self, stem: Path, get_renderer: Callable[[], Renderer], limit: int) -> None:
+        self.info = msgspec.json.decode(stem.with_suffix(".json").read_bytes(), type=SourceInfo)
+        self._index = np.load(stem.with_suffix(".npy"))
+        self._file = stem.with_suffix(".rows").open("rb")
+        self._limit = limit
+        self._renderer = get_renderer() if (self._index["tokens"] < 0).any() else None
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, place: int) -> Prompt:
+        number, start, size, tokens_start, count = self._index[place].tolist()
+        row = json.loads(os.pread(self._file.fileno(), size, start))
+        reference = reference_of(row, self.info)
+        if reference["prompt"] is not None:
+            reference["prompt"] = as_prompt(reference["prompt"])
+        prompt = Prompt(self.info.label, number, Ints(), json.dumps(reference))
+        if count >= 0:
+            prompt.tokens.frombytes(os.pread(self._file.fileno(), 4 * count, tokens_start))
+        else:
+            prompt.tokens.extend(self._tokenise(prompt, reference))
+        return prompt
+
+    def _tokenise(self, prompt: Prompt, reference: dict[str, Any]) -> list[int]:
+        assert self._renderer is not None
+        try:
+            text = self._renderer.text(reference["prompt"], reference["row"])
+        except Exception as error:
+            raise BadPrompt(prompt, "bad_prompt", f"It cannot be rendered: {error}") from None
+        tokens = self._renderer.encode_prompts([text])[0]
+        if not tokens:
+            raise BadPrompt(prompt, "bad_prompt", "It has no tokens.")
+        if len(tokens) > self._limit:
+            raise BadPrompt(prompt, "prompt_too_long", f"It has {len(tokens)} tokens.")
+        return tokens

@@ -1,0 +1,117 @@
+"""Running episodes on a thread beside the sampler. They ask it for turns through `events`."""
+
+import asyncio
+import inspect
+import json
+import queue
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from asyncrl.config.task import EnvSettings
+from asyncrl.errors import ConfigError
+from asyncrl.tasks.data.render import Renderer
+from asyncrl.tasks.data.rows import Row
+from asyncrl.tasks.envs.generate import Budget, Generate, TurnOrder
+from asyncrl.tasks.envs.gym import GymLoop
+from asyncrl.tasks.envs.tools import ToolLoop
+from asyncrl.tasks.user_code import import_name
+from asyncrl.tasks.workers.process import MAX_ERROR_CHARACTERS
+from asyncrl.trajectory import Prompt
+
+Driver = Callable[[Row, Generate], Awaitable[float | None]]
+
+
+@dataclass(frozen=True)
+class TurnWanted:
+    episode: int
+    order: TurnOrder
+    answer: Future[tuple[list[int], str]]  # the turn's tokens, and why it ended
+
+
+@dataclass(frozen=True)
+class Ended:
+    episode: int
+    finish: str
+    turns: int = 0
+    reward: float | None = None
+    error: str | None = None
+
+
+def load_driver(settings: EnvSettings) -> Driver:
+    """What `env.fn` names, as a function of a row and `generate`."""
+    assert settings.fn is not None
+    found = import_name("env.fn", settings.fn)
+    is_class = inspect.isclass(found) and hasattr(found, "reset") and hasattr(found, "step")
+    if not is_class and not inspect.iscoroutinefunction(found):
+        raise ConfigError(
+            f"env.fn: {settings.fn} must be a class with reset and step, or an async function."
+        )
+    try:
+        inspect.signature(found).bind(*([] if is_class else ["row", "generate"]), **settings.args)
+    except TypeError as error:
+        raise ConfigError(f"env.fn, env.args: cannot call {settings.fn}: {error}.") from None
+    if is_class:
+        return GymLoop(found, settings)
+
+    async def drive(row: Row, generate: Generate) -> float | None:
+        async with asyncio.timeout(settings.timeout_s) as generate._clock:
+            return await found(row, generate, **settings.args)
+
+    return drive
+
+
+class Episodes:
+    def __init__(self, settings: EnvSettings, renderer: Renderer, start_s: float) -> None:
+        self._settings, self._renderer = settings, renderer
+        self._drive = (
+            load_driver(settings) if settings.fn else ToolLoop(settings, renderer, start_s)
+        )
+        self._events: queue.SimpleQueue[TurnWanted | Ended] = queue.SimpleQueue()
+        self._running: dict[int, Future[None]] = {}  # asyncio itself does not keep a task alive
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True).start()
+
+    def start(self, episode: int, prompt: Prompt, budget: Budget) -> None:
+        running = asyncio.run_coroutine_threadsafe(self._run(episode, prompt, budget), self._loop)
+        self._running[episode] = running
+        running.add_done_callback(lambda _: self._running.pop(episode, None))
+
+    def cancel(self, episode: int) -> None:
+        if running := self._running.get(episode):
+            running.cancel()
+
+    def events(self) -> list[TurnWanted | Ended]:
+        return [self._events.get() for _ in range(self._events.qsize())]
+
+    def close(self) -> None:
+        if isinstance(self._drive, ToolLoop):
+            self._drive.pool.close()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _run(self, episode: int, prompt: Prompt, budget: Budget) -> None:
+        async def sample(order: TurnOrder) -> tuple[list[int], str]:
+            wanted = TurnWanted(episode, order, Future())
+            wanted.answer.set_running_or_notify_cancel()  # the sampler will answer, come what may
+            self._events.put(wanted)
+            return await asyncio.wrap_future(wanted.answer)
+
+        row = json.loads(prompt.reference)["row"]
+        generate = Generate(
+            list(prompt.tokens), row, budget, self._settings, self._renderer, sample
+        )
+        try:
+            reward: Any = await self._drive(row, generate)
+            if generate._finish is None or generate._is_sampling:
+                raise RuntimeError("The episode must await at least one turn, and every turn.")
+            reward = None if reward is None else float(reward)
+            ended = Ended(episode, generate._finish, generate._turns, reward)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            text = traceback.format_exc()[-MAX_ERROR_CHARACTERS:]
+            if isinstance(error, TimeoutError) and not error.args:
+                text += f"No answer within env.timeout_s={self._settings.timeout_s:g}."
+            ended = Ended(episode, "error", error=text)
+        self._events.put(ended)

@@ -1,0 +1,116 @@
+"""The `generate` that an episode gets. It keeps the ids that are trained equal to those sampled."""
+
+import asyncio
+import operator
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from asyncrl.config.task import EnvSettings
+from asyncrl.tasks.data.columns import Chat, as_prompt
+from asyncrl.tasks.data.render import Renderer
+from asyncrl.tasks.data.rows import Row
+
+
+@dataclass(frozen=True)
+class Turn:
+    tokens: list[int]
+    text: str  # without special tokens
+    finish: str  # "stop"; "length"; or with no tokens, "turns"
+
+
+@dataclass(frozen=True)
+class TurnOrder:
+    added: list[int]  # the prompt before the first turn, and an observation before a later one
+    max_tokens: int
+    stop: list[str]
+
+
+@dataclass(frozen=True)
+class Budget:
+    prompt_tokens: int
+    new_tokens: int  # sampled and observed together
+    vocabulary: int
+
+
+Sampler = Callable[[TurnOrder], Awaitable[tuple[list[int], str]]]
+
+
+class Generate:
+    def __init__(
+        self,
+        prompt: list[int],
+        row: Row,
+        budget: Budget,
+        settings: EnvSettings,
+        renderer: Renderer,
+        sample: Sampler,
+    ) -> None:
+        self.prompt = prompt
+        self._row, self._budget, self._settings = row, budget, settings
+        self._renderer, self._sample = renderer, sample
+        self._context: list[int] = []
+        self._tokens_left = budget.new_tokens
+        self._turns = 0
+        self._finish: str | None = None
+        self._is_sampling = self._has_refused = False
+        self._clock: asyncio.Timeout | None = None  # runs while the user's code does
+
+    async def __call__(
+        self, ids: Sequence[int], stop: str | Sequence[str] = (), max_tokens: int | None = None
+    ) -> Turn:
+        added = self._new_part_of([operator.index(token) for token in ids])
+        if max_tokens is not None and max_tokens < 1:
+            raise ValueError("max_tokens must be at least 1.")
+        room = self._tokens_left - (len(added) if self._turns else 0)
+        if room <= 0 or self._turns == self._settings.max_turns:
+            if self._has_refused:
+                raise RuntimeError("generate was called again after it gave an empty turn.")
+            self._has_refused = True
+            self._finish = "length" if room <= 0 else "turns"
+            return Turn([], "", self._finish)
+
+        stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._set_sampling(True)
+        tokens, self._finish = await self._sample(
+            TurnOrder(added, min(room, max_tokens or room), stops)
+        )
+        self._set_sampling(False)
+        self._context += added + tokens
+        self._tokens_left, self._turns = room - len(tokens), self._turns + 1
+        text = self._renderer.tokenizer.decode(tokens, skip_special_tokens=True)
+        return Turn(tokens, text, self._finish)
+
+    def encode(self, text: str) -> list[int]:
+        """An observation's ids, to append as they are."""
+        return self._renderer.encode_observation(text, self._settings.max_observation_tokens)
+
+    def render(self, prompt: str | Chat) -> list[int]:
+        """A first prompt's ids, templated as a row's would be."""
+        return self._renderer.encode_prompts([self._renderer.text(as_prompt(prompt), self._row)])[0]
+
+    def reply(self, messages: str | Chat) -> list[int]:
+        """The ids that close the model's turn, say this, and open its next."""
+        chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        limit = self._settings.max_observation_tokens
+        return self._renderer.between_turns(chat, self._context[-1], limit)
+
+    def _new_part_of(self, ids: list[int]) -> list[int]:
+        if self._is_sampling:
+            raise RuntimeError("An episode is one sequence, so it can await one turn at a time.")
+        if ids[: len(self._context)] != self._context:
+            raise ValueError("ids must start with the last call's ids and the tokens that it gave.")
+        added = ids[len(self._context) :]
+        if not all(0 <= token < self._budget.vocabulary for token in added):
+            raise ValueError("ids has a token that is outside the model's vocabulary.")
+        if not self._turns and not 0 < len(added) <= self._budget.prompt_tokens:
+            raise ValueError(
+                f"The first prompt has {len(added)} tokens, and may have from 1 to "
+                f"{self._budget.prompt_tokens}."
+            )
+        return added
+
+    def _set_sampling(self, is_sampling: bool) -> None:
+        self._is_sampling = is_sampling
+        if self._clock is not None:
+            deadline = asyncio.get_running_loop().time() + self._settings.timeout_s
+            self._clock.reschedule(None if is_sampling else deadline)

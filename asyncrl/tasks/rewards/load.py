@@ -1,0 +1,132 @@
+"""From `reward.fn` to one function of a response, and to a pool of workers that run it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from asyncrl.config.load import suggest
+from asyncrl.config.task import RewardSettings, Term
+from asyncrl.errors import ConfigError
+from asyncrl.tasks.rewards import oracles, rules
+from asyncrl.tasks.rewards.forms import ANSWER_CARRIERS, TOKEN_CARRIERS, adapt, as_score
+from asyncrl.tasks.rewards.response import Response, Score
+from asyncrl.tasks.user_code import import_name, resolve_name
+from asyncrl.tasks.workers.pool import Pool, PoolLimits
+
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "math": rules.math,
+    "exact": rules.exact,
+    "regex": rules.regex,
+    "format": rules.format,
+    "overlong": rules.overlong,
+    "env": rules.env,
+    "model": oracles.RewardModel,
+    "judge": oracles.judge,
+}
+NEED_AN_ANSWER = ("math", "exact")
+USUAL_MAX_WORKERS = 16
+
+Reward = Callable[[Response], Score]
+
+
+def resolve_reward(name: str) -> str:
+    """The same reward, named so that it does not depend on the working directory."""
+    if name in BUILT_IN or _is_url(name):
+        return name
+    if ".py" not in name:
+        raise ConfigError(
+            f"reward.fn must be file.py:function, a URL, or one of {', '.join(BUILT_IN)}, "
+            f"not {name}.{suggest(name, BUILT_IN)}"
+        )
+    return resolve_name("reward.fn", name, default="compute_score")
+
+
+def needs_answer(settings: RewardSettings) -> bool:
+    return any(term.fn in NEED_AN_ANSWER for term in settings.terms())
+
+
+def uses_tokens(settings: RewardSettings) -> bool:
+    """Whether it may look at a response's tokens, and not only at its text."""
+    return _takes(settings, TOKEN_CARRIERS) or any(t.fn == "overlong" for t in settings.terms())
+
+
+def asks_for_answer(settings: RewardSettings) -> bool:
+    return _takes(settings, ANSWER_CARRIERS)
+
+
+def check_reward(settings: RewardSettings, columns: Collection[str] | None = None) -> None:
+    names = [_name_of(term) for term in settings.terms()]
+    if len(set(names)) < len(names):
+        raise ConfigError(f"reward.fn: give its entries distinct names, not {', '.join(names)}.")
+    for term in settings.terms():
+        _load_term(term, columns, for_use=False)
+
+
+def load_reward(settings: RewardSettings) -> Reward:
+    terms = [(term, _load_term(term, None, for_use=True)) for term in settings.terms()]
+
+    def reward(response: Response) -> Score:
+        weighted, parts = [], {}
+        for term, function in terms:
+            score = function(response)
+            if score.reward is None:
+                continue
+            weighted.append(term.weight * score.reward)
+            if len(terms) == 1:
+                parts = score.parts
+            else:
+                parts[_name_of(term)] = score.reward
+                parts |= {f"{_name_of(term)}/{key}": part for key, part in score.parts.items()}
+        if not weighted:
+            raise ValueError("Every reward function returned None for this response.")
+        return Score(sum(weighted), parts)
+
+    return reward
+
+
+def reward_pool(settings: RewardSettings, start_s: float) -> Pool:
+    """Takes a `Response`, and gives a `Score`."""
+    holds_a_model = any(term.fn == "model" for term in settings.terms())
+    most = settings.max_workers or (1 if holds_a_model else USUAL_MAX_WORKERS)
+    limits = PoolLimits(
+        workers=settings.workers,
+        max_workers=max(most, settings.workers),
+        timeout_s=settings.timeout_s,
+        timeout_setting="reward.timeout_s",
+        start_s=start_s,
+        retries=settings.retries,
+    )
+    return Pool(functools.partial(load_reward, settings), limits)
+
+
+def _load_term(term: Term, columns: Collection[str] | None, for_use: bool) -> Reward:
+    if term.fn not in BUILT_IN and not _is_url(term.fn):
+        return adapt(import_name("reward.fn", term.fn), term.fn, term.args, columns)
+    make: Any = BUILT_IN.get(term.fn) or functools.partial(oracles.service, term.fn)
+    try:
+        function = make(**term.args)
+    except Exception as error:
+        raise ConfigError(f"reward.args of {term.fn}: {error}") from None
+    if for_use and isinstance(function, oracles.RewardModel):
+        function.load()
+    return lambda response: as_score(function(response), term.fn)
+
+
+def _takes(settings: RewardSettings, names: Collection[str]) -> bool:
+    """Whether one of the user's functions has a parameter of these names."""
+    for term in settings.terms():
+        if term.fn not in BUILT_IN and not _is_url(term.fn):
+            function = import_name("reward.fn", term.fn)
+            parameters = inspect.signature(getattr(function, "get_reward", function)).parameters
+            if parameters.keys() & names:
+                return True
+    return False
+
+
+def _is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def _name_of(term: Term) -> str:
+    return term.name or ("service" if _is_url(term.fn) else term.fn.rpartition(":")[2])

@@ -1,0 +1,36 @@
+"""For `asyncrl eval`: publishes a model's files as version 0, in the learner's place."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from asyncrl.models.architecture import tensor_shapes
+from asyncrl.models.folder import stored_tensors
+from asyncrl.role import Role
+from asyncrl.weights.buckets import as_buckets
+from asyncrl.weights.sender import WeightSender
+from asyncrl.wire import messages as m
+from asyncrl.wire.sockets import Connection
+
+
+def main(role: Role) -> None:
+    role.heartbeat.doing = "reading the model"
+    sender = WeightSender(role.key, role.spec.ip)
+    sender.offer(0, as_buckets(_tensors(role), role.config.weights.dtype), keep=True)
+    queue = Connection(role.spec.queue, role.key)
+    for message in (m.LearnerHello(), m.Published(0, [sender.address]), m.LearnerDone()):
+        queue.send(message)
+    role.heartbeat.doing = "waiting for the evaluation to end"
+    role.heartbeat.announce_ready()
+    while True:  # until the driver ends the process
+        time.sleep(60)
+
+
+def _tensors(role: Role) -> Iterator[tuple[str, torch.Tensor]]:
+    stored = stored_tensors(Path(role.spec.model.weights))
+    for name in tensor_shapes(role.spec.model.architecture):
+        with safe_open(stored[name].file, framework="pt") as file:
+            yield name, file.get_tensor(name)
