@@ -14,7 +14,6 @@ from asyncrl.errors import RunError
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.local import LocalLauncher
-from asyncrl.launch.loggers import Logger, logger_names
 from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.launch.preflight.describe import describe
 from asyncrl.launch.ray.connect import connected
@@ -24,6 +23,7 @@ from asyncrl.models.source import save_model_files
 from asyncrl.records import checkpoints
 from asyncrl.records.files import read_rows, replace_folder, write_atomically
 from asyncrl.records.folder import RunFolder
+from asyncrl.records.loggers import Logger, logger_names
 from asyncrl.records.metrics.display import Display
 from asyncrl.tasks.data.table import save_table
 

@@ -1,4 +1,4 @@
-"""A logger's program: rows come by standard input, and go to wandb or TensorBoard."""
+"""This program is a logger's process: it sends its input's rows to wandb or TensorBoard."""
 
 import json
 import secrets
@@ -7,16 +7,16 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from asyncrl.config import load_config
-from asyncrl.launch.signals import STOP_SIGNALS
 from asyncrl.records import checkpoints
 from asyncrl.records.files import write_atomically
 from asyncrl.records.folder import RunFolder
 
-Points = Iterable[tuple[str, int, dict[str, float]]]  # the axis, the place on it, and figures
+Points = Iterable[tuple[str, int, dict[str, float]]]  # an axis's name, a place on it, and figures
 MAY_HOLD_SECRETS = {"cluster", "slurm", "reward", "env"}
 
 
 def to_wandb(folder: RunFolder, points: Points) -> None:
+    """Log the points to wandb. A resumed run goes on in the same wandb run."""
     import wandb
 
     config, id_file = load_config(folder.config), folder.wandb / "id"
@@ -45,6 +45,7 @@ def to_wandb(folder: RunFolder, points: Points) -> None:
 
 
 def to_tensorboard(folder: RunFolder, points: Points) -> None:
+    """Log the points to TensorBoard, hiding the steps that a restart has taken back."""
     from tensorboardX import SummaryWriter
 
     first_step = (checkpoints.latest_step(folder) or 0) + 1
@@ -66,7 +67,8 @@ def _points() -> Iterator[tuple[str, int, dict[str, float]]]:
 
 
 if __name__ == "__main__":
-    for number in STOP_SIGNALS:  # Slurm signals every process; this one ends with its input
+    # Slurm signals every process of a job. This one must log on until its input ends.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     sink = {"wandb": to_wandb, "tensorboard": to_tensorboard}[sys.argv[1]]
     sink(RunFolder(sys.argv[2]), _points())

@@ -1,4 +1,4 @@
-"""The driver's side of logging. Each logger is a process, so it can fail or hang on its own."""
+"""The driver logs through one process for each logger, so a logger can fail or hang on its own."""
 
 import contextlib
 import json
@@ -8,19 +8,26 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from asyncrl.config import Config
-from asyncrl.launch.janitor import Janitor
 from asyncrl.records.folder import RunFolder
 
 BACKLOG = 10_000  # rows
 FLUSH_S = 60
 
 
+class ProcessWatcher(Protocol):
+    """A process watcher kills a process group if the driver dies. The run's janitor is one."""
+
+    def watch(self, group: int, /) -> None: ...
+
+
 class Logger:
+    """A logger passes rows to a process of `sinks`, and never makes the run wait or fail."""
+
     def __init__(
-        self, name: str, folder: RunFolder, janitor: Janitor, say: Callable[[str], None]
+        self, name: str, folder: RunFolder, janitor: ProcessWatcher, say: Callable[[str], None]
     ) -> None:
         self._name, self._say = name, say
         self._log = folder.logs / f"{name}.log"
@@ -28,7 +35,7 @@ class Logger:
         self._rows: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "asyncrl.launch.sinks", name, folder.root],
+                [sys.executable, "-P", "-m", "asyncrl.records.sinks", name, folder.root],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -45,6 +52,7 @@ class Logger:
             self._rows.put(json.dumps([kind, row]).encode() + b"\n")
 
     def close(self) -> None:
+        """Wait up to FLUSH_S for the process to write the rows that are left."""
         self._rows.put(b"")
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0 if self._has_failed else FLUSH_S)
@@ -65,5 +73,6 @@ class Logger:
 
 
 def logger_names(config: Config) -> list[str]:
+    """Return the names of the loggers that the settings turn on."""
     wanted = {"wandb": config.log.wandb_project, "tensorboard": config.log.tensorboard}
     return [name for name, is_wanted in wanted.items() if is_wanted]
