@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 from asyncrl import load_config
+from asyncrl.launch.slurm.job import SlurmJob, read_job, write_job
+from asyncrl.launch.slurm.requeue import prepare_requeue
+from asyncrl.records.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 AWKWARD = 'it\'s "$(touch was-run)" `touch was-run`\n#SBATCH --x; {a}: 100% \\n é'
@@ -84,6 +87,26 @@ def test_requeues_have_a_limit(cli, task, tmp_path, monkeypatch):
     (tmp_path / "slurm.json").write_text('{"id": "7", "name": "a", "planned_requeues": 5}')
     code, _, error = cli("slurm-task", "train", tmp_path, *task, f"run.dir={tmp_path}")
     assert (code, "requeued 4 times" in error) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("state", "asked_to_stop", "step", "is_requeued", "record"),
+    [
+        ("stopped", False, 5, True, SlurmJob("7", "a", planned_requeues=1, replicas=3)),
+        ("stopped", False, 4, True, SlurmJob("7", "a", planned_requeues=0, replicas=3)),
+        ("stopped", True, 5, False, SlurmJob("7", "a")),
+        ("finished", False, 5, False, SlurmJob("7", "a")),
+    ],
+)
+def test_only_a_run_that_a_signal_stopped_is_requeued(
+    tmp_path, state, asked_to_stop, step, is_requeued, record
+):
+    folder, job = RunFolder(tmp_path), SlurmJob("7", "a")
+    write_job(folder, job)
+    status = {"state": state, "asked_to_stop": asked_to_stop, "step": step, "replicas": 3}
+    folder.status.write_text(json.dumps(status))
+    assert prepare_requeue(folder, job, first_step=4) == is_requeued
+    assert read_job(folder) == record
 
 
 def test_the_example_is_what_the_command_writes(cli):

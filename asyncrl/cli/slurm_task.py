@@ -9,9 +9,9 @@ import typer
 
 from asyncrl.cli.arguments import Settings, config_from
 from asyncrl.config import Config
-from asyncrl.errors import ConfigError, RunError
+from asyncrl.errors import ConfigError
 from asyncrl.launch.signals import STOP_SIGNALS
-from asyncrl.launch.slurm.job import SlurmJob, read_job, write_job
+from asyncrl.launch.slurm.requeue import prepare_requeue, take_up_job
 from asyncrl.launch.slurm.script import REQUEUE
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import BenchFolder, RunFolder
@@ -47,7 +47,8 @@ def slurm_task(
         _doctor(task, config, meeting)
         return
     folder = RunFolder(Path(config.run.dir).absolute())
-    job = _take_up_job(config, folder)
+    job = take_up_job(folder, config)
+    config.rollout.replicas = job.replicas or config.rollout.replicas
     if task == "bench":
         wait_for_ray(config, meeting)
         _bench(config, BenchFolder(folder.root))
@@ -58,11 +59,7 @@ def slurm_task(
 
     wait_for_ray(config, meeting)
     run(config)
-    status = folder.read_status()
-    if status and status["state"] == "stopped" and not status["asked_to_stop"]:
-        job.planned_requeues += status["step"] > first_step
-        job.replicas = status["replicas"]
-        write_job(folder, job)
+    if prepare_requeue(folder, job, first_step):
         sys.exit(REQUEUE)
 
 
@@ -89,18 +86,3 @@ def _bench(config: Config, folder: BenchFolder) -> None:
     print(
         as_text(bench(config, msgspec.json.decode(folder.request.read_bytes(), type=BenchOptions)))
     )
-
-
-def _take_up_job(config: Config, folder: RunFolder) -> SlurmJob:
-    """Raises if the job has been requeued too often."""
-    job, requeues = read_job(folder), int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    if job is None or job.id != os.environ["SLURM_JOB_ID"]:
-        job = SlurmJob(os.environ["SLURM_JOB_ID"], os.environ["SLURM_JOB_NAME"])
-        write_job(folder, job)
-    if requeues - job.planned_requeues > config.slurm.max_requeues:
-        raise RunError(
-            f"The job was requeued {requeues - job.planned_requeues} times after a dead node or "
-            f"with no step made, and slurm.max_requeues={config.slurm.max_requeues}."
-        )
-    config.rollout.replicas = job.replicas or config.rollout.replicas
-    return job
