@@ -3,6 +3,10 @@
 import shlex
 from typing import Any
 
+from rich.table import Column
+
+from asyncrl.commands.text_table import table_lines
+
 LINES = {
     "max_lag": ("max_lag", "d"),
     "step_s": ("s/step", ",.2f"),
@@ -20,19 +24,26 @@ LINES = {
 
 def as_text(result: dict[str, Any]) -> str:
     device, runs = "GPU" if result["device"] == "cuda" else "rank", ("synchronous", "configured")
+    columns = [Column(), *(Column(run, justify="right") for run in runs)]
+    rows = [
+        [label.format(device=device), *(_cell(result[run][key], style) for run in runs)]
+        for key, (label, style) in LINES.items()
+    ]
     lines = [
         f"{result['steps']} steps after {result['warmup']} of warm-up, on "
         f"{result['configured']['devices']} {device}s ({result['device']}).",
         "",
-        f"{'':<24}" + "".join(f"{name:>14}" for name in runs),
+        *table_lines(columns, rows),
+        "",
+        f"Speed-up: {result['speedup']:.2f}x",
     ]
-    for key, (label, style) in LINES.items():
-        cells = ["-" if result[x][key] is None else format(result[x][key], style) for x in runs]
-        lines.append(f"{label.format(device=device):<24}" + "".join(f"{x:>14}" for x in cells))
-    lines += ["", f"Speed-up: {result['speedup']:.2f}x"]
     if peak := result["peak_flops"]:
         lines.append(f"Utilisation is of {peak / 1e12:.3g} TFLOP/s per {device}.")
     else:
         lines.append("The device's rate could not be measured here. Give --peak-tflops.")
     lines.append(f"For asyncrl plan: --costs {shlex.quote(result['folder'])}")
     return "\n".join(lines)
+
+
+def _cell(figure: float | None, style: str) -> str:
+    return "-" if figure is None else format(figure, style)

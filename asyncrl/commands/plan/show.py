@@ -4,23 +4,26 @@ import itertools
 from dataclasses import asdict
 from typing import Any
 
+from rich.table import Column
+
 from asyncrl.commands.plan.outcome import Outcome
 from asyncrl.commands.plan.search import Forecast
+from asyncrl.commands.text_table import table_lines
 from asyncrl.config import Config
 
 HEADINGS = (
-    ("sample:train", "GPUs"),
-    ("max", "lag"),
-    ("", "overdue"),
-    ("", "s/step"),
-    ("trained", "tokens/s"),
-    ("against", "sync"),
-    ("idle:", "rollout"),
-    ("idle:", "learner"),
-    ("lag:", "mean"),
-    ("lag:", "p50/p99/max"),
-    ("tokens", "wasted"),
-    ("prompts", "lost"),
+    "sample:train\nGPUs",
+    "max\nlag",
+    "overdue",
+    "s/step",
+    "trained\ntokens/s",
+    "against\nsync",
+    "idle:\nrollout",
+    "idle:\nlearner",
+    "lag:\nmean",
+    "lag:\np50/p99/max",
+    "tokens\nwasted",
+    "prompts\nlost",
 )
 
 
@@ -42,13 +45,7 @@ def as_text(config: Config, forecast: Forecast) -> list[str]:
         "By bound and rule, on the best splits": forecast.by_rule,
         "Recommended": [forecast.recommended],
     }
-    rows: list[str | tuple[str, ...]] = [*zip(*HEADINGS, strict=True)]
-    for title, outcomes in sections.items():
-        rows += ["", title] if outcomes else []
-        rows += [_cells(config, outcome, forecast.synchronous) for outcome in outcomes]
-    columns = zip(*(row for row in rows if isinstance(row, tuple)), strict=True)
-    widths = [max(map(len, column)) for column in columns]
-    lines = [x if isinstance(x, str) else "  ".join(map(str.rjust, x, widths)) for x in rows]
+    lines = _table(config, sections, forecast.synchronous)
     if forecast.recommended.choice.overdue == "split":
         lines.append("split does not train the first tokens of the longest responses: a bias.")
     if forecast.recommended.choice.data_parallel < config.learner.data_parallel:
@@ -77,12 +74,23 @@ def _record(outcome: Outcome) -> dict[str, Any]:
     return choice | figures | {"mean_lag": outcome.mean_lag}
 
 
+def _table(config: Config, sections: dict[str, list[Outcome]], baseline: Outcome) -> list[str]:
+    """Lay out all outcomes as one table, with each section's title above its rows."""
+    rows = [_cells(config, x, baseline) for outcomes in sections.values() for x in outcomes]
+    table = table_lines([Column(heading, justify="right") for heading in HEADINGS], rows)
+    lines, body = table[: -len(rows)], iter(table[-len(rows) :])
+    for title, outcomes in sections.items():
+        if outcomes:  # a cell of rich's cannot span the columns, so a title goes between its lines
+            lines += ["", title, *itertools.islice(body, len(outcomes))]
+    return lines
+
+
 def _cells(config: Config, outcome: Outcome, baseline: Outcome) -> tuple[str, ...]:
     choice, learner = outcome.choice, config.learner
     sampling = choice.replicas * config.rollout.tensor_parallel
     training = choice.data_parallel * learner.ranks // learner.data_parallel
     so_far = list(itertools.accumulate(outcome.lags))
-    median, p99 = (sum(share < quantile for share in so_far) for quantile in (0.5, 0.99))
+    median, p99 = (sum(fraction < quantile for fraction in so_far) for quantile in (0.5, 0.99))
     return (
         f"{sampling}:{training}",
         str(choice.max_lag),
