@@ -23,13 +23,21 @@ file starts from the defaults below.
 """
 
 
+def choices_of(annotation: object) -> list[str]:
+    """Return the values of a `Literal`, also of one in a union such as `Literal[...] | None`."""
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(parts)
+    return [choice for part in parts for choice in choices_of(part)]
+
+
 def page() -> str:
     rows = []
     for name, field in all_settings().items():
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
         unit = field.json_schema_extra["unit"]
         if unit == "choice":
-            unit = ", ".join(f"`{choice}`" for choice in typing.get_args(field.annotation))
+            unit = ", ".join(f"`{choice}`" for choice in choices_of(field.annotation))
         rows.append(f"| `{name}` | {default} | {unit} | {field.description} |\n")
     return INTRODUCTION + "".join(rows)
 

@@ -1,10 +1,14 @@
+import copy
+import json
+import re
 from pathlib import Path
 
 import pytest
 
 from asyncrl import ConfigError, load_config
 from asyncrl.config import dump_config
-from asyncrl.config.schema import all_settings
+from asyncrl.config.schema import Mode, all_settings
+from asyncrl.launch.preflight import preflight
 from scripts.settings_page import page
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +35,51 @@ def test_a_dumped_config_reads_back_the_same(tmp_path):
     config = load_config(None, ["run.dir=1e5", "data.prompt_key=no", "learner.lr=1e-7"])
     (tmp_path / "c.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "c.yaml") == config
+
+
+# Each is a value as a user writes it, what it is read as, and how `dump_config` writes that.
+READINGS = [
+    ("yes", True, "true"),
+    ("no", False, "false"),
+    ("on", True, "true"),
+    ("OFF", False, "false"),
+    ("'no'", "no", "'no'"),
+    ("y", "y", "y"),
+    ("n", "n", "n"),
+    ("~", None, "null"),
+    ("010", 8, "8"),
+    ("'010'", "010", "'010'"),
+    ("08", "08", "08"),
+    ("0o10", "0o10", "0o10"),
+    ("0x10", 16, "16"),
+    ("1_000", 1000, "1000"),
+    ("1e-5", 0.00001, "1.0e-05"),
+    ("1E5", 100000.0, "100000.0"),
+    ("'1e5'", "1e5", "'1e5'"),
+    ("4:00:00", "4:00:00", "'4:00:00'"),
+    ("30:00", "30:00", "'30:00'"),
+    ("'2024-01-02'", "2024-01-02", "'2024-01-02'"),
+    ("größe", "größe", "größe"),
+]
+
+
+@pytest.mark.parametrize(("text", "value", "written"), READINGS)
+def test_how_a_value_in_a_free_mapping_is_read_and_written(tmp_path, text, value, written):
+    file = tmp_path / "c.yaml"
+    file.write_text(MINIMAL + f"reward:\n  args:\n    n: {text}\n", "utf-8")
+    config = load_config(file)
+    overridden = load_config(file, [f"data.chat_template_args.n={text}"])
+    for mapping in (config.reward.args, overridden.data.chat_template_args):
+        assert json.dumps(mapping) == json.dumps({"n": value})  # as JSON, since True == 1 == 1.0
+    assert f"  args:\n    n: {written}\n" in dump_config(config)
+
+
+def test_a_time_limit_and_merge_keys_are_read_as_written(tmp_path):
+    environments = "  queue_env: &all {A: 1, B: 2}\n  learner_env: {<<: *all, B: 3}\n"
+    text = MINIMAL + "slurm:\n  time: 12:30:00\ncluster:\n" + environments
+    (tmp_path / "c.yaml").write_text(text, "utf-8")
+    config = load_config(tmp_path / "c.yaml")
+    assert (config.slurm.time, config.cluster.learner_env) == ("12:30:00", {"A": 1, "B": 3})
 
 
 @pytest.mark.parametrize(
@@ -65,6 +114,9 @@ def test_a_bad_override(override, message):
         ("run:\n  steps: 3\n", "model.path must be set.\ndata.train must be set."),
         (MINIMAL + "model:\n  path: n\n", "model is set twice"),
         (MINIMAL + "run.steps: 3\n", "nested under its section"),
+        (MINIMAL + "run: {<<: {seed: 1}, steps: 2, steps: 3}\n", "steps is set twice"),
+        (MINIMAL + "run: {steps: on}\n", "run.steps: this setting cannot be true or false"),
+        (MINIMAL + "reward: {args: {day: 2024-01-02}}\n", r"reward.args.day: .*date\(2024, 1, 2"),
         ("- a\n", "sections of settings"),
         ("a: [\n", "not valid YAML"),
     ],
@@ -83,3 +135,63 @@ def test_the_shipped_configs_load(path):
 def test_the_reference_page_is_current():
     assert len(all_settings()) < 150
     assert (ROOT / "docs/settings.md").read_text() == page(), "run scripts/settings_page.py"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        "| `run.steps` | `100` | steps |",
+        "| `model.path` | required | name or path |",
+        '| `staleness.overdue` | `"wait"` | `wait`, `split`, `drop`, `allow` |',
+        "| `algo.preset` | `null` | `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo` |",
+        "| `algo.aggregation` | `null` | `token_mean`, `sequence_mean`, `constant` |",
+    ],
+)
+def test_the_reference_page_has_these_cells(cells):
+    assert f"\n{cells} " in (ROOT / "docs/settings.md").read_text()
+
+
+def test_the_reference_page_shows_no_python():
+    text = (ROOT / "docs/settings.md").read_text()
+    assert re.findall(r"typing\.|Literal|<class|\| +\|", text) == []
+
+
+ASSIGNMENTS = [
+    (lambda config: config, "lora", None),
+    (lambda config: config.learner, "lr", 0.5),
+    (lambda config: config.reward.fn[0], "weight", 2.0),
+]
+
+
+@pytest.fixture(scope="module")
+def given_and_checked(task, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frozen") / "run"
+    given = load_config(None, [*task, f"run.dir={folder}", "reward.fn=[exact, format]"])
+    return given, preflight(given, purpose="check").config
+
+
+@pytest.mark.parametrize(("section_of", "name", "value"), ASSIGNMENTS)
+def test_checked_settings_are_frozen(given_and_checked, section_of, name, value):
+    section = section_of(given_and_checked[1])
+    with pytest.raises(AttributeError, match=f"Cannot set {name}: the settings are frozen"):
+        setattr(section, name, value)
+    assert getattr(section, name) != value
+
+
+@pytest.mark.parametrize(("section_of", "name", "value"), ASSIGNMENTS)
+def test_loaded_settings_and_deep_copies_can_be_assigned(
+    given_and_checked, section_of, name, value
+):
+    given, checked = given_and_checked
+    for config in (given, checked.model_copy(deep=True), copy.deepcopy(checked)):
+        section = section_of(config)
+        before = getattr(section, name)
+        setattr(section, name, value)
+        assert getattr(section, name) == value != getattr(section_of(checked), name)
+        setattr(section, name, before)
+
+
+def test_an_evaluation_has_no_learner_ranks():
+    config = load_config(None, ["learner.tensor_parallel=2", "learner.data_parallel=3"])
+    assert config.in_mode(Mode.EVALUATE).learner_ranks == 0
+    assert (config.mode, config.learner_ranks) == (Mode.TRAIN, 6)

@@ -22,6 +22,9 @@ EXPONENT = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.repetition_penalty")
 
 
+# PyYAML with patches, and not ruamel.yaml, which reads existing configs otherwise. As YAML 1.2 it
+# takes `enable_thinking: no` for text, which is true, and 010 for ten. As YAML 1.1 it takes the key
+# n for false and 4:00:00 for 14400. Either way it lets a key repeat beside a merge key.
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, where PyYAML would keep the last without a word."""
 
