@@ -97,11 +97,13 @@ def from_test_script(variable):
 
 
 def shared_data(name):
-    """Public data sets are not ours to ship, so even CI may lack them."""
+    """Return a list with the path of that public data set, or an empty list if it is absent.
+
+    The sets are not ours to ship, so even CI may lack them. A test checks made-up rows of the same
+    layout in any case, and takes this list as further cases.
+    """
     path = Path(__file__).parents[2] / "shared" / "data" / name
-    if not path.exists():
-        pytest.skip(f"there is no ../shared/data/{name}")
-    return path
+    return [path] if path.exists() else []
 
 
 def cannot_run(reason):

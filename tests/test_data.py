@@ -114,19 +114,65 @@ def test_the_layout_of_verl_with_any_prompt_and_answer(read, tmp_path, prompt, a
     assert (reference["data_source"], reference["row"]) == ("sums", row)
 
 
-@pytest.mark.parametrize(
-    ("name", "rows", "keys"),
-    [
-        ("verl_gsm8k.parquet", 1319, {}),
-        ("easyr1_math500.jsonl", 500, {}),
-        ("slime_dapo.jsonl", 200, {}),
-        ("openrlhf_search.jsonl", 350, {}),
-        ("oat_amc", 83, {}),
-        ("trl_tool_calls.jsonl", 100, {"answer_key": "tool_call"}),
-    ],
-)
-def test_public_layouts(read, name, rows, keys):
-    assert len(read(shared_data(f"layouts/{name}"), **keys)) == rows
+CALL = {"name": "add", "arguments": {"terms": {"a": 3, "b": 4.5}, "exact": True}}
+# By the name of a public data set: a made-up row in its layout, and the answer in that row.
+LAYOUTS = {
+    "verl_gsm8k.parquet": (
+        {
+            "data_source": "sums",
+            "prompt": CHAT,
+            "ability": "math",
+            "reward_model": {"ground_truth": "7", "style": "rule"},
+            "extra_info": {"answer": "3 + 4\n#### 7", "index": 0, "question": "w3", "split": "a"},
+        },
+        "7",
+    ),
+    "easyr1_math500.jsonl": (
+        {"problem": "w1 w2", "solution": "So $\\boxed{7}$.", "answer": "7", "level": 2},
+        "7",
+    ),
+    "slime_dapo.jsonl": (
+        {"prompt": CHAT, "label": "\\boxed{7}", "metadata": {"instance_id": "sum-0"}},
+        "\\boxed{7}",
+    ),
+    "openrlhf_search.jsonl": (
+        {"idx": 4, "question": "w1 w2", "answer": "seven", "pred_anses": ["", " six "]},
+        "seven",
+    ),
+    "oat_amc": ({"problem": "w1 w2", "answer": 7.0, "difficulty": 2.0}, 7.0),
+    "trl_tool_calls.jsonl": ({"prompt": "w1 w2", "tool_call": CALL}, CALL),
+}
+KEYS = {"trl_tool_calls.jsonl": {"answer_key": "tool_call"}}
+PUBLIC_ROWS = {
+    "verl_gsm8k.parquet": 1319,
+    "easyr1_math500.jsonl": 500,
+    "slime_dapo.jsonl": 200,
+    "openrlhf_search.jsonl": 350,
+    "oat_amc": 83,
+    "trl_tool_calls.jsonl": 100,
+}
+
+
+def write_rows(path, rows):
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    else:  # a folder, as `datasets` saves one
+        path.mkdir()
+        (path / "state.json").write_text('{"_data_files": [{"filename": "data.arrow"}]}')
+        table = pa.Table.from_pylist(rows)
+        with pa.ipc.new_stream(str(path / "data.arrow"), table.schema) as writer:
+            writer.write_table(table)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_public_layouts(read, tmp_path, name):
+    (row, answer), keys = LAYOUTS[name], KEYS.get(name, {})
+    write_rows(tmp_path / name, [row, row])
+    assert content(read(tmp_path / name, **keys)) == [(EXPECTED[0][0], answer)] * 2
+    for path in shared_data(f"layouts/{name}"):
+        assert len(read(path, **keys)) == PUBLIC_ROWS[name]
 
 
 def test_a_skipped_row_keeps_the_others_numbers(read, tmp_path):

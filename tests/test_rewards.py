@@ -64,22 +64,68 @@ def test_math(response, reference, score):
     assert compute_score(response, reference) == score
 
 
+def graded(solution, is_correct):
+    return {"is_correct": is_correct, "solution": solution}
+
+
+# Made-up rows, in the layouts of GSM8K's graded model solutions and of MATH-500.
+GRADED_SOLUTIONS = [
+    {
+        "question": "A ferry makes 6 trips with 250 people each. How many people does it carry?",
+        "ground_truth": "It carries 6 * 250 = <<6*250=1500>>1500 people.\nA: 1,500",
+        "right": graded("6 trips carry 6*250 = <<6*250=1500>>1500 people\nA: 1500", True),
+        "wrong": graded("It carries 6 + 250 = <<6+250=256>>256 people\nA: 256", False),
+        "goes on": graded("That is 1500, and back 1500*2 = <<1500*2=3000>>3000\nA: 3000", False),
+        "cut off": graded("Each trip has 250 people, so 6 trips have", False),
+    },
+    {
+        "question": "Four stamps cost $10. What does one cost?",
+        "ground_truth": "One costs 10 / 4 = $<<10/4=2.5>>2.5.\nA: 2.5",
+        "right": graded("A stamp is 10/4 = $<<10/4=2.50>>2.50\nA: 2.50", True),
+        "wrong": graded("A stamp is 10/4 = $<<10/4=25>>25\nA: 25", False),
+    },
+]
+WORKED_PROBLEMS = [
+    {"solution": r"Of 12 cases 9 work, so $\boxed{\dfrac34}$.", "answer": r"\frac{3}{4}"},
+    {"solution": r"The side is $\sqrt{18} = \boxed{3 \sqrt{2}}.$", "answer": r"3\sqrt{2}"},
+    {
+        "solution": "[asy]\ndot((1,5));\n[/asy]\nThey meet at $\\boxed{(1, -5)}$, by step 2.",
+        "answer": r"\left( 1, -5 \right)",
+    },
+]
+
+
+def public_rows(name):
+    return [list(map(json.loads, path.read_text().splitlines())) for path in shared_data(name)]
+
+
+def agreements_with_labels(rows):
+    return [
+        compute_score(cell["solution"], row["ground_truth"]) == cell["is_correct"]
+        for row in rows
+        for cell in row.values()
+        if isinstance(cell, dict)
+    ]
+
+
 @pytest.mark.slow
 def test_math_agrees_with_the_labels_of_gsm8k():
-    agreements = []
-    for line in shared_data("gsm8k/model_solutions_300.jsonl").read_text().splitlines():
-        row = json.loads(line)
-        for solution in [value for value in row.values() if isinstance(value, dict)]:
-            score = compute_score(solution["solution"], row["ground_truth"])
-            agreements.append(score == solution["is_correct"])
-    assert len(agreements) == 1200
-    assert sum(agreements) >= 1188
+    assert agreements_with_labels(GRADED_SOLUTIONS) == [True] * 6
+    for rows in public_rows("gsm8k/model_solutions_300.jsonl"):
+        agreements = agreements_with_labels(rows)
+        assert len(agreements) == 1200
+        assert sum(agreements) >= 1188
 
 
 @pytest.mark.slow
 def test_math_accepts_the_solutions_of_math_500():
-    rows = map(json.loads, shared_data("layouts/easyr1_math500.jsonl").read_text().splitlines())
-    assert sum(compute_score(row["solution"], row["answer"]) for row in rows) >= 495
+    scores = [
+        [compute_score(row["solution"], other["answer"]) for other in WORKED_PROBLEMS]
+        for row in WORKED_PROBLEMS
+    ]
+    assert scores == [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+    for rows in public_rows("layouts/easyr1_math500.jsonl"):
+        assert sum(compute_score(row["solution"], row["answer"]) for row in rows) >= 495
 
 
 def settings_of(*overrides):
