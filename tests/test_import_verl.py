@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import yaml
 
@@ -129,3 +132,11 @@ def test_shell(lines, value):
 def test_a_script_without_one_clear_command(cli, tmp_path, script):
     (tmp_path / "run.sh").write_text(script)
     assert cli("import", "verl", "run.sh")[0] == 2
+
+
+@pytest.mark.slow
+def test_the_other_commands_do_not_load_the_shell_parser():
+    program = "import sys, asyncrl.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "asyncrl.cli.import_verl" in loaded
+    assert [name for name in loaded if name.startswith("tree_sitter")] == []
