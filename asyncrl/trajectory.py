@@ -1,4 +1,4 @@
-"""The vocabulary that all roles share: prompts, trajectories and groups."""
+"""All roles share these records of prompts, trajectories and groups."""
 
 import sys
 from array import array
@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 
 class Ints(array):
-    """Token ids or versions at four bytes each; a list would take about 36."""
+    """This array holds token ids or versions at four bytes each; a list would take about 36."""
 
     __slots__ = ()
 
@@ -19,7 +19,7 @@ class Ints(array):
 
 
 class Floats(array):
-    """Log-probabilities, as float32."""
+    """This array holds log-probabilities as float32."""
 
     __slots__ = ()
 
@@ -28,7 +28,7 @@ class Floats(array):
 
 
 class Prompt(Struct, frozen=True):
-    """One row of data, ready to sample from."""
+    """A prompt is one row of data, ready to sample from."""
 
     source: str
     row: int
@@ -37,7 +37,10 @@ class Prompt(Struct, frozen=True):
 
 
 class Trajectory(Struct):
-    """One response or episode, whole or partial. The three arrays always have the same length."""
+    """A trajectory is one response or episode, whole or partial.
+
+    Its three arrays always have the same length. Checkpoints store its fields by name.
+    """
 
     tokens: Ints = field(default_factory=Ints)
     logprobs: Floats = field(default_factory=Floats)
@@ -51,33 +54,37 @@ class Trajectory(Struct):
     prompt: Ints | None = None  # if an episode began from another than its row's
     turns: int = 1
     env_reward: float | None = None
-    streams: dict[str, bytes] = {}  # by name: further values for each token, as packed arrays
+    streams: dict[str, bytes] = {}  # by name, as the records in `algo.streams` encode them
     straggler: bool = False  # it was still running when its group was split
     too_old: int = 0  # so many of a straggler's first tokens are beyond the bound: context only
 
     def extend(
         self, tokens: Iterable[int], logprobs: Iterable[float], version: int, observed: bool = False
     ) -> None:
+        """Append tokens that one version sampled, or that were observed."""
         self.tokens.extend(tokens)
         self.logprobs.extend(logprobs)
         self.mark_new_tokens(version, observed)
 
     def mark_new_tokens(self, version: int, observed: bool) -> None:
+        """Give this version to the tokens that have none yet, and note if they were observed."""
         start, end = len(self.versions), len(self.tokens)
         self.versions.frombytes(version.to_bytes(4, sys.byteorder, signed=True) * (end - start))
         if observed:
             self.observations.append((start, end))
 
     def bytes_since(self, offset: int) -> tuple[bytes, bytes]:
+        """Return the tokens and the log-probabilities from this offset on, as they travel."""
         return self.tokens[offset:].tobytes(), self.logprobs[offset:].tobytes()
 
     @property
     def sampled(self) -> int:
+        """The model sampled this many of the tokens, and the rest were observed."""
         return len(self.tokens) - sum(end - start for start, end in self.observations)
 
     @property
     def loss_mask(self) -> np.ndarray:
-        """True for the tokens that were sampled, and are within the bound."""
+        """The mask is true for the tokens that were sampled and are within the bound."""
         mask = np.ones(len(self.tokens), bool)
         mask[: self.too_old] = False
         for start, end in self.observations:
@@ -85,11 +92,12 @@ class Trajectory(Struct):
         return mask
 
     def prompt_in(self, prompt: Prompt) -> Ints:
+        """Return the tokens that come before this trajectory, given its row's prompt."""
         return prompt.tokens if self.prompt is None else self.prompt
 
 
 class Group(Struct):
-    """The responses to one prompt."""
+    """A group holds the responses to one prompt."""
 
     id: int
     epoch: int
@@ -100,5 +108,5 @@ class Group(Struct):
 
     @property
     def takes_seat(self) -> bool:
-        """Of one that was handed to the learner: False if it is a straggler alone."""
+        """A group that is handed to the learner takes a seat, unless it is a straggler alone."""
         return not self.trajectories[0].straggler

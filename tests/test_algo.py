@@ -1,4 +1,4 @@
-"""Advantages, losses, corrections and diagnostics, on cases worked by hand."""
+"""Advantages, losses, corrections, diagnostics and packing are checked on small worked cases."""
 
 import itertools
 import math
@@ -21,6 +21,7 @@ from asyncrl.config.live import LiveSettings
 from asyncrl.config.load import as_overrides
 from asyncrl.config.schedule import learning_rate
 from asyncrl.models.packing.balance import deal
+from asyncrl.models.packing.pack import pack
 
 # Two responses: two tokens with advantage 2, and three with advantage -1.
 ADVANTAGES, RESPONSES = [2.0, 2, -1, -1, -1], [0, 0, 1, 1, 1]
@@ -29,15 +30,21 @@ SAMPLER = [0.4, 0.4, 0.2, 0.4, 0.1]  # so the ratios are 1.5, 0.5, 0.5, 1 and 8
 MEAN_RATIOS = 0.75 ** (1 / 2), 4 ** (1 / 3)
 
 
+def tokens_of(*tensors, **streams):
+    """Complete the tensors from `logprobs` to `responses`, as those of one group."""
+    zeros = torch.zeros_like(tensors[-1])
+    return Tokens(*tensors, groups=zeros, ids=zeros, streams=streams)
+
+
 def work_out(proximal=None, reference=None, **settings):
     settings = AlgoSettings(**settings)
     proximal = proximal or (SAMPLER if settings.method.proximal == "sampler" else NOW)
     logprobs, entropy = torch.tensor(NOW).log().requires_grad_(), torch.ones(5, requires_grad=True)
     others = [torch.tensor(SAMPLER).log(), torch.tensor(proximal).log(), torch.tensor(ADVANTAGES)]
     lags = torch.tensor([2, 0, 2, 2, 0])
-    tokens = Tokens(logprobs, entropy, *others, lags, torch.tensor(RESPONSES))
-    reference = reference and torch.tensor(reference).log()
-    result = objective(tokens, load_loss(settings.method.loss), settings, reference)
+    streams = {"reference_logprobs": torch.tensor(reference).log()} if reference else {}
+    tokens = tokens_of(logprobs, entropy, *others, lags, torch.tensor(RESPONSES), **streams)
+    result = objective(tokens, load_loss(settings.method.loss), settings)
     result.total.backward()
     return tokens, result
 
@@ -84,7 +91,7 @@ def test_decoupled_ppo_weighs_by_one_ratio_and_clips_the_other():
     logprobs = torch.tensor([0.33, 0.6]).log().requires_grad_()
     sampler, proximal = torch.tensor([0.2, 0.2]).log(), torch.tensor([0.3, 0.3]).log()
     zeros = torch.zeros(2, dtype=torch.long)
-    tokens = Tokens(logprobs, zeros, sampler, proximal, torch.ones(2), zeros, zeros)
+    tokens = tokens_of(logprobs, zeros, sampler, proximal, torch.ones(2), zeros, zeros)
     total = objective(tokens, load_loss("ppo"), settings).total
     total.backward()
     assert total.item() == pytest.approx(-1.5 * (1.1 + 1.2))
@@ -125,7 +132,7 @@ def test_diagnostics_come_from_ratios_before_truncation():
 
 
 def test_sequence_weights_from_a_stale_sampler_give_the_on_policy_gradient():
-    """Every response of three tokens out of three, with a logit for each prefix and token."""
+    """Take every response of three tokens out of three, with a logit for each prefix and token."""
     torch.manual_seed(0)
     logits = torch.randn(13, 3, dtype=torch.float64, requires_grad=True)
     stale = logits.detach() + torch.randn(13, 3)
@@ -139,7 +146,7 @@ def test_sequence_weights_from_a_stale_sampler_give_the_on_policy_gradient():
         settings, total = AlgoSettings(correction=correction, ratio_cap=1e9), 0
         for response, reward in zip(responses, rewards, strict=True):
             now, then = logprobs_of(logits, response), logprobs_of(stale, response)
-            tokens = Tokens(now, zeros, then, now.detach(), reward.expand(3), zeros, zeros)
+            tokens = tokens_of(now, zeros, then, now.detach(), reward.expand(3), zeros, zeros)
             total += then.sum().exp() * objective(tokens, load_loss("pg"), settings).total
         return torch.autograd.grad(total, logits)[0]
 
@@ -197,24 +204,43 @@ def test_learning_rates(schedule, rates):
 @given(st.lists(st.integers(1, 40), max_size=60), st.integers(40, 200), st.integers(1, 5))
 def test_ranks_get_equally_many_packs_and_every_sequence_once(lengths, budget, ranks):
     sequences = [np.full(length, number, np.int32) for number, length in enumerate(lengths)]
-    hands = deal(sequences, budget, True, ranks)
-    packs = [chosen for hand in hands for chosen in hand]
+    by_rank = deal(sequences, budget, True, ranks)
+    packs = [chosen for dealt in by_rank for chosen in dealt]
     assert sorted(index for chosen in packs for index in chosen) == list(range(len(lengths)))
-    assert {len(hand) for hand in hands} == {len(packs) // ranks}
+    assert {len(dealt) for dealt in by_rank} == {len(packs) // ranks}
     assert all(sum(lengths[index] for index in chosen) <= budget for chosen in packs)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 6), st.lists(st.integers(0, 2), min_size=1, max_size=9))),
+    st.integers(5, 60),
+    st.booleans(),
+    st.integers(1, 4),
+)
+def test_a_group_that_must_stay_together_is_in_one_pack(responses, budget, share, ranks):
+    groups, sequences = [x[0] for x in responses], [np.array(x[1], np.int32) for x in responses]
+    by_rank = deal(sequences, budget, share, ranks, groups)
+    packs = [chosen for dealt in by_rank for chosen in dealt if chosen]
+    assert sorted(index for chosen in packs for index in chosen) == list(range(len(responses)))
+    assert len({len(dealt) for dealt in by_rank}) == 1
+    groups_by_pack = [{groups[index] for index in chosen} for chosen in packs]
+    assert sum(map(len, groups_by_pack)) == len(set(groups))
+    for chosen, its_groups in zip(packs, groups_by_pack, strict=True):
+        size = len(pack([sequences[index] for index in chosen], share).tokens)
+        assert size <= budget or len(its_groups) == 1
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_copies_of_a_long_shared_prefix_are_bounded(ranks):
     # As tokens, all 100 fit one pack. Counted in full, 15 of them fit 8 times its budget.
     sequences = [np.array([0] * 511 + [number + 1] * 2, np.int32) for number in range(100)]
-    packs = [chosen for hand in deal(sequences, 1024, True, ranks) for chosen in hand]
+    packs = [chosen for dealt in deal(sequences, 1024, True, ranks) for chosen in dealt]
     assert sorted(index for chosen in packs for index in chosen) == list(range(100))
     assert 12 <= max(map(len, packs)) <= 15
 
 
 def test_ranks_get_about_equally_many_tokens():
     lengths = np.random.default_rng(0).integers(10, 400, 100)
-    hands = deal([np.full(n, i, np.int32) for i, n in enumerate(lengths)], 4096, True, 4)
-    loads = [sum(lengths[chosen].sum() for chosen in hand) for hand in hands]
+    by_rank = deal([np.full(n, i, np.int32) for i, n in enumerate(lengths)], 4096, True, 4)
+    loads = [sum(lengths[chosen].sum() for chosen in dealt) for dealt in by_rank]
     assert max(loads) < 1.1 * np.mean(loads)

@@ -1,4 +1,4 @@
-"""The learner alone, on the samples of a run that crashed. The run uses LoRA and its own loss."""
+"""`asyncrl replay` trains on the samples of a run that crashed, with LoRA and its own loss."""
 
 import json
 import os

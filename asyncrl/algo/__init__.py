@@ -1,1 +1,1 @@
-"""Advantages and the loss: pure functions."""
+"""This package says what is learnt: advantages, losses, streams, and what they need."""

@@ -1,4 +1,7 @@
-"""From a group's rewards to its advantages. Equal rewards give exact zeros, which need no pass."""
+"""These functions turn a group's rewards into its advantages.
+
+Equal rewards give exact zeros, which need no pass.
+"""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -7,17 +10,19 @@ EPSILON = 1e-6
 
 
 def dr_grpo(rewards: Sequence[float]) -> list[float]:
+    """Subtract the group's mean from each reward."""
     mean = statistics.mean(rewards)  # exact, unlike a sum of floats
     return [reward - mean for reward in rewards]
 
 
 def grpo(rewards: Sequence[float]) -> list[float]:
+    """Subtract the group's mean from each reward, and divide by the standard deviation."""
     spread = statistics.stdev(rewards) if len(rewards) > 1 else 1.0
     return [centred / (spread + EPSILON) for centred in dr_grpo(rewards)]
 
 
 def rloo(rewards: Sequence[float]) -> list[float]:
-    """Each reward less the mean of the others."""
+    """Subtract from each reward the mean of the others."""
     factor = len(rewards) / max(len(rewards) - 1, 1)
     return [centred * factor for centred in dr_grpo(rewards)]
 

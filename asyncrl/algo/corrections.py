@@ -1,4 +1,4 @@
-"""Making up for the sampler being another policy than the one that the loss starts from."""
+"""Corrections make up for the sampler being another policy than the one the loss starts from."""
 
 import math
 from typing import NamedTuple
@@ -11,12 +11,15 @@ from asyncrl.config.algo import AlgoSettings
 
 
 class Correction(NamedTuple):
+    """A correction holds each token's importance weight, and whether it was capped or masked."""
+
     weights: Tensor
     capped: Tensor
     masked: Tensor  # out of the loss altogether
 
 
 def correct(tokens: Tokens, settings: AlgoSettings) -> Correction:
+    """Weigh each token by the proximal policy over the sampler, as `algo.correction` says."""
     log_ratio = tokens.proximal_logprobs - tokens.sampler_logprobs
     if settings.correction == "sequence":
         log_ratio = tokens.response_sum(log_ratio)
@@ -30,7 +33,7 @@ def correct(tokens: Tokens, settings: AlgoSettings) -> Correction:
 
 
 def interpolate(logprobs: Tensor, sampler_logprobs: Tensor, lags: Tensor) -> Tensor:
-    """A guess at the version before this one, on the line from the sampler to this one."""
+    """Guess the previous version's log-probabilities, on the line from the sampler's to these."""
     share = (lags - 1).clamp(min=0) / lags.clamp(min=1)
     return sampler_logprobs + share * (logprobs - sampler_logprobs)
 

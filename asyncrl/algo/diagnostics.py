@@ -1,4 +1,4 @@
-"""Figures about a step's tokens, kept as sums so that micro-batches and ranks add up."""
+"""Figures about a step's tokens are kept as sums, so that micro-batches and ranks add up."""
 
 import math
 from collections import Counter
@@ -22,6 +22,7 @@ LOG_LIMIT = 300.0  # whose exponential, squared, still fits a float64
 
 @torch.no_grad()
 def sums_of(tokens: Tokens, result: Objective) -> dict[str, float]:
+    """Return one micro-batch's sums, from which `metrics_of` makes the step's figures."""
     log_ratio = (tokens.logprobs - tokens.sampler_logprobs).double()
     gaps = log_ratio.abs()
     by_token = result.by_token | {
@@ -46,7 +47,7 @@ def sums_of(tokens: Tokens, result: Objective) -> dict[str, float]:
 
 
 def metrics_of(sums: Counter[str]) -> dict[str, float]:
-    """NaN where there is nothing behind a figure."""
+    """Turn a step's sums into its metrics. A figure with nothing behind it is NaN."""
     metrics = {name: sums.get(name, math.nan) / (sums["tokens"] or math.nan) for name in MEANS}
     for unit in ("tokens", "responses"):
         mean = sums[f"ratios of {unit}"] / (sums[unit] or math.nan)

@@ -1,19 +1,26 @@
-"""The advantage and the loss that the settings name, built in or a user's own."""
+"""This module loads the advantage and the loss that the settings name, built in or a user's."""
 
 import math
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from asyncrl.algo import advantages
+from asyncrl.algo.needs import needs_of
+from asyncrl.config import Config, load_config
 from asyncrl.config.algo import LOSSES, AlgoSettings, Method
 from asyncrl.errors import ConfigError, RunError
+from asyncrl.models.architecture import Architecture
 from asyncrl.tasks.user_code import import_name
 
 if TYPE_CHECKING:
     from asyncrl.algo.losses import Loss
+    from asyncrl.algo.tokens import Tokens
 
 Advantage = Callable[[list[float], list[int]], list[float]]  # from rewards and lengths
+MADE_UP_TOKENS = 3
 
 
 def load_advantage(name: str) -> Advantage:
@@ -55,27 +62,53 @@ def load_loss(name: str) -> "Loss":
     return checked
 
 
-def check_algo(settings: AlgoSettings, group_size: int) -> None:
-    """Try a user's own functions on made-up numbers."""
-    method = settings.method
+def check_algo(
+    settings: AlgoSettings,
+    group_size: int,
+    config: Config | None = None,
+    model: Architecture | None = None,
+) -> None:
+    """Try a user's own functions on made-up numbers.
+
+    The loss gets the streams that `config` wants, or without it, those that `settings` alone want.
+    A stream whose shape depends on the model is left out unless `model` is given.
+    """
+    config = config or load_config().model_copy(update={"algo": settings})
+    method, streams = settings.method, {}
+    for stream in needs_of(config).streams:
+        if model is not None or stream.shape is None:
+            shape = stream.shape_for(model) if model else ()
+            streams[stream.name] = stream.blank(MADE_UP_TOKENS, shape)
     try:
         load_advantage(method.advantage)(
             [float(n % 2) for n in range(group_size)], [2] * group_size
         )
         if method.loss not in LOSSES:
-            load_loss(method.loss)(_made_up_tokens(), method)
+            load_loss(method.loss)(_made_up_tokens(streams), method)
     except RunError as error:
         raise ConfigError(str(error)) from None
 
 
-def _made_up_tokens() -> Any:
+def _made_up_tokens(streams: dict[str, np.ndarray]) -> "Tokens":
     import torch
 
     from asyncrl.algo.tokens import Tokens
 
-    logprobs = torch.tensor([-1.0, -2.0, -3.0], requires_grad=True)
-    older, responses = logprobs.detach() - 0.1, torch.tensor([0, 0, 1])
-    return Tokens(logprobs, -logprobs, older, older, responses - 0.5, responses, responses)
+    ids = torch.arange(MADE_UP_TOKENS)
+    logprobs, responses = (-1.0 - ids).requires_grad_(), ids // 2
+    older = logprobs.detach() - 0.1
+    return Tokens(
+        logprobs=logprobs,
+        entropy=-logprobs,
+        sampler_logprobs=older,
+        proximal_logprobs=older,
+        advantages=responses - 0.5,
+        lags=responses,
+        responses=responses,
+        groups=torch.zeros_like(ids),
+        ids=ids,
+        streams={name: torch.from_numpy(values) for name, values in streams.items()},
+    )
 
 
 def _call(setting: str, function: Callable[[], Any]) -> Any:

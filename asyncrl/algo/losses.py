@@ -1,4 +1,4 @@
-"""Each token's loss, before its importance weight."""
+"""The built-in losses give each token's loss, before its importance weight."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from asyncrl.config.algo import Method
 
 
 class TokenLoss(NamedTuple):
+    """A loss returns each token's value, and whether it clipped that token."""
+
     loss: Tensor
     clipped: Tensor
 
@@ -19,29 +21,31 @@ Loss = Callable[[Tokens, Method], TokenLoss]
 
 
 def pg(tokens: Tokens, method: Method) -> TokenLoss:
+    """The plain policy gradient clips nothing."""
     return unclipped(-tokens.advantages * tokens.logprobs)
 
 
 def ppo(tokens: Tokens, method: Method) -> TokenLoss:
+    """PPO clips each token's ratio to the proximal policy."""
     return _clip(tokens.ratio, tokens.advantages, method)
 
 
 def gspo(tokens: Tokens, method: Method) -> TokenLoss:
-    """PPO on the response's geometric mean ratio, with each token's own gradient."""
+    """GSPO is PPO on the response's geometric mean ratio, with each token's own gradient."""
     constant = tokens.logprobs.detach()
     mean_ratio = ratio_of(tokens.response_mean(constant - tokens.proximal_logprobs))
     return _clip(mean_ratio * (tokens.logprobs - constant).exp(), tokens.advantages, method)
 
 
 def cispo(tokens: Tokens, method: Method) -> TokenLoss:
-    """Clips the weight, so that a clipped token still has a gradient."""
+    """CISPO clips the weight, so that a clipped token still has a gradient."""
     ratio = tokens.ratio.detach()
     weight = ratio.clamp(1 - method.clip_low, 1 + method.clip_high)
     return TokenLoss(-weight * tokens.advantages * tokens.logprobs, weight != ratio)
 
 
 def dppo(tokens: Tokens, method: Method) -> TokenLoss:
-    """Stops a token whose probability, not its ratio, has moved too far the way it is pushed."""
+    """DPPO stops a token whose probability, not ratio, has moved too far the way it is pushed."""
     moved = tokens.logprobs.detach().exp() - tokens.proximal_logprobs.exp()
     clipped = torch.where(tokens.advantages > 0, moved > method.clip_high, moved < -method.clip_low)
     weight = tokens.ratio.detach() * ~clipped
@@ -49,11 +53,12 @@ def dppo(tokens: Tokens, method: Method) -> TokenLoss:
 
 
 def unclipped(loss: Tensor) -> TokenLoss:
+    """Mark a loss as having clipped no token."""
     return TokenLoss(loss, torch.zeros_like(loss, dtype=torch.bool))
 
 
 def _clip(ratio: Tensor, advantages: Tensor, method: Method) -> TokenLoss:
-    """PPO's pessimistic bound, as the limits that it puts on the ratio for each sign."""
+    """Apply PPO's pessimistic bound, as the limits that it puts on the ratio for each sign."""
     if_good = ratio.clamp(max=1 + method.clip_high)
     if_bad = ratio.clamp(1 - method.clip_low, method.dual_clip or None)
     limited = torch.where(advantages > 0, if_good, if_bad)

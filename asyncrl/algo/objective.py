@@ -1,4 +1,4 @@
-"""What a step minimises: a sum over its micro-batches, divided by one number when it closes."""
+"""A step minimises a sum over its micro-batches, divided by one number when it closes."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from asyncrl.algo.corrections import correct
 from asyncrl.algo.losses import Loss
+from asyncrl.algo.streams import reference_logprobs
 from asyncrl.algo.tokens import Tokens, ratio_of
 from asyncrl.config.algo import Aggregation, AlgoSettings
 
@@ -14,13 +15,14 @@ KL_LIMIT = 10.0
 
 
 class Objective(NamedTuple):
+    """This record holds one micro-batch's share of what the step minimises."""
+
     total: Tensor
     by_token: dict[str, Tensor]  # figures whose means are metrics
 
 
-def objective(
-    tokens: Tokens, loss: Loss, settings: AlgoSettings, reference_logprobs: Tensor | None = None
-) -> Objective:
+def objective(tokens: Tokens, loss: Loss, settings: AlgoSettings) -> Objective:
+    """Weigh and mask the tokens' losses, add the entropy and KL terms, and sum them."""
     method = settings.method
     own, correction = loss(tokens, method), correct(tokens, settings)
     by_token = {
@@ -31,8 +33,9 @@ def objective(
     losses = correction.weights * own.loss
     if settings.entropy_coef:
         losses = losses - settings.entropy_coef * tokens.entropy
-    if reference_logprobs is not None:
-        by_token["kl/reference"] = k3(reference_logprobs - tokens.logprobs).clamp(max=KL_LIMIT)
+    if settings.kl_coef:
+        reference = tokens.streams[reference_logprobs.STREAM.name]
+        by_token["kl/reference"] = k3(reference - tokens.logprobs).clamp(max=KL_LIMIT)
         losses = losses + settings.kl_coef * by_token["kl/reference"]
     if method.aggregation == "sequence_mean":
         losses = losses / tokens.response_sum(torch.ones_like(losses))
@@ -40,7 +43,7 @@ def objective(
 
 
 def denominator(aggregation: Aggregation, lengths: list[int], max_new_tokens: int) -> int:
-    """From all of a step's responses, so it is the same however they are masked or split up."""
+    """Count the divisor from all of a step's responses, however they are masked or split up."""
     responses = sum(length > 0 for length in lengths)
     counts = {
         "token_mean": sum(lengths),
@@ -51,5 +54,5 @@ def denominator(aggregation: Aggregation, lengths: list[int], max_new_tokens: in
 
 
 def k3(log_ratio: Tensor) -> Tensor:
-    """For tokens drawn from q and log(p / q): never negative, and KL(q, p) on average."""
+    """Estimate KL(q, p) from log(p / q) of tokens drawn from q. No estimate is negative."""
     return ratio_of(log_ratio) - 1 - log_ratio

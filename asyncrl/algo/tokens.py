@@ -1,5 +1,6 @@
-"""What a loss gets to see."""
+"""This module defines what a loss gets to see."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ LOG_RATIO_LIMIT = 20.0
 
 @dataclass(frozen=True)
 class Tokens:
-    """The sampled tokens of some whole responses. Each tensor has an entry for each token."""
+    """These are the sampled tokens of some whole responses. Each tensor has an entry for each."""
 
     logprobs: Tensor  # of the policy in training. Only this and `entropy` carry a gradient
     entropy: Tensor
@@ -19,19 +20,24 @@ class Tokens:
     advantages: Tensor
     lags: Tensor
     responses: Tensor  # which response it belongs to, counted from 0
+    groups: Tensor  # likewise. A group is whole here only if the loss declares that it must be
+    ids: Tensor  # in the vocabulary
+    streams: Mapping[str, Tensor]  # those that the settings want, by name
 
     @property
     def ratio(self) -> Tensor:
-        """The policy in training over the proximal one."""
+        """The ratio is the probability under the policy in training over the proximal one."""
         return ratio_of(self.logprobs - self.proximal_logprobs)
 
     def response_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum over its response."""
+        """Give each token the sum of the values over its response."""
         return torch.zeros_like(values).index_add(0, self.responses, values)[self.responses]
 
     def response_mean(self, values: Tensor) -> Tensor:
+        """Give each token the mean of the values over its response."""
         return self.response_sum(values) / self.response_sum(torch.ones_like(values))
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
+    """Exponentiate a log-ratio, which is clamped first so that the result stays finite."""
     return log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()

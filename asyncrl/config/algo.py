@@ -1,4 +1,4 @@
-"""The settings that say what is learnt, and the presets that fill them in."""
+"""These settings say what is learnt, and presets fill them in."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -8,14 +8,32 @@ from pydantic import model_validator
 from asyncrl.config.section import Section, setting
 
 ADVANTAGES = ("grpo", "dr_grpo", "rloo")
-LOSSES = ("pg", "ppo", "gspo", "cispo", "dppo")
 Proximal = Literal["current", "sampler", "published", "interpolated"]
 Aggregation = Literal["token_mean", "sequence_mean", "constant"]
 
 
 @dataclass(frozen=True)
+class LossNeeds:
+    """A loss declares here what it needs. The roles read that through `algo.needs.needs_of`."""
+
+    streams: tuple[str, ...] = ()  # names, beyond those that other settings want
+    every_response: bool = False  # a response without an advantage can have a gradient
+    whole_groups: bool = False  # it compares a group's responses, and so must see all at once
+
+
+LOSSES = {
+    "pg": LossNeeds(),
+    "ppo": LossNeeds(),
+    "gspo": LossNeeds(),
+    "cispo": LossNeeds(),
+    "dppo": LossNeeds(),
+}
+OWN_LOSS_NEEDS = LossNeeds(every_response=True)  # nothing is known about what a user's loss does
+
+
+@dataclass(frozen=True)
 class Method:
-    """The settings that a preset governs, with none left open."""
+    """A method holds the settings that a preset governs, with none left open."""
 
     advantage: str = "grpo"
     loss: str = "pg"
@@ -43,6 +61,8 @@ PRESETS: dict[str | None, dict[str, Any]] = {
 
 
 class AlgoSettings(Section):
+    """The `algo` section chooses the advantage, the loss and the terms around it."""
+
     preset: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] | None = setting(
         None, "choice", "Fills in those of the next seven that are unset."
     )
@@ -70,11 +90,15 @@ class AlgoSettings(Section):
 
     @property
     def method(self) -> Method:
-        """What is set, or else the preset's, or else what is usual with that loss."""
+        """Each value is the one that is set, or else the preset's, or else the loss's usual."""
         chosen = PRESETS[self.preset] | self.model_dump(
             include=set(vars(Method())), exclude_none=True
         )
         return replace(USUAL_WITH_LOSS.get(chosen["loss"], Method()), **chosen)
+
+    @property
+    def loss_needs(self) -> LossNeeds:
+        return LOSSES.get(self.method.loss, OWN_LOSS_NEEDS)
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -96,5 +120,5 @@ class AlgoSettings(Section):
 
 
 def needs_every_response(settings: AlgoSettings) -> bool:
-    """Whether one without an advantage can have a gradient."""
+    """Say whether a response without an advantage can have a gradient."""
     return bool(settings.kl_coef or settings.entropy_coef) or settings.method.loss not in LOSSES

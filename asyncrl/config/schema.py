@@ -1,4 +1,4 @@
-"""Every setting, with its unit and meaning. The reference page is generated from these."""
+"""This module declares the settings, from whose units and meanings their page is generated."""
 
 from enum import Enum
 from typing import Annotated, Any, Literal, Self
@@ -23,7 +23,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Mode(Enum):
-    """What a run does with its settings. The command chooses it, so it is not a setting."""
+    """The mode says what a run does. The command chooses it, so it is not a setting."""
 
     TRAIN = "train"
     EVALUATE = "evaluate"  # `asyncrl eval`: no learner starts, and the model's files are published
@@ -112,8 +112,8 @@ class LearnerSettings(Section):
 
     @property
     def shares(self) -> bool:
-        """Whether prefixes are shared in fact."""
-        return self.share_prefixes and not self.replay_routing  # each has routes of its own
+        """Prefixes are shared only if no response brings routes of its own."""
+        return self.share_prefixes and not self.replay_routing
 
 
 class LoraSettings(Section):
@@ -176,7 +176,7 @@ class LogSettings(Section):
 
 
 class Config(Section):
-    """All the settings of a run."""
+    """A config holds all the settings of a run."""
 
     run: RunSettings = Field(default_factory=RunSettings)
     model: ModelSettings
@@ -218,7 +218,7 @@ class Config(Section):
 
     @property
     def learner_ranks(self) -> int:
-        """The number of learner ranks that the run starts, each of which takes a device."""
+        """The run starts this many learner ranks, each of which takes a device."""
         return self.learner.ranks if self.mode is Mode.TRAIN else 0
 
     @model_validator(mode="after")
@@ -232,23 +232,25 @@ class Config(Section):
 
 
 def obstacle_to_split(config: Config) -> str | None:
+    """Name a setting that rules out `staleness.overdue=split`, if there is one."""
     obstacles = {
         "filter.keep": config.filter.keep != "all",
         "algo.correction=sequence": config.algo.correction == "sequence",
         "algo.reject_beyond": config.algo.reject_beyond is not None,
         "the gspo loss": config.algo.method.loss == "gspo",
+        "a loss that compares responses": config.algo.loss_needs.whole_groups,
     }
     return next((name for name, is_set in obstacles.items() if is_set), None)
 
 
 def longest_response(config: Config) -> int:
-    """In training or in any evaluation."""
+    """Return the most tokens that a response may have, in training or in any evaluation."""
     in_evaluations = [entry.max_new_tokens or 0 for entry in config.data.eval_sets(config.eval)]
     return max([config.rollout.max_new_tokens, *in_evaluations])
 
 
 def all_settings() -> dict[str, Any]:
-    """Each setting's pydantic field, by dotted name."""
+    """Return each setting's pydantic field, by dotted name."""
     settings = {}
     for section_name, section in Config.model_fields.items():
         assert section.annotation is not None

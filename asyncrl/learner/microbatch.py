@@ -1,5 +1,6 @@
-"""From groups to each rank's micro-batches."""
+"""This module turns a round's groups into each rank's micro-batches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,8 +8,9 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from asyncrl.algo.needs import Needs
+from asyncrl.algo.streams import Stream
 from asyncrl.config import Config
-from asyncrl.config.algo import needs_every_response
 from asyncrl.learner.logprobs import Targets
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.packing.attention import Layout, layout_of, places_of
@@ -19,118 +21,162 @@ from asyncrl.trajectory import Group, Trajectory
 
 @dataclass(frozen=True)
 class TrainingSequence:
+    """A training sequence is one response that gets a pass, with what the model is given."""
+
     response: Trajectory
+    group: int  # where its group stands in the round
     inputs: np.ndarray  # the prompt and the response, less the last token, which predicts nothing
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.inputs) + 1 - len(self.response.tokens)
 
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """A micro-batch holds what the model and the loss need for one pass, on the device."""
+
     responses: list[Trajectory]
     # These have an entry for each token of this context-parallel rank's part of the pack.
     tokens: Tensor
     positions: Tensor
-    routes: Tensor | None  # [token, layer, choice]: the sampler's experts, or -1
+    input_streams: dict[str, Tensor]  # those that the model reads
     layout: Layout
     # Only those of `tokens` that predict a sampled token get logits.
     predictors: Tensor
     targets: Targets
     target_order: Tensor  # where each of the targets stands among the entries below
     # The rest have an entry for each sampled token of the whole pack, in the order of `responses`.
+    target_ids: Tensor
     target_responses: Tensor
+    target_groups: Tensor
+    target_streams: dict[str, Tensor]  # those that came with the responses
     advantages: Tensor
     versions: Tensor
     sampler_logprobs: Tensor
 
 
 def micro_batches(
-    groups: list[Group], config: Config, model: Architecture, flash: bool
+    groups: list[Group], config: Config, needs: Needs, model: Architecture, flash: bool
 ) -> list[MicroBatch]:
-    """Every data-parallel rank gets equally many; the spare ones have no targets."""
-    settings, needs_all = config.learner, needs_every_response(config.algo)
-    examples = [
+    """Every data-parallel rank gets equally many micro-batches; the spare ones have no targets."""
+    sequences = [
         TrainingSequence(
-            response, np.concatenate([response.prompt_in(group.prompt), response.tokens])[:-1]
+            response,
+            number,
+            np.concatenate([response.prompt_in(group.prompt), response.tokens])[:-1],
         )
-        for group in groups
+        for number, group in enumerate(groups)
         for response in group.trajectories
-        if response.loss_mask.any() and (needs_all or response.advantage != 0)
+        if response.loss_mask.any() and needs.needs_pass(response.advantage)
     ]
-    inputs = [example.inputs for example in examples]
-    hands = deal(inputs, settings.micro_batch_tokens, settings.shares, settings.data_parallel)
+    packs_by_rank = deal(
+        [sequence.inputs for sequence in sequences],
+        config.learner.micro_batch_tokens,
+        needs.shares_prefixes,
+        config.learner.data_parallel,
+        [sequence.group for sequence in sequences] if needs.keeps_groups_together else None,
+    )
     return [
-        _build([examples[index] for index in chosen], config, model, flash)
-        for chosen in hands[parallel_state.get_data_parallel_rank()]
+        _build([sequences[index] for index in chosen], config, needs, model, flash)
+        for chosen in packs_by_rank[parallel_state.get_data_parallel_rank()]
     ]
 
 
 def _build(
-    examples: list[TrainingSequence], config: Config, model: Architecture, flash: bool
+    sequences: list[TrainingSequence],
+    config: Config,
+    needs: Needs,
+    model: Architecture,
+    flash: bool,
 ) -> MicroBatch:
     device = torch.device(config.run.device)
-    packed = _pack_evenly([example.inputs for example in examples], config)
+    packed = _pack_evenly([x.inputs for x in sequences], config, needs.shares_prefixes)
     part = (parallel_state.get_context_parallel_rank(), config.learner.context_parallel)
     ours = places_of(len(packed.tokens), *part)
     local_place = np.full(len(packed.tokens), -1)
     local_place[ours] = np.arange(len(ours))
 
-    responses = [example.response for example in examples]
+    responses = [sequence.response for sequence in sequences]
     places = [
-        local_place[path[len(example.inputs) - len(example.response.tokens) : len(example.inputs)]]
-        for example, path in zip(examples, packed.paths, strict=False)
+        local_place[path[sequence.prompt_length - 1 : len(sequence.inputs)]]
+        for sequence, path in zip(sequences, packed.paths, strict=False)
     ]
 
-    def sampled_on_host(values: list) -> np.ndarray:
-        """From a value or an array for each response, one entry for each of its sampled tokens."""
+    def sampled(values: Sequence) -> np.ndarray:
+        """Spread a value or an array for each response over that response's sampled tokens."""
         pieces = [np.empty(0, np.int64)]
         for response, value in zip(responses, values, strict=True):
             pieces.append(np.broadcast_to(value, len(response.tokens))[response.loss_mask])
         return np.concatenate(pieces)
 
-    def sampled(values: list, dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(sampled_on_host(values)).to(device, dtype)
+    def on_device(values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.from_numpy(values).to(device, dtype)
 
-    target_places = sampled_on_host(places)  # -1 where another rank has the predicting token
+    target_places = sampled(places)  # -1 where another rank has the predicting token
     order = target_places.argsort(kind="stable")[np.count_nonzero(target_places < 0) :]
     predictors, counts = np.unique(target_places[order], return_counts=True)
-    target_tokens = sampled_on_host([response.tokens for response in responses])[order]
-    routes = None
-    if config.learner.replay_routing:
-        routes = torch.from_numpy(_routes(examples, packed, model)[ours]).to(device)
+    ids = sampled([response.tokens for response in responses])
+    _, group_numbers = np.unique([sequence.group for sequence in sequences], return_inverse=True)
+    # These go in one copy, because the host waits for the device at each.
+    target_ids, target_responses, target_groups = on_device(
+        np.stack([ids, sampled(range(len(responses))), sampled(group_numbers.tolist())])
+    )
+    streams = [stream for stream in needs.streams if stream.travels]
     return MicroBatch(
         responses=responses,
-        tokens=torch.from_numpy(packed.tokens[ours]).to(device),
-        positions=torch.from_numpy(packed.positions[ours]).to(device),
-        routes=routes,
+        tokens=on_device(packed.tokens[ours]),
+        positions=on_device(packed.positions[ours]),
+        input_streams={
+            stream.name: on_device(_at_inputs(stream, sequences, packed, model)[ours])
+            for stream in streams
+            if stream.is_read_by_model
+        },
         layout=layout_of(packed, device, *part, flash=flash),
-        predictors=torch.from_numpy(predictors).to(device),
-        targets=Targets.of(target_tokens, counts, device),
-        target_order=torch.from_numpy(order).to(device),
-        target_responses=sampled(list(range(len(responses))), torch.long),
-        advantages=sampled([response.advantage for response in responses], torch.float32),
-        versions=sampled([response.versions for response in responses], torch.long),
-        sampler_logprobs=sampled([response.logprobs for response in responses], torch.float32),
+        predictors=on_device(predictors),
+        targets=Targets.of(ids[order], counts, device),
+        target_order=on_device(order),
+        target_ids=target_ids,
+        target_responses=target_responses,
+        target_groups=target_groups,
+        target_streams={x.name: on_device(_at_targets(x, sequences, model)) for x in streams},
+        advantages=on_device(sampled([x.advantage for x in responses]), torch.float32),
+        versions=on_device(sampled([x.versions for x in responses]), torch.long),
+        sampler_logprobs=on_device(sampled([x.logprobs for x in responses]), torch.float32),
     )
 
 
-def _pack_evenly(inputs: list[np.ndarray], config: Config) -> Pack:
-    """Padded for sequence and context parallelism, where no token that counts can see it."""
+def _pack_evenly(inputs: list[np.ndarray], config: Config, share: bool) -> Pack:
+    """Pad the pack for sequence and context parallelism, where no token that counts can see it."""
     settings = config.learner
     multiple = settings.tensor_parallel
     if settings.context_parallel > 1:
         multiple *= 2 * settings.context_parallel
     inputs = inputs or [np.zeros(1, np.int32)]
-    packed = pack(inputs, settings.shares)
+    packed = pack(inputs, share)
     while padding := -len(packed.tokens) % multiple:
         inputs[-1] = np.pad(inputs[-1], (0, padding))
-        packed = pack(inputs, settings.shares)
+        packed = pack(inputs, share)
     return packed
 
 
-def _routes(examples: list[TrainingSequence], packed: Pack, model: Architecture) -> np.ndarray:
-    shape = (model.layers, model.experts_per_token)
-    routes = np.full((len(packed.tokens), *shape), -1, np.int16)
-    for example, path in zip(examples, packed.paths, strict=False):
-        known = np.frombuffer(example.response.streams.get("routes", b""), np.uint8)
-        tokens = min(len(known) // routes[0].size, len(example.inputs))
-        routes[path[:tokens]] = known[: tokens * routes[0].size].reshape(tokens, *shape)
-    return routes
+def _at_inputs(
+    stream: Stream, sequences: list[TrainingSequence], packed: Pack, model: Architecture
+) -> np.ndarray:
+    """Return the stream's value for each token of the pack."""
+    values = stream.blank(len(packed.tokens), stream.shape_for(model))
+    for sequence, path in zip(sequences, packed.paths, strict=False):
+        own = stream.values_of(sequence.response, sequence.prompt_length, model)
+        values[path[: len(sequence.inputs)]] = own[:-1]
+    return values
+
+
+def _at_targets(
+    stream: Stream, sequences: list[TrainingSequence], model: Architecture
+) -> np.ndarray:
+    """Return the stream's value for each sampled token, one response after the other."""
+    pieces = [stream.blank(0, stream.shape_for(model))]
+    for sequence in sequences:
+        own = stream.values_of(sequence.response, sequence.prompt_length, model)
+        pieces.append(own[sequence.prompt_length :][sequence.response.loss_mask])
+    return np.concatenate(pieces)

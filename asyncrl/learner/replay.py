@@ -1,4 +1,4 @@
-"""The learner alone, on the samples that a run recorded. This is also each rank's program."""
+"""Each rank of `asyncrl replay` runs this program, which trains on a run's recorded samples."""
 
 import contextlib
 import os
@@ -20,6 +20,8 @@ from asyncrl.records.samples import read_groups
 
 
 class Replay(Struct, frozen=True):
+    """This record tells each rank which steps to train again, and where the results go."""
+
     settings: dict[str, Any]
     model: Architecture
     weights: str
@@ -32,6 +34,7 @@ class Replay(Struct, frozen=True):
 
 
 def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
+    """Train on each of the files as one step, and write the metrics and the final model."""
     config, out = load_config(replay.settings).freeze(), Path(replay.out)
     prepare_megatron(config.run.device)
     from asyncrl.learner import publish

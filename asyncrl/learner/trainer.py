@@ -1,4 +1,4 @@
-"""The arithmetic of a step: add up gradients over rounds, then reduce, clip and update once."""
+"""A step adds up gradients over its rounds, and then reduces, clips and updates once."""
 
 import functools
 import math
@@ -19,7 +19,9 @@ from torch import Tensor
 from asyncrl.algo import diagnostics
 from asyncrl.algo.corrections import interpolate
 from asyncrl.algo.load import load_loss
+from asyncrl.algo.needs import needs_of
 from asyncrl.algo.objective import denominator, objective
+from asyncrl.algo.streams import FromReferencePass
 from asyncrl.algo.tokens import Tokens
 from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
@@ -35,30 +37,34 @@ from asyncrl.models.architecture import Architecture
 from asyncrl.models.fast_paths import warnings_about
 from asyncrl.trajectory import Group
 
-LossFunction = Callable[
-    [Tensor], tuple[Tensor, int, Any]
-]  # from the last stage's scores to the loss
+# Megatron calls it with the last stage's scores, for a loss, a count of tokens and what to keep.
+LossFunction = Callable[[Tensor], tuple[Tensor, int, Any]]
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """This record holds a closed step's metrics, and says whether its update was skipped."""
+
     skipped: bool
     metrics: dict[str, float | None]
 
 
 class Trainer:
-    """Every rank calls each method with the same arguments."""
+    """A trainer holds one rank's model and optimizer. All ranks call each method alike."""
 
     def __init__(
         self,
         config: Config,
         model: Architecture,
-        weights: Path | None,  # None if a checkpoint is loaded next, and there is no KL term
+        weights: Path | None,  # None if a checkpoint is loaded next, and no reference is needed
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.config = config
         self.live = LiveSettings.of(config)  # the loop replaces it between two steps
         self.model = model
+        self.needs = needs_of(config)
+        if weights is None and self.needs.has_reference:
+            raise ValueError("The objective needs a reference, so the first weights must be given.")
         self.device = torch.device(config.run.device)
         self.version = 0
         self.updates = 0  # the steps that were not skipped
@@ -75,33 +81,36 @@ class Trainer:
         self._ddp = DistributedDataParallel(options.transformer, options.data_parallel, self.policy)
         self.optimizer = get_megatron_optimizer(options.optimizer, [self._ddp])
         self._loss = load_loss(config.algo.method.loss)
-        self._reference = Snapshot(self.policy) if config.algo.kl_coef else None
+        self._reference = Snapshot(self.policy) if self.needs.has_reference else None
         self._published: Snapshot | None = None
         self._published_updates = 0
         self._sums: Counter[str] = Counter()
 
     def mark_published(self) -> None:
+        """Take the present weights for the published ones, which a loss may clip against."""
         self._published, self._published_updates = None, self.updates
         is_proximal = self.config.algo.method.proximal == "published"
         if is_proximal and self.live.publish_every > 1:
             self._published = Snapshot(self.policy)
 
     def accumulate(self, groups: list[Group]) -> list[tuple[MicroBatch, Tensor]]:
-        """One round of passes. On the last stage, returns each micro-batch's log-probabilities."""
+        """Add one round's gradients. The last stage returns each micro-batch's logprobs."""
         self.rounds.append(groups)
-        batches = micro_batches(groups, self.config, self.model, "attention" in self.fast_paths)
+        flash = "attention" in self.fast_paths
+        batches = micro_batches(groups, self.config, self.needs, self.model, flash)
         if not batches:
             return []
         has_moved = self.updates > self._published_updates
-        published = self._logprobs_under(self._published if has_moved else None, batches)
-        reference = self._logprobs_under(self._reference, batches)
-        endings = [
+        published = self._scores_under(self._published if has_moved else None, batches)
+        reference = self._scores_under(self._reference, batches)
+        loss_functions = [
             functools.partial(self._end_with_loss, *inputs)
             for inputs in zip(batches, published, reference, strict=True)
         ]
-        return self._run(batches, endings, forward_only=False)
+        return self._run(batches, loss_functions, forward_only=False)
 
     def close_step(self) -> StepResult:
+        """Update the weights with the rounds' gradient, unless that is not finite."""
         norm = self._reduce()
         while not math.isfinite(norm) and self.loss_scale and self.loss_scale.shrink():
             for groups in self._clear():
@@ -126,19 +135,19 @@ class Trainer:
         return self.loss_scale.value if self.loss_scale else 1.0
 
     def _run(
-        self, batches: list[MicroBatch], endings: Sequence[LossFunction], forward_only: bool
+        self, batches: list[MicroBatch], loss_functions: Sequence[LossFunction], forward_only: bool
     ) -> list[Any]:
         def forward(
             work: Iterator[tuple[MicroBatch, LossFunction]], model: Any
         ) -> tuple[Tensor, LossFunction]:
-            batch, ending = next(work)
+            batch, loss_function = next(work)
             self._on_progress()
-            return model(batch), ending
+            return model(batch), loss_function
 
         # Without a finalize_model_grads_func, the schedule leaves the gradients alone.
         return get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=zip(batches, endings, strict=True),
+            data_iterator=zip(batches, loss_functions, strict=True),
             model=self._ddp,
             num_microbatches=len(batches),
             seq_length=self.config.learner.micro_batch_tokens,  # stages send the real shapes
@@ -146,38 +155,59 @@ class Trainer:
             forward_only=forward_only,
         )
 
-    def _logprobs_under(
+    def _scores_under(
         self, snapshot: Snapshot | None, batches: list[MicroBatch]
     ) -> Sequence[Tensor | None]:
+        """Return each micro-batch's logprobs and entropies under other weights, if any."""
         found = []  # stays empty on all stages but the last
         if snapshot is not None:
             with snapshot.in_place():
-                endings = [lambda scores: (scores.sum(), 0, scores[0])] * len(batches)
-                found = self._run(batches, endings, forward_only=True)
+                loss_functions = [lambda scores: (scores.sum(), 0, scores)] * len(batches)
+                found = self._run(batches, loss_functions, forward_only=True)
         return found or [None] * len(batches)
 
     def _end_with_loss(
         self, batch: MicroBatch, published: Tensor | None, reference: Tensor | None, scores: Tensor
     ) -> tuple[Tensor, int, Any]:
+        """Compute the loss from the scores under the present, published and first weights."""
         logprobs, entropy = scores
         sampler, lags = batch.sampler_logprobs, self.version - batch.versions
-        proximal = logprobs.detach() if published is None else published
+        proximal = logprobs.detach() if published is None else published[0]
         if self.config.algo.method.proximal == "sampler":
             proximal = sampler
         elif self.config.algo.method.proximal == "interpolated":
             proximal = interpolate(proximal, sampler, lags)
         tokens = Tokens(
-            logprobs, entropy, sampler, proximal, batch.advantages, lags, batch.target_responses
+            logprobs=logprobs,
+            entropy=entropy,
+            sampler_logprobs=sampler,
+            proximal_logprobs=proximal,
+            advantages=batch.advantages,
+            lags=lags,
+            responses=batch.target_responses,
+            groups=batch.target_groups,
+            ids=batch.target_ids,
+            streams=batch.target_streams | self._streams_from(reference),
         )
-        result = objective(tokens, self._loss, self.config.algo, reference)
+        result = objective(tokens, self._loss, self.config.algo)
         if parallel_state.get_tensor_model_parallel_rank() == 0 and batch.responses:
             self._sums["packed"] += len(batch.tokens)
             if parallel_state.get_context_parallel_rank() == 0:
                 self._sums.update(diagnostics.sums_of(tokens, result))
         return result.total * self._scale, len(logprobs), (batch, logprobs.detach())
 
+    def _streams_from(self, reference: Tensor | None) -> dict[str, Tensor]:
+        """Make the streams whose values come from the scores of the reference's pass."""
+        if reference is None:
+            return {}
+        return {
+            stream.name: stream.source.compute(*reference)
+            for stream in self.needs.streams
+            if isinstance(stream.source, FromReferencePass)
+        }
+
     def _reduce(self) -> float:
-        """Returns the summed gradient's norm. All ranks get the same, so they skip together."""
+        """Return the summed gradient's norm. All ranks get the same, so they skip together."""
         finalize_model_grads([self._ddp])
         self.optimizer.prepare_grads()
         return float(self.optimizer.get_grad_norm())

@@ -1,4 +1,4 @@
-"""Responses as Parquet files, with a row for each: those of a step, and of an evaluation."""
+"""The responses of a step or of an evaluation are saved in a Parquet file, with a row for each."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from asyncrl.algo.streams import all_streams
+from asyncrl.errors import RunError
 from asyncrl.records.files import write_atomically
 from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
 
@@ -30,24 +32,26 @@ TRAINED = {
     "max_lag": pa.int64(),
     "advantage": pa.float64(),
     "straggler": pa.bool_(),
-    "routes": pa.large_binary(),
 }
 EVALUATED = {"version": pa.int64(), "set": pa.string(), "text": pa.string(), "error": pa.string()}
 
 
 def write_samples(path: Path, step: int, groups: list[Group]) -> None:
-    rows = []
+    """Save a step's groups. A stream's column is null for the responses that do not have it."""
+    rows, streams = [], _stream_columns()
     for group in groups:
         shared = {"step": step, "group": group.id, "epoch": group.epoch, "max_lag": group.max_lag}
         for trajectory in group.trajectories:
             own = {"source": group.prompt.source, "advantage": trajectory.advantage}
-            own |= {"straggler": trajectory.straggler, "routes": trajectory.streams.get("routes")}
+            own |= {"straggler": trajectory.straggler}
+            own |= {name: trajectory.streams.get(name) for name in streams}
             rows.append(shared | own | _response(group.prompt, trajectory))
-    _write(path, rows, TRAINED | RESPONSE)
+    _write(path, rows, TRAINED | streams | RESPONSE)
 
 
 def read_groups(path: Path) -> list[Group]:
-    """As much of what `write_samples` was given as the learner needs."""
+    """Read back as much of what `write_samples` was given as the learner needs."""
+    streams = _stream_columns()  # an older file may lack some of them
     groups: dict[int, Group] = {}
     for row in pq.read_table(path).to_pylist():
         prompt = Prompt(row["source"], row["row"], Ints(row["prompt_tokens"]), "{}")
@@ -59,7 +63,7 @@ def read_groups(path: Path) -> list[Group]:
             observations=[(at, at + 1) for at, own in enumerate(row["loss_mask"]) if not own],
             prompt=prompt.tokens,
             scores=dict(row["scores"]),
-            streams={"routes": row["routes"]} if row.get("routes") else {},
+            streams={name: row[name] for name in streams if row.get(name)},
             **{key: row[key] for key in ("finish", "reward", "advantage", "turns")},
         )
         groups.setdefault(group.id, group).trajectories.append(response)
@@ -69,12 +73,21 @@ def read_groups(path: Path) -> list[Group]:
 def write_eval_samples(
     path: Path, version: int, responses: list[tuple[Prompt, Trajectory]], texts: list[str]
 ) -> None:
+    """Save an evaluation's responses, each with its decoded text."""
     rows = [
         {"version": version, "set": prompt.source, "text": text, "error": trajectory.reward_error}
         | _response(prompt, trajectory)
         for (prompt, trajectory), text in zip(responses, texts, strict=True)
     ]
     _write(path, rows, EVALUATED | RESPONSE)
+
+
+def _stream_columns() -> dict[str, Any]:
+    """Every stream that travels has a column of its name, which holds a trajectory's bytes."""
+    names = [name for name, stream in all_streams().items() if stream.travels]
+    if taken := [name for name in names if name in TRAINED | RESPONSE]:
+        raise RunError(f"A stream cannot be named {taken[0]}: the samples have such a column.")
+    return dict.fromkeys(names, pa.large_binary())
 
 
 def _response(prompt: Prompt, trajectory: Trajectory) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The rollouter's entry point. On a replica's further nodes, it only hosts part of the engine."""
+"""The rollouter starts here. On a replica's further nodes, it only hosts part of the engine."""
 
 import shutil
 from contextlib import closing
@@ -40,7 +40,10 @@ def main(role: Role) -> None:
 
 
 def check_room_to_stage(role: Role) -> None:
-    """By its size, not by what is free: another replica here may have staged our copy already."""
+    """Refuse shared memory that is too small for the weights.
+
+    Its size counts, not what is free: another replica here may have staged our copy already.
+    """
     needed = weight_bytes(role.spec.model.architecture, role.config.weights.dtype)
     size = shutil.disk_usage(role.staging).total  # 0 if it has no limit
     if role.config.weights.transport == "staged" and 0 < size < needed:

@@ -1,4 +1,4 @@
-"""A rollouter's messages to the queue, in order, with chunks gathered until the next `flush`."""
+"""A rollouter's messages go to the queue through an outbox, which keeps them in order."""
 
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
@@ -7,6 +7,8 @@ MOST_TOKENS = 2**16  # gathered, which keeps a message far below the queue's lim
 
 
 class Outbox:
+    """An outbox gathers chunks into one message, until the next `flush` or other message."""
+
     def __init__(self, queue: Connection) -> None:
         self._queue = queue
         self._chunks: list[m.Chunk] = []

@@ -1,4 +1,4 @@
-"""The rollouter's loop: tasks in, chunks and scores out, and new weights in between."""
+"""The rollouter takes tasks, sends back chunks and scores, and loads new weights in between."""
 
 import itertools
 import json
@@ -7,6 +7,8 @@ from concurrent.futures import Future
 
 from tokenizers import Tokenizer
 
+from asyncrl.algo.needs import needs_of
+from asyncrl.algo.streams import FromEngine, FromResponse, Stream
 from asyncrl.records.metrics.spans import RECORDED_REPLICAS, SamplingWatch
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
@@ -24,6 +26,8 @@ from asyncrl.wire.sockets import Connection
 
 
 class Rollouter:
+    """A rollouter drives one replica's engine, episodes and rewards from a single loop."""
+
     def __init__(
         self,
         role: Role,
@@ -35,6 +39,7 @@ class Rollouter:
         self.config, self.model, self.heartbeat = role.config, role.spec.model, role.heartbeat
         self.engine, self.weights, self.rewards, self.episodes = engine, weights, rewards, episodes
         self.tokenizer = Tokenizer.from_file(str(role.folder.model_files / "tokenizer.json"))
+        self.streams = needs_of(self.config).streams
         self.version = -1
         self.request_ids = itertools.count()
         self.sampling: dict[int, RunningTask] = {}  # by request
@@ -51,16 +56,20 @@ class Rollouter:
         self.uncached: list[RunningTask] = []  # that the engine has yet to prefill
 
     def serve(self) -> None:
-        """Runs until the driver ends the process."""
+        """Work until the driver ends the process."""
         self.heartbeat.announce_ready()
         while True:
-            self._read_queue()
-            self._serve_episodes()
-            self._swap_weights()
-            self.heartbeat.doing = self._activity()
-            self._poll_engine()
-            self._send_scores()
-            self.outbox.flush()
+            self.work_once()
+
+    def work_once(self) -> None:
+        """Attend once to the queue, the episodes, the weights, the engine and the rewards."""
+        self._read_queue()
+        self._serve_episodes()
+        self._swap_weights()
+        self.heartbeat.doing = self._activity()
+        self._poll_engine()
+        self._send_scores()
+        self.outbox.flush()
 
     def _poll_engine(self) -> None:
         batch_size, uncached, self.uncached = len(self.sampling), self.uncached, []
@@ -100,7 +109,7 @@ class Rollouter:
             self.heartbeat.advance()
 
     def _start(self, task: m.Task) -> None:
-        """The one path for a new trajectory, another replica's, and one from before a restart."""
+        """Take up a trajectory, whether it is new, another replica's, or from before a restart."""
         running = RunningTask(task, self.outbox, sent=len(task.so_far.tokens))
         limit, finish = task.sampling.max_new_tokens, task.so_far.finish
         if self.episodes is not None and finish in (None, "error"):
@@ -116,7 +125,9 @@ class Rollouter:
     def _sample(self, running: RunningTask, max_tokens: int) -> None:
         number, sampling = next(self.request_ids), running.task.sampling
         request = Request(number, running.context, max_tokens, sampling.temperature, sampling.top_p)
-        request.wants_routes = self.config.learner.replay_routing and running.task.group is not None
+        request.wanted_streams = tuple(
+            x.name for x in self._streams_of(running.task) if isinstance(x.source, FromEngine)
+        )
         request.deadline, request.may_stop = running.task.deadline, sampling.may_stop
         self.engine.submit(request)
         self.sampling[number] = running
@@ -170,8 +181,11 @@ class Rollouter:
 
     def _finish(self, running: RunningTask, reason: str, error: str | None = None) -> None:
         task, trajectory = running.task, running.trajectory
-        trajectory.finish = reason
-        running.send_routes()
+        had_finished, trajectory.finish = trajectory.finish is not None, reason
+        if error is None:
+            self._compute_streams(running, had_finished)
+        # Streams go before the last chunk, so that the queue has them if it has the response's end.
+        running.send_streams()
         running.send(self.version)
         if error is not None:
             self.outbox.send(m.Scored(task.lease, running.sent, None, error))
@@ -194,6 +208,21 @@ class Rollouter:
             last_turn=last_turn,
         )
         self.scoring.append((running, self.rewards.submit(response, task.group)))
+
+    def _streams_of(self, task: m.Task) -> tuple[Stream, ...]:
+        """An evaluation's responses reach no loss, so they get no streams."""
+        return () if task.group is None else self.streams
+
+    def _compute_streams(self, running: RunningTask, had_finished: bool) -> None:
+        """Call the streams' functions. Values from before count only if the response had ended."""
+        prompt, trajectory, model = running.task.prompt, running.trajectory, self.model.architecture
+        for stream in self._streams_of(running.task):
+            if not isinstance(stream.source, FromResponse):
+                continue
+            tokens = len(running.context if stream.covers_prompt else trajectory.tokens)
+            if not had_finished or len(stream.decode(trajectory, model)) != tokens:
+                values = stream.source.compute(self.config, prompt, trajectory)
+                running.set_stream(stream.name, stream.encode(values, tokens, model))
 
     def _send_scores(self) -> None:
         pending, self.scoring = self.scoring, []

@@ -1,4 +1,4 @@
-"""One task on its way through a rollouter, and the chunks that tell the queue about it."""
+"""This module follows one task through a rollouter, and tells the queue how far it has come."""
 
 import time
 from dataclasses import dataclass, field
@@ -12,17 +12,20 @@ from asyncrl.trajectory import Ints, Trajectory
 from asyncrl.wire import messages as m
 
 MAX_CHUNK_AGE_S = 2.0  # so that the queue hears of slow responses too
-ROUTES_PART_BYTES = 2**22
+STREAM_PART_BYTES = 2**22
 
 
 @dataclass
 class RunningTask:
+    """A running task holds a trajectory as it grows, and knows what the queue lacks of it."""
+
     task: m.Task
     outbox: Outbox
     sent: int  # tokens that the queue has
     sent_at: float = field(default_factory=time.monotonic)
     turn: TurnWanted | None = None  # in an episode: the latest
     turn_start: int = 0
+    unsent_streams: set[str] = field(default_factory=set)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -30,9 +33,11 @@ class RunningTask:
 
     @property
     def context(self) -> list[int]:
+        """The engine continues from these tokens: the prompt, and the response so far."""
         return [*self.trajectory.prompt_in(self.task.prompt), *self.trajectory.tokens]
 
     def begin_turn(self, turn: TurnWanted) -> None:
+        """Add a turn's observation. A first turn voids all tokens and streams from before it."""
         added = Ints(turn.order.added)
         if self.turn is None:
             own_prompt = None if added == self.task.prompt.tokens else added
@@ -45,7 +50,7 @@ class RunningTask:
         self.turn, self.turn_start = turn, len(self.trajectory.tokens)
 
     def cut_at_stop_string(self, output: Output, tokenizer: Tokenizer) -> Output | None:
-        """The output up to the token that completes one, if any does."""
+        """Return the output up to the token that completes a stop string, if any token does."""
         stops = self.turn.order.stop if self.turn else []
         if not stops:
             return None
@@ -61,36 +66,45 @@ class RunningTask:
         return None
 
     def add(self, output: Output, chunk_tokens: int) -> None:
+        """Take an engine's output, and send a chunk if one is full or has waited long."""
         trajectory = self.trajectory
         if len(trajectory.tokens) > self.sent and trajectory.versions[-1] != output.version:
             self.send(output.version)  # a chunk holds one version
         trajectory.extend(output.tokens, output.logprobs, output.version)
-        if output.routes:
-            trajectory.streams["routes"] = output.routes
+        for name, content in output.streams.items():
+            self.set_stream(name, content)
         is_full = len(trajectory.tokens) - self.sent >= chunk_tokens
         is_old = time.monotonic() - self.sent_at > MAX_CHUNK_AGE_S
         if output.finish is None and (is_full or is_old):
             self.send(output.version)
 
-    def send_routes(self) -> None:
-        routes = self.trajectory.streams.get("routes", b"")
-        for start in range(0, len(routes), ROUTES_PART_BYTES):
-            part = routes[start : start + ROUTES_PART_BYTES]
-            self.outbox.send(m.StreamPart(self.task.lease, "routes", start, part))
+    def set_stream(self, name: str, content: bytes) -> None:
+        """Replace all of a stream's values, including any that a lost replica left behind."""
+        self.trajectory.streams[name] = content
+        self.unsent_streams.add(name)
+
+    def send_streams(self) -> None:
+        """Send the streams that were set here. The queue has the others already."""
+        for name in sorted(self.unsent_streams):
+            content = self.trajectory.streams[name]
+            for start in range(0, len(content), STREAM_PART_BYTES):
+                part = content[start : start + STREAM_PART_BYTES]
+                self.outbox.send(m.StreamPart(self.task.lease, name, start, part))
+        self.unsent_streams.clear()
 
     def send(self, serving: int, observed: bool = False) -> None:
         """Send what the queue lacks. `serving` is the version of a chunk without tokens."""
         trajectory = self.trajectory
         tokens, logprobs = trajectory.bytes_since(self.sent)
         version = trajectory.versions[-1] if tokens else serving
-        ending = (trajectory.finish, observed, trajectory.turns, trajectory.env_reward)
-        chunk = m.Chunk(self.task.lease, self.sent, version, tokens, logprobs, *ending)
+        progress = (trajectory.finish, observed, trajectory.turns, trajectory.env_reward)
+        chunk = m.Chunk(self.task.lease, self.sent, version, tokens, logprobs, *progress)
         self.outbox.add_chunk(chunk)
         self.sent, self.sent_at = len(trajectory.tokens), time.monotonic()
 
 
 def tokens_to_prefill(running_tasks: list[RunningTask]) -> int:
-    """A prompt counts once, however many of them have it."""
+    """Count the tasks' tokens. A prompt counts once, however many of them have it."""
     prompts = {
         (x.task.prompt.source, x.task.prompt.row): x.task.prompt.tokens for x in running_tasks
     }

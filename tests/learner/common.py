@@ -1,4 +1,4 @@
-"""Settings and batches for the learner's tests, and the comparison with transformers."""
+"""The learner's tests share these settings and batches, and the comparison with transformers."""
 
 import random
 
@@ -46,7 +46,7 @@ RECOMPUTE = [
 
 
 def make_step(seed, vocabulary=64):
-    """Four groups in three rounds, with every case of sharing, and one group without signal."""
+    """Make four groups in three rounds, with every case of sharing, and one without signal."""
     chance = random.Random(seed)
 
     def tokens(count):

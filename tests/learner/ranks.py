@@ -1,4 +1,4 @@
-"""Learner ranks that stay up between tests, because each takes seconds to start."""
+"""Learner ranks stay up between tests, because each takes seconds to start."""
 
 import contextlib
 import gc
@@ -13,10 +13,13 @@ from pathlib import Path
 import psutil
 import torch
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 
 
 class Ranks:
+    """This pool of processes runs any function on each of its ranks, in any layout."""
+
     def __init__(self, count, rendezvous, megatron_path=None, emulated_gpu=None):
         """`emulated_gpu` is that device's environment. Without it, the ranks run on the CPU."""
         context = multiprocessing.get_context("spawn")
@@ -28,7 +31,7 @@ class Ranks:
             self.first.start()
 
     def call(self, function, config, *arguments, **options):
-        """Each rank's result of `function(config, ...)`, in the config's layout."""
+        """Return each rank's result of `function(config, ...)`, in the config's layout."""
         for pipe in self.pipes:
             pipe.send((function, config.model_dump(), arguments, options))
         results = []
@@ -39,7 +42,7 @@ class Ranks:
         return results
 
     def train(self, config, model, steps, **options):
-        """Each step is a list of rounds, and each round a list of groups. Merges all results."""
+        """Each step is a list of rounds, and each round a list of groups. Results are merged."""
         from asyncrl.wire.codec import pack
 
         merged = [{"logprobs": {}, "gradients": {}, "weights": {}} for _ in steps]
@@ -154,7 +157,9 @@ def train(
     from asyncrl.wire.codec import unpack
 
     logprobs.CHUNK_ROWS, source = chunk_rows, Path(config.model.path)
-    trainer = Trainer(config, model, None if load and not config.algo.kl_coef else source)
+    trainer = Trainer(
+        config, model, None if load and not needs_of(config).has_reference else source
+    )
     if load:
         load_checkpoint(trainer, load, 0)
     results = []

@@ -1,4 +1,4 @@
-"""Losses and corrections in the real learner: no layout changes their gradient."""
+"""In the real learner, no layout changes the gradient of a loss or of a correction."""
 
 import copy
 from pathlib import Path
@@ -32,7 +32,7 @@ LAYOUTS = [
 
 
 def steps_with_gaps():
-    """With observations, and at the end a step that has fewer responses than there are ranks."""
+    """Make steps with observations, and a last one with fewer responses than there are ranks."""
     steps = [make_step(1), make_step(2), [make_step(3)[0][:1]]]
     for rounds in steps[:2]:
         rounds[0][0].trajectories[-1].observations.append((3, 9))

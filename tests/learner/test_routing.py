@@ -1,4 +1,4 @@
-"""Routing replay, against a transformers model whose routers are told the same experts."""
+"""`learner.replay_routing` agrees with a transformers model that is told the same experts."""
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ from tests.support import reference
 
 
 def follow(model, routes_by_input):
+    """Make the routers of a transformers model choose the given experts."""
     current = {}
 
     def look_up(_, inputs):
@@ -39,7 +40,7 @@ def follow(model, routes_by_input):
 
 
 def give_routes(rounds, known_tokens):
-    """Random ones, as if a sampler had recorded them. Returns them by their input."""
+    """Give each response random routes, as a sampler would, and return them by their input."""
     chance, routes = np.random.default_rng(0), {}
     responses = [t for groups in rounds for group in groups for t in group.trajectories]
     for response, sample in zip(responses, as_samples(rounds).values(), strict=True):

@@ -1,4 +1,4 @@
-"""A run's throughput over some of its steps, from what it recorded."""
+"""This module measures a run's throughput over some of its steps, from what it recorded."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from asyncrl.config.algo import needs_every_response
+from asyncrl.algo.needs import needs_of
 from asyncrl.launch.local import visible_gpus
 from asyncrl.launch.placement import devices_of
 from asyncrl.launch.preflight import CheckedRun
@@ -20,6 +20,8 @@ SHARES_OF_TIME = {"rollout_idle": "busy/replicas", "learner_idle": "busy/learner
 
 @dataclass
 class StepWork:
+    """This record counts the useful work of one step, in sampling and in training."""
+
     tokens: int = 0  # that reached the loss
     flops: float = 0.0
     responses: int = 0
@@ -29,7 +31,7 @@ class StepWork:
 def measure(
     checked: CheckedRun, warmup: int, steps: int, peak_flops: float | None
 ) -> dict[str, Any]:
-    """`peak_flops` is that of one device."""
+    """Return the figures of the steps after the warm-up. `peak_flops` is that of one device."""
     config, rows = checked.config, read_rows(checked.folder.metrics)[warmup : warmup + steps]
     seconds, works = sum(row["step_s"] for row in rows), [work_of(checked, x["step"]) for x in rows]
     tokens, flops = sum(work.tokens for work in works), sum(work.flops for work in works)
@@ -57,7 +59,7 @@ def measure(
 
 
 def work_of(checked: CheckedRun, step: int, shares: bool = True) -> StepWork:
-    """A forward pass to sample each response, and three to train each that has an advantage.
+    """Count a forward pass to sample each response, and three to train each that needs a pass.
 
     With `shares`, a group's prompt counts once. Recomputing of any kind never counts.
     """
@@ -68,14 +70,11 @@ def work_of(checked: CheckedRun, step: int, shares: bool = True) -> StepWork:
     for group, advantage, prompt, length in zip(*(x.to_pylist() for x in numbers), strict=True):
         groups[group, prompt].append((length, advantage))
 
-    each, passes_all = (
-        flops_of(checked.model.architecture),
-        needs_every_response(checked.config.algo),
-    )
+    each, needs = flops_of(checked.model.architecture), needs_of(checked.config)
     work = StepWork(tokens=pc.sum(pc.list_flatten(table["loss_mask"])).as_py())
     for (_, prompt), responses in groups.items():
         sampled = [length for length, _ in responses]
-        trained = [length for length, advantage in responses if advantage or passes_all]
+        trained = [length for length, advantage in responses if needs.needs_pass(advantage)]
         work.responses, work.passed = work.responses + len(sampled), work.passed + len(trained)
         for passes, lengths in ((1, sampled), (3, trained)):
             tokens, pairs = pass_size(prompt, lengths, shares)

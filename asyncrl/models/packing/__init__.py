@@ -1,1 +1,1 @@
-"""Many sequences as one row of tokens, with what they start with in common stored once."""
+"""Packing makes one row of tokens from many sequences, and stores a common start only once."""

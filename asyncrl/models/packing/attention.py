@@ -1,4 +1,7 @@
-"""Causal attention over a pack. Each run of tokens has its own keys, so no mask spans the pack."""
+"""This module computes causal attention over a pack.
+
+Each run of tokens has its own keys, so no mask spans the pack.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +19,7 @@ CPU_RUN_TOKENS = 128  # short runs are joined up to this, since a call costs mor
 
 
 class TokenRun(NamedTuple):
-    """Tokens that stand together in a pack, and those that they attend to."""
+    """A run is some tokens that stand together in a pack, with those that they attend to."""
 
     queries: int
     keys: np.ndarray  # places in the pack
@@ -25,6 +28,8 @@ class TokenRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout tells attention which keys each run of a pack's queries may see."""
+
     query_lengths: list[int]  # of each run
     key_lengths: list[int]
     key_index: Tensor
@@ -33,7 +38,7 @@ class Layout:
 
 
 def spans_of(size: int, rank: int, ranks: int) -> list[range]:
-    """One rank's tokens. An early and a late part, since later tokens attend to more."""
+    """Give one rank an early and a late part of the pack, since later tokens attend to more."""
     if ranks == 1:
         return [range(size)]
     part = size // (2 * ranks)
@@ -41,13 +46,14 @@ def spans_of(size: int, rank: int, ranks: int) -> list[range]:
 
 
 def places_of(size: int, rank: int, ranks: int) -> np.ndarray:
+    """Return where one context-parallel rank's tokens stand in a pack of this size."""
     return np.concatenate([np.arange(s.start, s.stop) for s in spans_of(size, rank, ranks)])
 
 
 def layout_of(
     packed: Pack, device: torch.device, rank: int = 0, ranks: int = 1, flash: bool = False
 ) -> Layout:
-    """For one rank's queries, and the keys of all ranks, one rank after the other."""
+    """Lay out one rank's queries, and the keys of all ranks, one rank after the other."""
     size, ends = len(packed.tokens), np.cumsum(packed.added).tolist()
     runs = []
     for span in spans_of(size, rank, ranks):
@@ -72,7 +78,7 @@ def layout_of(
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None = None
 ) -> Tensor:
-    """Inputs and output are [tokens, heads, head size]; keys and values may have fewer heads."""
+    """Attend over tensors of [tokens, heads, head size]. Keys and values may have fewer heads."""
     select = _SelectKeys.apply if key.is_cuda else lambda x, index: x.index_select(0, index)
     key, value = select(key, layout.key_index), select(value, layout.key_index)
     if layout.spans is not None:
@@ -88,7 +94,7 @@ def packed_attention(
 
 
 class _SelectKeys(torch.autograd.Function):
-    """`index_select`, with a shared prefix's gradients summed in float32 and in a fixed order.
+    """This `index_select` sums a shared prefix's gradients in float32 and in a fixed order.
 
     On a GPU, torch's own backward pass adds them in 16 bits, in whatever order its threads arrive.
     """

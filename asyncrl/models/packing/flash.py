@@ -1,4 +1,4 @@
-"""Attention over many sequences in one call, by the FlashAttention kernel that torch ships.
+"""The FlashAttention kernel that torch ships attends over many sequences in one call.
 
 This calls the operator behind `torch.nn.attention.varlen`, because that wrapper takes neither
 grouped heads nor a partly filled cache in torch 2.11. It needs 16 bits, and Ampere or newer.
@@ -14,7 +14,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Spans:
-    """Where each sequence's queries and keys start, with the end of the last one after them."""
+    """Spans say where each sequence's queries and keys start, and where the last one ends."""
 
     query_starts: Tensor
     key_starts: Tensor
@@ -24,6 +24,7 @@ class Spans:
 
     @classmethod
     def of(cls, queries: list[int], keys: list[int], device: torch.device) -> Self:
+        """Make the spans of sequences with these numbers of queries and of keys."""
         starts = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (queries, keys))
         query_starts, key_starts = (torch.from_numpy(each).to(device) for each in starts)
         # An upper bound will do, and with 1 the kernel would take its path for decoding.
@@ -33,7 +34,7 @@ class Spans:
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None = None
 ) -> Tensor:
-    """Causal attention on [tokens, heads, head size]. A sequence's queries are its last tokens."""
+    """Attend causally over [tokens, heads, head size]. A sequence's queries are its last tokens."""
     return torch.ops.aten._flash_attention_forward(
         query,
         key,

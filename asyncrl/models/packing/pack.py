@@ -1,10 +1,11 @@
-"""Lay sequences out as a prefix tree.
+"""A pack lays sequences out as a prefix tree.
 
 Each sequence adds only the tokens that follow its common prefix with the sequence before it. In
 sorted order that shares all that can be shared: a system prompt, a group's prompt, and responses
 that begin alike. A causal model computes the same for a shared token in every sequence.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ KEYS_PER_TOKEN = 8
 
 @dataclass(frozen=True)
 class Pack:
+    """A pack is one row of tokens, with the path of each sequence through it."""
+
     tokens: np.ndarray
     positions: np.ndarray  # of each token within its sequences
     paths: list[np.ndarray]  # for each sequence, where its tokens stand in the pack
@@ -24,13 +27,14 @@ class Pack:
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """Count the tokens that two sequences start with in common."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def sharing_order(sequences: Sequence[np.ndarray]) -> list[int]:
-    """Indices in an order that puts sequences with a common prefix next to each other."""
+    """Return indices in an order that puts sequences with a common prefix next to each other."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
@@ -53,21 +57,39 @@ def pack(sequences: Sequence[np.ndarray], share: bool = True) -> Pack:
 
 
 def split(
-    sequences: Sequence[np.ndarray], budget: int, share: bool = True, most_keys: int | None = None
+    sequences: Sequence[np.ndarray],
+    budget: int,
+    share: bool = True,
+    most_keys: int | None = None,
+    groups: Sequence[int] | None = None,
 ) -> list[list[int]]:
-    """Sort sequences into packs of at most `budget` tokens. A longer one gets a pack to itself."""
+    """Sort sequences into packs of at most `budget` tokens, and return each pack's indices.
+
+    `groups` gives each sequence a number, and those with the same number stay in one pack. A
+    sequence or a group that is over the budget gets a pack to itself.
+    """
     packs: list[list[int]] = []
     size = keys = 0
     most_keys = most_keys or KEYS_PER_TOKEN * budget
-    for index in sharing_order(sequences):
-        sequence = sequences[index]
-        shared = common_prefix(sequences[packs[-1][-1]], sequence) if packs and share else 0
-        new = len(sequence) - shared
-        if packs and size + new <= budget and keys + len(sequence) <= most_keys:
-            packs[-1].append(index)
+    shared = common_prefix if share else lambda first, second: 0
+    for indices in _inseparable(sequences, groups):
+        members = [sequences[index] for index in indices]
+        own_keys = sum(map(len, members))
+        own_size = own_keys - sum(itertools.starmap(shared, itertools.pairwise(members)))
+        new = own_size - (shared(sequences[packs[-1][-1]], members[0]) if packs else 0)
+        if packs and size + new <= budget and keys + own_keys <= most_keys:
+            packs[-1] += indices
             size += new
-            keys += len(sequence)
+            keys += own_keys
         else:
-            packs.append([index])
-            size = keys = len(sequence)
+            packs.append(indices)
+            size, keys = own_size, own_keys
     return packs
+
+
+def _inseparable(sequences: Sequence[np.ndarray], groups: Sequence[int] | None) -> list[list[int]]:
+    """Return the sets of indices that must each stay in one pack, all in sharing order."""
+    together: dict[int, list[int]] = {}
+    for index in sharing_order(sequences):
+        together.setdefault(index if groups is None else groups[index], []).append(index)
+    return list(together.values())

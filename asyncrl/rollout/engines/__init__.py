@@ -1,11 +1,18 @@
-"""The engines that sample tokens. Each is imported only when it is chosen."""
+"""Engines sample tokens. Each is imported only when it is chosen."""
 
+from asyncrl.algo.needs import needs_of
+from asyncrl.algo.streams import FromEngine, routes
+from asyncrl.config.schema import Config, Mode
+from asyncrl.errors import RunError
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine
 from asyncrl.rollout.engines.sglang.server import Server, ServerNode
 
+REPORTED_STREAMS = {"embedded": [], "sglang": [routes.STREAM.name]}
+
 
 def start_engine(role: Role) -> Engine:
+    check_reports_streams(role.config)
     if role.config.rollout.engine == "sglang":
         from asyncrl.rollout.engines.sglang.engine import SglangEngine
 
@@ -18,6 +25,17 @@ def start_engine(role: Role) -> Engine:
     for warning in engine.warnings:
         role.heartbeat.say(warning)
     return engine
+
+
+def check_reports_streams(config: Config) -> None:
+    """Refuse to train with an engine that would leave a stream at its fill value."""
+    engine = config.rollout.engine
+    for stream in needs_of(config).streams if config.mode is Mode.TRAIN else []:
+        if isinstance(stream.source, FromEngine) and stream.name not in REPORTED_STREAMS[engine]:
+            raise RunError(
+                f"The settings want the stream {stream.name}, which the {engine} engine does not "
+                "report."
+            )
 
 
 def start_sglang_server(role: Role) -> Server:

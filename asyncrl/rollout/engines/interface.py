@@ -1,6 +1,6 @@
-"""What a rollouter needs from an engine."""
+"""This module says what a rollouter needs from an engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -17,34 +17,37 @@ class Request:
     temperature: float  # 0 is greedy
     top_p: float = 1.0  # only for evaluation, where log-probabilities do not matter
     may_stop: bool = True  # before max_tokens
-    wants_routes: bool = False
+    wanted_streams: tuple[str, ...] = ()  # the names of those that the engine is to report
     deadline: int = 0  # of requests that wait, the earliest starts first
 
     def extend(self, tokens: list[int]) -> None:
+        """Add sampled tokens to the context, so that the request can be sent again."""
         self.context.extend(tokens)
         self.max_tokens -= len(tokens)
 
 
 @dataclass(frozen=True)
 class Output:
+    """An output holds the next tokens of one request, all from one version."""
+
     id: int
     tokens: list[int]
     logprobs: list[float]  # under the distribution that they were drawn from
     version: int
     finish: str | None  # "stop" or "length" with a request's last tokens
-    routes: bytes = b""  # with those too, for its whole context
+    streams: dict[str, bytes] = field(default_factory=dict)  # with those too, each one whole
 
 
 class Engine(Protocol):
     """An engine starts without weights, so it can only ever serve what the learner published."""
 
     def load(self, weights: Path | PendingBroadcast, version: int) -> None:
-        """Serve these from now on. Running requests go on, as `weights.cache` says."""
+        """Serve these weights from now on. Running requests go on, as `weights.cache` says."""
 
     def submit(self, request: Request) -> None: ...
 
     def cancel(self, request_id: int) -> None:
-        """Stop sampling it. A few more of its outputs may still come."""
+        """Stop sampling a request. A few more of its outputs may still come."""
 
     def poll(self) -> list[Output]:
         """Make a little progress, and return the new tokens."""

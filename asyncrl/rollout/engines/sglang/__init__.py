@@ -1,1 +1,1 @@
-"""The engine that runs a real SGLang server."""
+"""This engine runs a real SGLang server."""

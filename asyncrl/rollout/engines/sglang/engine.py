@@ -1,4 +1,4 @@
-"""Sampling from an SGLang server over HTTP.
+"""This engine samples from an SGLang server over HTTP.
 
 To change weights we abort every request, load, and send each again with the tokens that it has. We
 are the server's only client, so nothing can run on half-loaded weights. If the cache is kept, those
@@ -17,6 +17,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from asyncrl.algo.streams.routes import STREAM as ROUTES
 from asyncrl.errors import RunError
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.interface import Output, Request
@@ -28,7 +29,7 @@ POLL_S = 0.02
 
 
 class SglangEngine:
-    """Its event loop runs only inside these methods, so there are no threads and no locks."""
+    """The engine's event loop runs only inside these methods, so it needs no threads or locks."""
 
     def __init__(self, server: Server, model: ModelFacts, keeps_cache: bool = False) -> None:
         self._server = server
@@ -36,7 +37,7 @@ class SglangEngine:
         self._loop = asyncio.new_event_loop()
         self._version, self._loads = -1, 0
         self._waiting: list[Request] = []
-        self._streams: set[asyncio.Task[None]] = set()
+        self._calls: set[asyncio.Task[None]] = set()  # HTTP requests that are under way
         self._outputs: list[Output] = []
         self._keeps_cache = keeps_cache
         self._updater = Updater(self._update_step)
@@ -65,17 +66,17 @@ class SglangEngine:
         if request_id in self._rids:
             self._cancelled.add(request_id)
             abort = self._control("/abort_request", {"rid": self._rids[request_id]})
-            self._streams.add(self._loop.create_task(abort))
+            self._calls.add(self._loop.create_task(abort))
 
     def poll(self) -> list[Output]:
         waiting, self._waiting = self._waiting, []
-        self._streams.update(self._loop.create_task(self._stream(request)) for request in waiting)
-        if self._streams:
-            self._loop.run_until_complete(self._wait_for_streams(POLL_S))
+        self._calls.update(self._loop.create_task(self._generate(request)) for request in waiting)
+        if self._calls:
+            self._loop.run_until_complete(self._wait_for_calls(POLL_S))
         outputs, self._outputs = self._outputs, []
         if outputs:
             self._server.note_tokens()
-        self._server.check(owes_answer=bool(self._streams) and not outputs)
+        self._server.check(owes_answer=bool(self._calls) and not outputs)
         return outputs
 
     def close(self) -> None:
@@ -96,8 +97,8 @@ class SglangEngine:
         except (aiohttp.ClientError, OSError) as error:
             raise self._server.error(f"broke off a request ({error!r})") from None
 
-    async def _wait_for_streams(self, timeout_s: float) -> None:
-        done, self._streams = await asyncio.wait(self._streams, timeout=timeout_s)
+    async def _wait_for_calls(self, timeout_s: float) -> None:
+        done, self._calls = await asyncio.wait(self._calls, timeout=timeout_s)
         for task in done:
             self._raise_failure(task)
 
@@ -125,18 +126,18 @@ class SglangEngine:
 
     async def _take_back_all(self) -> None:
         self._interrupted.update(self._rids)
-        while self._streams:  # again and again, because an abort can overtake its request
+        while self._calls:  # again and again, because an abort can overtake its request
             await self._control("/abort_request", {"abort_all": True})
-            await self._wait_for_streams(0.05)
+            await self._wait_for_calls(0.05)
 
     async def _take_back_unstarted(self) -> None:
-        """Their cache key is the old version's, so they would start from its cached prefixes."""
+        """Abort requests without tokens, which would start from the old version's cache."""
         self._interrupted.update(number for number in self._rids if not self._versions[number])
         while self._interrupted:
             for rid in [self._rids[number] for number in self._interrupted]:
                 await self._control("/abort_request", {"rid": rid})
-            if self._streams:
-                await self._wait_for_streams(POLL_S)
+            if self._calls:
+                await self._wait_for_calls(POLL_S)
 
     async def _update_step(self, route: str, body: dict[str, Any]) -> None:
         await self._control(route, body)
@@ -149,7 +150,7 @@ class SglangEngine:
             if not response.ok:
                 raise self._server.error(f"answered {route} with {response.status}: {text}")
 
-    async def _stream(self, request: Request) -> None:
+    async def _generate(self, request: Request) -> None:
         headers = {"Authorization": f"Bearer {self._server.api_key}"}
         body = self._generate_body(request)
         self._rids[request.id], self._versions[request.id] = body["rid"], []
@@ -163,7 +164,7 @@ class SglangEngine:
         self._interrupted.discard(request.id)
         self._cancelled.discard(request.id)
         if not ended:
-            raise self._server.error("ended a stream before its request had finished")
+            raise self._server.error("ended an answer before its request had finished")
 
     def _generate_body(self, request: Request) -> dict[str, Any]:
         return {
@@ -173,7 +174,7 @@ class SglangEngine:
             "priority": request.deadline,
             "stream": True,
             "return_logprob": True,
-            "return_routed_experts": request.wants_routes,
+            "return_routed_experts": ROUTES.name in request.wanted_streams,
             "sampling_params": {
                 "max_new_tokens": request.max_tokens,
                 "temperature": request.temperature,
@@ -188,7 +189,7 @@ class SglangEngine:
         }
 
     def _take_event(self, request: Request, event: dict[str, Any]) -> bool:
-        """Turn one stream event into an output. True if it was the request's last."""
+        """Turn one event into an output, and say whether it was the request's last."""
         if "error" in event:
             raise self._server.error(f"failed a request: {event['error']}")
         meta = event["meta_info"]
@@ -213,8 +214,10 @@ class SglangEngine:
                 "more memory (max_total_tokens, mem_fraction_static), or lower max_new_tokens."
             )
         logprobs = [math.nan if row[0] is None else row[0] for row in scored]  # JSON has no NaN
-        routes = self._routes(request, meta) if finish and request.wants_routes else b""
-        self._outputs.append(Output(request.id, tokens, logprobs, version, finish, routes))
+        streams = {}
+        if finish and ROUTES.name in request.wanted_streams:
+            streams[ROUTES.name] = self._routes(request, meta)
+        self._outputs.append(Output(request.id, tokens, logprobs, version, finish, streams))
         return finish is not None
 
     def _checked_version(self, request: Request, meta: dict[str, Any], count: int) -> int:
@@ -240,7 +243,7 @@ class SglangEngine:
                 "its routes. Set rollout.sglang_args.moe_runner_backend=triton, or turn "
                 "learner.replay_routing off."
             )
-        return experts.astype(np.uint8).tobytes()
+        return experts.astype(ROUTES.dtype).tobytes()
 
     async def _close_session(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}
@@ -257,7 +260,7 @@ async def _open_session(url: str) -> aiohttp.ClientSession:
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
-    """Server-sent events. aiohttp's own line reader refuses lines as long as these can be."""
+    """Yield server-sent events. aiohttp's own reader refuses lines as long as these can be."""
     unfinished = bytearray()
     async for data in response.content.iter_any():
         unfinished += data

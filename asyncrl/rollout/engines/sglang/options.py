@@ -1,4 +1,4 @@
-"""The SGLang server's interpreter, options and environment, and the check of `sglang_args`."""
+"""This module chooses the SGLang server's Python, options and environment, and checks them."""
 
 import json
 import os
@@ -45,6 +45,7 @@ REFUSED = {
 
 
 def interpreter(config: Config) -> str:
+    """Return the Python that runs SGLang."""
     chosen = config.rollout.sglang_python or os.environ.get("ASYNCRL_SGLANG_PYTHON")
     return os.path.expanduser(chosen or sys.executable)
 
@@ -52,6 +53,7 @@ def interpreter(config: Config) -> str:
 def server_options(
     config: Config, model: ModelFacts, model_files: Path, seed: int
 ) -> dict[str, Any]:
+    """Return the server's options by field name, with `rollout.sglang_args` on top of ours."""
     rollout = config.rollout
     options: dict[str, Any] = {
         "model_path": str(model_files),
@@ -92,6 +94,7 @@ def server_options(
 
 
 def as_arguments(options: dict[str, Any]) -> list[str]:
+    """Spell options as a command line."""
     arguments = []
     for key, value in options.items():
         if value is True:
@@ -133,7 +136,7 @@ def server_environment(config: Config) -> dict[str, str]:
 
 
 def check_sglang(config: Config, runs_here: bool = True) -> list[str]:
-    """Raise if the server could not start with these settings. Returns warnings.
+    """Raise if the server could not start with these settings, and return any warnings.
 
     Unless the run will use this very installation, one for another device is only a warning.
     """

@@ -1,4 +1,4 @@
-"""An SGLang server's processes: starting, watching and stopping them."""
+"""This module starts, watches and stops an SGLang server's processes."""
 
 import contextlib
 import secrets
@@ -20,7 +20,7 @@ LOG_LINES_IN_ERROR = 12
 
 @dataclass(frozen=True)
 class ServerNode:
-    """This node's part in a server that spans several."""
+    """This record describes one node's part in a server that spans several."""
 
     node: int
     nodes: int
@@ -29,6 +29,8 @@ class ServerNode:
 
 
 class Server:
+    """A server is the SGLang processes of one replica on this node. Making one starts them."""
+
     def __init__(
         self,
         config: Config,
@@ -91,9 +93,11 @@ class Server:
             self._silence = None
 
     def note_tokens(self) -> None:
+        """Note that the server has sampled, and so no longer needs the patience of its start."""
         self._patience_s = self._frozen_s
 
     def error(self, what_happened: str) -> RuntimeError:
+        """Make an error that says what the server did, and quotes the end of its log."""
         with self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - 8192))
             lines = log.read().decode(errors="replace").strip().splitlines()

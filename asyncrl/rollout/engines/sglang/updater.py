@@ -1,4 +1,4 @@
-"""Putting new weights into an SGLang server that is idle or paused, by either transport."""
+"""This module puts new weights into an SGLang server that is idle or paused."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,6 +10,8 @@ from asyncrl.wire.messages import Manifest
 
 
 class Updater:
+    """An updater has the server load weights from files, or receive them by a broadcast."""
+
     def __init__(self, control: Callable[[str, dict[str, Any]], Awaitable[None]]) -> None:
         self._control = control
         self._groups: set[str] = set()  # that the server has joined

@@ -1,1 +1,1 @@
-"""Scripts for the Python that has SGLang. They cannot import asyncrl, which it may lack."""
+"""These scripts run in the Python that has SGLang. They cannot count on asyncrl there."""

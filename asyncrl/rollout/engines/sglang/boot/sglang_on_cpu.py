@@ -1,4 +1,4 @@
-"""What SGLang 1.0.1 needs to start on a plain CPU. Never installed on a GPU."""
+"""These patches let SGLang 1.0.1 start on a plain CPU. They are never installed on a GPU."""
 
 import importlib.machinery
 import multiprocessing

@@ -1,0 +1,46 @@
+"""This module works out what a run's objective needs of the rollouter and of the learner."""
+
+from dataclasses import dataclass
+
+from asyncrl.algo.streams import Stream, all_streams
+from asyncrl.config import Config
+from asyncrl.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Needs:
+    """This record joins what the loss declares with what the other settings add to it."""
+
+    streams: tuple[Stream, ...]
+    passes_every_response: bool  # even a response without an advantage can have a gradient
+    keeps_groups_together: bool  # a group's responses are all in one micro-batch
+    shares_prefixes: bool
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the learner keeps a copy of the first weights, and makes a pass with them."""
+        return any(not stream.travels for stream in self.streams)
+
+    def needs_pass(self, advantage: float) -> bool:
+        """Say whether the learner has to run the model on a response with this advantage."""
+        return self.passes_every_response or advantage != 0
+
+
+def needs_of(config: Config) -> Needs:
+    """Return the needs of the objective that these settings describe."""
+    algo, declared, known = config.algo, config.algo.loss_needs, all_streams()
+    if unknown := [name for name in declared.streams if name not in known]:
+        raise ConfigError(
+            f"The loss {algo.method.loss} needs the stream {unknown[0]}, but the streams are "
+            f"{', '.join(known)}."
+        )
+    streams = tuple(x for x in known.values() if x.name in declared.streams or x.is_wanted(config))
+    is_regularised = bool(algo.kl_coef or algo.entropy_coef)
+    # A shared token is computed once, so the model could see only one response's value for it.
+    can_share = not any(stream.is_read_by_model for stream in streams)
+    return Needs(
+        streams=streams,
+        passes_every_response=is_regularised or declared.every_response or declared.whole_groups,
+        keeps_groups_together=declared.whole_groups,
+        shares_prefixes=config.learner.share_prefixes and can_share,
+    )

@@ -1,0 +1,110 @@
+"""A real rollouter talks to the queue's real `Groups` over a socket, and a script samples."""
+
+import time
+import unittest.mock
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+from asyncrl.models.source import open_architecture
+from asyncrl.queue.groups import Groups
+from asyncrl.queue.state import QueueState, decode_state, encode_state
+from asyncrl.role import ModelFacts
+from asyncrl.rollout.engines.interface import Output
+from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.trajectory import Ints, Prompt
+from asyncrl.wire import messages as m
+from asyncrl.wire.sockets import Listener
+from tests.support.emulated.replica import Rewards
+
+KEY = b"made-up"
+
+
+def fingerprints(tokens):
+    """Return what the made-up stream must hold for a response with these ids."""
+    return [[place, sum(tokens) + 0.5] for place in range(len(tokens))]
+
+
+class ScriptedEngine:
+    """It answers each request with the next of the scripts, one token at a time."""
+
+    def __init__(self, scripts):
+        self._scripts, self._running = iter(scripts), []
+
+    def submit(self, request):
+        self._running.append((request, list(next(self._scripts))))
+
+    def poll(self):
+        outputs = []
+        for request, left in self._running:
+            token, finish = left.pop(0), None if left else "stop"
+            request.extend([token])
+            # Whatever stream is asked for, it reports the ids of its inputs.
+            streams = dict.fromkeys(request.wanted_streams, bytes(request.context[:-1]))
+            outputs.append(
+                Output(request.id, [token], [-4.0], 0, finish, streams if finish else {})
+            )
+        self._running = [(request, left) for request, left in self._running if left]
+        return outputs
+
+
+def draw(number):
+    return 0, Prompt("made-up", number, Ints([3, 7, 10 + number]), '{"row": {}}')
+
+
+def new_queue(config):
+    return Groups(config, QueueState(), draw)
+
+
+def restarted(config, queue):
+    """Return the queue that a checkpoint of this one gives."""
+    state = QueueState(queue.scheduler.books, list(queue.by_id.values()))
+    return Groups(config, decode_state(encode_state(state)), draw)
+
+
+def run_replica(config, queue, scripts, episodes=None, is_lost_at=lambda message: False):
+    """Serve the queue's tasks, and return the messages that arrived before the replica was lost."""
+    folder = Path(config.model.path)
+    model = ModelFacts("", open_architecture(config.model), [], 3, 100, [])
+    with closing(Listener(KEY)) as listener:
+        spec = SimpleNamespace(
+            model=model, queue=listener.address, name="replica", attempt=0, ip="", index=0
+        )
+        role = SimpleNamespace(
+            spec=spec,
+            config=config,
+            key=KEY,
+            folder=SimpleNamespace(model_files=folder),
+            heartbeat=unittest.mock.Mock(),
+        )
+        weights = SimpleNamespace(relay="", is_fetching=False, poll=lambda: None)
+        rollouter = Rollouter(role, ScriptedEngine(scripts), weights, Rewards(), episodes)
+        rollouter.version = 0
+        with closing(rollouter.queue):
+            ((peer, _),) = listener.receive(30)
+            queue.scheduler.replica_serves("replica", 0)
+            listener.send(peer, m.Sample([task for _, task in queue.dispatch()]))
+            arrived = _exchange(rollouter, listener, queue, is_lost_at)
+    queue.scheduler.replica_lost("replica")
+    return arrived
+
+
+def _exchange(rollouter, listener, queue, is_lost_at):
+    handlers = {
+        m.Begin: queue.begin,
+        m.Chunk: queue.add_chunk,
+        m.StreamPart: queue.add_stream_part,
+        m.Scored: queue.add_score,
+    }
+    arrived, deadline = [], time.monotonic() + 60
+    while queue.scheduler.leases:
+        assert time.monotonic() < deadline, "The rollouter did not finish its tasks."
+        rollouter.work_once()
+        for _, received in listener.receive(0.002):
+            for message in received.chunks if isinstance(received, m.Chunks) else [received]:
+                if is_lost_at(message):
+                    return arrived
+                if type(message) in handlers:
+                    handlers[type(message)](message)
+                    arrived.append(message)
+    return arrived
