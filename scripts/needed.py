@@ -1,4 +1,4 @@
-"""Prints what `./run` has to install for these asyncrl arguments, one name a line.
+"""This script prints what `./run` has to install for these asyncrl arguments, one name a line.
 
 A name is one of asyncrl's extras, or `sglang-cpu` or `sglang-cuda`. For a script that is only
 printed it is `path-of-sglang-cuda`, which installs nothing.
@@ -46,7 +46,10 @@ def needed(command: str, *arguments: str) -> list[str]:
 
 
 def sglang_device(config: Config, command: str, is_a_job: bool) -> str:
-    """A job's nodes have GPUs although a login node has none. `check` can use either build."""
+    """Return which build of SGLang the command needs: "cpu" or "cuda".
+
+    A job's nodes have GPUs although a login node has none. `check` can use either build.
+    """
     if config.run.device == "cpu":
         return "cpu"
     is_for_gpus = is_a_job or config.run.device == "cuda" or config.cluster.address

@@ -1,4 +1,4 @@
-"""Writes docs/settings.md from the schema."""
+"""This script writes docs/settings.md from the schema."""
 
 import json
 import typing

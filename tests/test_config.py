@@ -1,3 +1,5 @@
+"""These tests read, refuse, freeze and document settings."""
+
 import copy
 import json
 import re

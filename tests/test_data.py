@@ -1,4 +1,4 @@
-"""From files, as people save them, to prompts in a seeded order."""
+"""These tests follow files, as people save them, to prompts in a seeded order."""
 
 import gzip
 import json
@@ -33,7 +33,7 @@ def renderer(task, task_folder):
 
 @pytest.fixture
 def read(renderer, tmp_path):
-    """Through the driver's side and the queue's."""
+    """Read a source as a run does: the driver prepares it, and the queue opens its table."""
 
     def read(path, limit=None, held_out=False, **keys):
         needs = prepare.RowRequirements({"prompt", "answer"}, limit, 2048, compares_numbers=True)

@@ -1,3 +1,5 @@
+"""These tests turn verl launch scripts into configs."""
+
 import subprocess
 import sys
 

@@ -1,4 +1,4 @@
-"""Rewards that ask a model or a service. The judge meets a real server in test_examples.py."""
+"""These rewards ask a model or a service. The judge meets a real server in test_examples.py."""
 
 import json
 import threading

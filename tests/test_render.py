@@ -1,4 +1,4 @@
-"""Templates, BOS tokens and tool calls, on a tokenizer that keeps every character."""
+"""These tests check templates, BOS and tool calls, on a tokenizer that keeps every character."""
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors

@@ -1,4 +1,4 @@
-"""The built-in rewards, and functions written for other trainers."""
+"""These tests score with the built-in rewards, and with functions written for other trainers."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The script and the recipes, without a cluster."""
+"""These tests check the sbatch script, requeues and the recipes, without a cluster."""
 
 import json
 import re

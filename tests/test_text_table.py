@@ -1,4 +1,4 @@
-"""The tables that `plan` and `bench` print."""
+"""This test checks the tables that `plan` and `bench` print."""
 
 import pytest
 from rich.table import Column

@@ -1,4 +1,4 @@
-"""Versions on their way to a fleet. The hosts are labels: every receiver is in this process."""
+"""These tests send versions to a fleet whose hosts are labels: all receivers are in one process."""
 
 import time
 from contextlib import ExitStack, closing
@@ -48,14 +48,14 @@ class Fleet:
             sender.offer(self.version, as_buckets(tensors[stage::2], "bfloat16", 15_000), keep)
 
     def deliver(self, version=None, without=()):
-        """Returns each one's folder or None, and the bytes that the learner sent."""
+        """Return each receiver's folder or None, and the bytes that the learner sent."""
         before = sum(sender.bytes_sent for sender in self.senders)
         sources, results = [sender.address for sender in self.senders], {}
-        routes = relay_routes([(host, receiver.relay) for host, receiver in self.receivers])
+        chains = relay_routes([(host, receiver.relay) for host, receiver in self.receivers])
         waiting = {n: x for n, (_, x) in enumerate(self.receivers) if n not in without}
         for number, receiver in waiting.items():
             receiver.want(
-                m.Serve(self.version if version is None else version, sources, routes[number])
+                m.Serve(self.version if version is None else version, sources, chains[number])
             )
         while len(results) < len(waiting):
             for number in waiting.keys() - results.keys():
@@ -165,7 +165,7 @@ def test_the_learner_sends_one_copy_and_a_host_holds_one(fleet):
 
 
 @pytest.mark.parametrize("dead", [0, 1])
-def test_a_dead_relay_is_routed_around(fleet, monkeypatch, dead):
+def test_a_dead_relay_is_passed_over(fleet, monkeypatch, dead):
     monkeypatch.setattr("asyncrl.weights.upstream.RELAY_TIMEOUT_S", 0.3)
     fleet.add(*"abcdb")
     fleet.receivers[dead][1].server.close()
@@ -174,7 +174,7 @@ def test_a_dead_relay_is_routed_around(fleet, monkeypatch, dead):
     fleet.assert_exact()
 
 
-def test_the_queue_routes_around_replicas_that_are_lost_or_evaluating():
+def test_the_queue_passes_over_replicas_that_are_lost_or_evaluating():
     replicas = Replicas()
     for name, host in zip("abcd", "xxyz", strict=True):
         replicas.join(name.encode(), m.ReplicaHello(name, 0, host, relay=name))

@@ -1,4 +1,4 @@
-"""The pool that runs rewards and tools."""
+"""These tests exercise the pool that runs rewards and tools."""
 
 from contextlib import closing
 

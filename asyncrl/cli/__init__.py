@@ -1,4 +1,4 @@
-"""The `asyncrl` command. Each subcommand imports what it needs, so that help is instant."""
+"""This package is the `asyncrl` command. Subcommands import late, so that help is instant."""
 
 import gc
 import io
@@ -61,6 +61,7 @@ app.add_typer(importers, name="import")
 
 
 def main() -> None:
+    """Run the command line, and turn our own errors into a message and an exit code."""
     gc.set_threshold(100_000)  # or collecting takes a fifth of the time to import and to read data
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not end a run

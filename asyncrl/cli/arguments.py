@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""Several commands take these arguments."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def config_from(arguments: list[str] | None, without_file: dict[str, Any] | None = None) -> Config:
-    """With no file, overrides apply to `without_file`, or to the quickstart."""
+    """Load the config that `[CONFIG] [KEY=VALUE]...` names.
+
+    With no file, the overrides apply to `without_file`, or else to the quickstart.
+    """
     arguments = arguments or []
     if arguments and not re.match(r"[\w.-]*=", arguments[0]):
         return load_config(arguments[0], arguments[1:])
@@ -33,6 +36,7 @@ def config_from(arguments: list[str] | None, without_file: dict[str, Any] | None
 
 
 def folder_from(run: Path) -> RunFolder:
+    """Return the folder that a RUN argument names. Raises ConfigError if it holds no run."""
     folder = RunFolder(run.expanduser().absolute())
     folder.require_run()
     return folder

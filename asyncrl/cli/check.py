@@ -1,3 +1,5 @@
+"""`asyncrl check` makes the checks that precede a run, and starts nothing."""
+
 import contextlib
 import json
 import sys

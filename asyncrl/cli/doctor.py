@@ -1,3 +1,5 @@
+"""`asyncrl doctor` runs its checks here or as a Slurm job, and prints the findings."""
+
 import contextlib
 import json
 import sys

@@ -1,3 +1,5 @@
+"""`asyncrl eval` evaluates a model once, with no learner."""
+
 from asyncrl.cli.arguments import Settings, config_from
 from asyncrl.errors import RunError
 from asyncrl.records.folder import RunFolder

@@ -1,3 +1,5 @@
+"""`asyncrl export` turns one of a run's checkpoints into a Hugging Face model."""
+
 import os
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +17,11 @@ def export(
     out: Annotated[
         Path | None, typer.Argument(help="A new folder. By default, RUN/exports/step-N.")
     ] = None,
-    step: Annotated[str, typer.Option(help="A step's number, `last` or `best`.")] = "last",
+    step: Annotated[
+        str, typer.Option(help="The checkpoint: a step's number, `last` or `best`.")
+    ] = "last",
 ) -> None:
-    """Write a checkpoint's weights as a Hugging Face folder. Needs no GPU."""
+    """Write a checkpoint's weights as a Hugging Face folder. It needs no GPU."""
     folder = folder_from(run)
     saved = checkpoints.saved_steps(folder)
     choices = {str(number): number for number in saved}

@@ -1,3 +1,5 @@
+"""`asyncrl import verl` writes a config, headed by comments on what it converted and left out."""
+
 import os
 import re
 import sys

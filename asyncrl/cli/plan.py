@@ -1,3 +1,5 @@
+"""`asyncrl plan` gathers costs and response lengths, and prints the simulation's forecast."""
+
 import json
 from pathlib import Path
 from typing import Annotated
@@ -18,14 +20,19 @@ def plan(
     lengths: Annotated[
         str | None,
         typer.Option(
-            help="Of responses: a past run, a file with a group on each line, or quantiles such "
-            "as `p50=470,p90=1000,max=10000`. By default, the run of --costs."
+            help="The responses' lengths: a past run, a file with a group on each line, or "
+            "quantiles such as `p50=470,p90=1000,max=10000`. By default, the run of --costs."
         ),
     ] = None,
     gpus: Annotated[
-        int | None, typer.Option(min=2, max=16384, help="By default, as many as the config uses.")
+        int | None,
+        typer.Option(
+            min=2, max=16384, help="The GPUs to split. By default, as many as the config uses."
+        ),
     ] = None,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="Unless a run gives them.")] = 256,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="A prompt's length, unless a past run gives the lengths.")
+    ] = 256,
     as_json: Json = False,
 ) -> None:
     """Simulate a run across GPU splits, staleness bounds and overdue rules, and recommend one."""

@@ -1,3 +1,5 @@
+"""`asyncrl report` writes the HTML page about one or more runs."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +11,14 @@ from asyncrl.records.files import write_atomically
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are overlaid.")],
-    out: Annotated[Path | None, typer.Option(help="By default, the first's report.html.")] = None,
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN...", help="The runs' folders. Several runs are overlaid."),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The file to write. By default, the first run's report.html."),
+    ] = None,
 ) -> None:
     """Write one HTML file about runs, live or ended. It needs no network."""
     folders = [folder_from(run) for run in runs]

@@ -1,3 +1,5 @@
+"""`asyncrl score` tries the reward on a file of responses, with no run."""
+
 import contextlib
 import json
 import math
@@ -14,7 +16,7 @@ from asyncrl.errors import RunError
 
 def score(
     file: Annotated[
-        Path, typer.Argument(help="Rows with a `response`, and an `answer` or what else it needs.")
+        Path, typer.Argument(help="Rows with a `response`, and the columns that the reward needs.")
     ],
     settings: Settings = None,
 ) -> None:

@@ -1,3 +1,5 @@
+"""`asyncrl set` asks a live run to change settings, and waits for its answer."""
+
 from typing import Annotated
 
 import typer

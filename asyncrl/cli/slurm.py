@@ -1,3 +1,5 @@
+"""`asyncrl slurm` prints or submits the sbatch script of a run."""
+
 import contextlib
 import sys
 from typing import Annotated
@@ -35,10 +37,11 @@ def slurm(
 
 
 def submit_job(config: Config, bench_request: bytes | None = None) -> None:
+    """Check the config and submit its job, which trains, or benchmarks if given a request."""
     from asyncrl.launch.preflight.describe import describe
     from asyncrl.launch.preflight.portable import for_printing, for_submitting, host_memory_of
 
-    sbatch_script(for_printing(config)[0])  # its mistakes need no download to be found
+    sbatch_script(for_printing(config)[0])  # finds the script's mistakes before any download
     with contextlib.redirect_stdout(sys.stderr):
         config, checked = for_submitting(config)
     folder = checked.folder

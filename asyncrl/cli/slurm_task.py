@@ -1,3 +1,5 @@
+"""`asyncrl slurm-task` is the hidden command that a job's script runs on the nodes."""
+
 import os
 import shutil
 import signal
@@ -27,10 +29,10 @@ def slurm_task(
     meeting: Annotated[Path, typer.Argument(help="A private folder that all nodes see.")],
     settings: Settings = None,
 ) -> None:
-    """What the script of `asyncrl slurm` runs on the nodes."""
+    """Run one task of a job from `asyncrl slurm`. The job's script calls this."""
     if task not in TASKS or "SLURM_JOB_ID" not in os.environ:
         raise ConfigError(f"slurm-task takes one of {', '.join(TASKS)}, inside a Slurm job.")
-    is_doctor = task in ("examine", "doctor")  # which a requeue would only start over
+    is_doctor = task in ("examine", "doctor")  # a requeue would only start the doctor over
     for number in STOP_SIGNALS:  # until the run takes them over, there is nothing to save
         signal.signal(number, lambda *_: sys.exit(DOCTOR_STOPPED if is_doctor else REQUEUE))
     config = config_from(settings, without_file={})

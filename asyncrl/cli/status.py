@@ -1,3 +1,5 @@
+"""`asyncrl status` shows a run's state, whether the run is live, queued or ended."""
+
 import json
 from typing import Any
 
@@ -23,7 +25,8 @@ def status(run: RunArgument, as_json: Json = False) -> None:
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
-    is_live = folder.is_live()  # first: a run writes its last status before it lets go
+    """Return a run's last status, corrected for a run that was killed or waits in Slurm."""
+    is_live = folder.is_live()  # asked first: a run writes its last status before it unlocks
     saved = checkpoints.saved_steps(folder)
     state = {"state": "starting", "step": max(saved, default=0), "restarts": 0, "groups": {}}
     state |= {"roles": [], "checkpoints": saved}

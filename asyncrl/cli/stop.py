@@ -1,3 +1,5 @@
+"""`asyncrl stop` ends a live run cleanly, or cancels its waiting Slurm job."""
+
 import contextlib
 import time
 from typing import Annotated
@@ -25,7 +27,7 @@ def stop(
         return
     deadline = time.monotonic() + timeout
     while folder.is_live():
-        # Again and again, because a run that is just starting clears out old requests.
+        # The request is repeated, because a run that is just starting clears out old ones.
         try:
             with contextlib.suppress(FileNotFoundError):
                 folder.stop_request.touch()

@@ -1,3 +1,5 @@
+"""`asyncrl train` starts or resumes a run."""
+
 import signal
 import sys
 

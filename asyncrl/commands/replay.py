@@ -1,4 +1,4 @@
-"""`asyncrl replay`: choose the steps, start the learner's ranks, and wait for them."""
+"""`asyncrl replay` chooses the steps, starts the learner's ranks, and waits for them."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ from asyncrl.config import Config, dump_config
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.environment import environment_of
 from asyncrl.launch.janitor import Janitor
-from asyncrl.launch.local import local_place, visible_gpus
+from asyncrl.launch.local import local_resources, visible_gpus
 from asyncrl.launch.preflight.resolve import new_name, resolve_algo, resolve_device
 from asyncrl.launch.preflight.resume import check_same, learner_identity
 from asyncrl.learner.check import check_learner
@@ -26,6 +26,7 @@ from asyncrl.records.folder import RunFolder
 def replay(
     folder: RunFolder, config: Config, start: int, stop: int | None, out: Path | None, profile: bool
 ) -> Path:
+    """Train on a run's recorded samples after step `start`, and return the results' folder."""
     is_a_rank = "WORLD_SIZE" in os.environ  # under torchrun, which has started all of them
     if is_a_rank and (out is None or int(os.environ["WORLD_SIZE"]) != config.learner.ranks):
         raise ConfigError(f"Under torchrun, give --out, and start {config.learner.ranks} ranks.")
@@ -97,7 +98,9 @@ def _run_ranks(job: Replay, config: Config, gpus: list[str]) -> None:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", Replay.__module__, str(rank), f"file://{rendezvous}"],
                 stdin=subprocess.PIPE,
-                env=environment_of(config, "learner", local_place(config, "learner", rank, gpus)),
+                env=environment_of(
+                    config, "learner", local_resources(config, "learner", rank, gpus)
+                ),
                 start_new_session=True,
             )
             janitor.watch(process.pid)

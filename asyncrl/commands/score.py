@@ -1,4 +1,4 @@
-"""Scoring a file of responses, in the same workers and with the same arguments as a run would."""
+"""`asyncrl score` scores a file of responses, with the workers and arguments of a real run."""
 
 import json
 from collections import deque
@@ -23,7 +23,7 @@ IN_FLIGHT = 256
 
 
 def score_file(file: str, config: Config) -> Iterator[CallResult]:
-    """Checks every row first. The outcomes come in the rows' order."""
+    """Check every row of the file, and then yield the rows' results in their order."""
     responses = _read_responses(resolve_source("FILE", file), config)
     check_reward(config.reward, list(responses[0].reference["row"]))
     return _score(responses, config)

@@ -1,4 +1,4 @@
-"""The settings for running across nodes."""
+"""These settings say how a run spreads across nodes, under Ray and under Slurm."""
 
 from typing import Annotated, Literal, Self
 
@@ -14,7 +14,10 @@ class ClusterSettings(Section):
         None, "host:port", "A Ray cluster to join, or `auto`. Unset: Ray starts on this machine."
     )
     gpus_per_node: int | None = setting(
-        None, "GPUs", "In a CPU run, ranks. Unset: what Ray's nodes have, and 8 for Slurm.", ge=1
+        None,
+        "GPUs",
+        "Each node's GPUs, or its ranks in a CPU run. Unset: what Ray's nodes have; 8 for Slurm.",
+        ge=1,
     )
     gpu_memory_gb: float | None = setting(
         None,
@@ -27,30 +30,58 @@ class ClusterSettings(Section):
         None, "name", "The network between nodes, such as `ib0`. Unset: that of the host name."
     )
     queue_env: Environment = setting({}, "mapping", "Environment variables for the queue.")
-    rollout_env: Environment = setting({}, "mapping", "The same, for rollouters and engines.")
-    learner_env: Environment = setting({}, "mapping", "The same, for the learner's ranks.")
+    rollout_env: Environment = setting(
+        {}, "mapping", "Environment variables for rollouters and engines."
+    )
+    learner_env: Environment = setting(
+        {}, "mapping", "Environment variables for the learner's ranks."
+    )
 
 
 class SlurmSettings(Section):
-    partition: str | None = setting(None, "name", "Unset: the cluster's default.")
-    account: str | None = setting(None, "name", "Unset: your default.")
+    partition: str | None = setting(
+        None, "name", "The job's partition. Unset: the cluster's default."
+    )
+    account: str | None = setting(
+        None, "name", "The account that the job is charged to. Unset: your default."
+    )
     time: str = setting(
-        "4:00:00", "Slurm time", "The limit of one allocation.", pattern=r"^(\d+-)?\d+(:\d+){0,2}$"
+        "4:00:00",
+        "Slurm time",
+        "The time limit of one allocation.",
+        pattern=r"^(\d+-)?\d+(:\d+){0,2}$",
     )
     lead_s: int = setting(
-        300, "seconds", "How long before that limit the run saves and requeues.", ge=1, le=65535
+        300,
+        "seconds",
+        "How long before `slurm.time` ends the run saves and requeues.",
+        ge=1,
+        le=65535,
     )
     max_requeues: int = setting(
-        3, "requeues", "After a dead node, or with no step made, before the job fails.", ge=0
+        3,
+        "requeues",
+        "How often the job may requeue after a dead node or with no step made, before it fails.",
+        ge=0,
     )
-    spare_nodes: int = setting(0, "nodes", "Beyond the layout's, for replicas to come.", ge=0)
-    cpus_per_gpu: int = setting(4, "cores", "Asked for with each GPU, or CPU rank.", ge=1)
+    spare_nodes: int = setting(
+        0, "nodes", "Nodes beyond the layout's, for replicas that are added later.", ge=0
+    )
+    cpus_per_gpu: int = setting(
+        4, "cores", "The cores that the job asks for with each GPU, or CPU rank.", ge=1
+    )
     sbatch: list[str] = setting([], "options", "More `#SBATCH` lines, such as `--exclusive`.")
-    setup: list[str] = setting([], "shell lines", "Run as they are, before anything starts.")
-    container: Literal["none", "pyxis", "apptainer"] = setting("none", "choice", "What to run in.")
+    setup: list[str] = setting(
+        [], "shell lines", "Lines that the job's script runs as they are, before anything starts."
+    )
+    container: Literal["none", "pyxis", "apptainer"] = setting(
+        "none", "choice", "The container runtime that the job uses."
+    )
     image: str | None = setting(None, "name or path", "The container's image.")
     mounts: list[str] = setting(
-        [], "paths", "`source[:target]`, beyond those of the run, model, data and reward."
+        [],
+        "paths",
+        "The container's `source[:target]` mounts, beyond those of run, model, data and reward.",
     )
 
     @model_validator(mode="after")

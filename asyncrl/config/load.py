@@ -1,4 +1,4 @@
-"""From a YAML file and `key=value` overrides to a `Config`, or to one clear error."""
+"""This module turns a YAML file and `key=value` overrides into a `Config`, or one clear error."""
 
 import copy
 import difflib
@@ -26,7 +26,7 @@ BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.r
 # takes `enable_thinking: no` for text, which is true, and 010 for ten. As YAML 1.1 it takes the key
 # n for false and 4:00:00 for 14400. Either way it lets a key repeat beside a merge key.
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would keep the last without a word."""
+    """This loader refuses a repeated key, where PyYAML would keep the last without a word."""
 
     def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
         # In YAML 1.1, the time 4:00:00 is a number in base 60.
@@ -42,7 +42,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes whatever text `_Loader` would take for something else."""
+    """This dumper quotes whatever text `_Loader` would take for something else."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
@@ -75,15 +75,17 @@ def load_config(
 
 
 def dump_config(config: Config) -> str:
+    """Return every setting as YAML that `load_config` reads back unchanged."""
     return dump_settings(config.model_dump(mode="json"))
 
 
 def dump_settings(settings: dict[str, Any]) -> str:
+    """Return a mapping of sections as YAML that `load_config` can read."""
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def as_overrides(config: Config) -> list[str]:
-    """The overrides that turn the defaults into this config."""
+    """Return the overrides that turn the defaults into this config."""
     overrides = []
     for section, settings in config.model_dump(mode="json", exclude_defaults=True).items():
         for name, value in settings.items():
@@ -95,7 +97,7 @@ def as_overrides(config: Config) -> list[str]:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of an error message about an unknown name."""
+    """Return " Did you mean ...?" for an error about an unknown name, or "" if none is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 

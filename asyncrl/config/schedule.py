@@ -1,4 +1,4 @@
-"""What happens at which step. Queue and learner must agree on this."""
+"""These functions say what happens at which step, since queue and learner must agree on that."""
 
 import math
 
@@ -12,12 +12,14 @@ def is_evaluated(config: Config, version: int) -> bool:
 
 
 def is_published(config: Config, live: LiveSettings, version: int) -> bool:
+    """Return whether this version's weights go to the replicas."""
     if version == config.run.steps or is_evaluated(config, version):
         return True
     return version % live.publish_every == 0
 
 
 def is_saved(config: Config, version: int, seconds_since_save: float) -> bool:
+    """Return whether this version gets a checkpoint."""
     settings = config.checkpoint
     by_steps = settings.every_steps > 0 and version % settings.every_steps == 0
     by_time = 0 < settings.every_minutes * 60 <= seconds_since_save
@@ -26,11 +28,15 @@ def is_saved(config: Config, version: int, seconds_since_save: float) -> bool:
 
 
 def round_up(steps: int, period: int) -> int:
+    """Round `steps` up to a multiple of `period`."""
     return -(-steps // period) * period
 
 
 def learning_rate(config: Config, live: LiveSettings, step: int) -> float:
-    """It reaches its floor only after the last step, so that every step learns."""
+    """Return the learning rate of a step, counted from 1.
+
+    The rate reaches its floor only after the last step, so that every step learns.
+    """
     settings = config.learner
     if step <= settings.warmup_steps:
         return live.lr * step / settings.warmup_steps

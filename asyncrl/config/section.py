@@ -1,4 +1,4 @@
-"""What every section of the settings is made of."""
+"""Every section of the settings is a `Section`, whose fields are declared with `setting`."""
 
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ def setting(default: Any, unit: str, description: str, **limits: Any) -> Any:
 
 
 class Section(BaseModel):
-    """Some settings that belong together. They can be assigned until they are frozen."""
+    """A section holds settings that belong together. They can be assigned until it is frozen."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     __slots__ = ("_is_frozen",)  # pydantic neither copies nor compares a slot

@@ -1,4 +1,4 @@
-"""The settings that make up a task: its data, reward, environment, filter and evaluation."""
+"""These settings make up a task: its data, reward, environment, filter and evaluation."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -12,7 +12,7 @@ TEXT_OR_LIST = Discriminator(lambda value: "<text>" if isinstance(value, str) el
 
 
 def _entries(main_key: str) -> BeforeValidator:
-    """One mapping counts as a list of one, and text in a list as an entry's main key."""
+    """Make a validator that takes one mapping as a list of one, and text as an entry's main key."""
 
     def normalise(value: Any) -> Any:
         value = [value] if isinstance(value, dict) else value
@@ -26,8 +26,10 @@ def _entries(main_key: str) -> BeforeValidator:
 
 
 class DataSource(Section):
+    """A data source is one entry of `data.train` or `data.eval`."""
+
     path: str = Field(min_length=1)
-    name: str | None = None  # in records; unset, the path
+    name: str | None = None  # what the run's records call it; unset, the path
     prompt_key: str | None = None
     answer_key: str | None = None
 
@@ -37,10 +39,14 @@ class DataSource(Section):
 
 
 class TrainSource(DataSource):
+    """A training source may have a weight, which sets how often it is drawn from."""
+
     weight: float | None = Field(default=None, gt=0)
 
 
 class EvalSet(DataSource):
+    """An evaluation set may have its own sampling settings, in place of those in `eval`."""
+
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, gt=0, le=1)
     samples: int | None = Field(default=None, ge=1)
@@ -48,8 +54,10 @@ class EvalSet(DataSource):
 
 
 class Term(Section):
+    """A term is one entry of `reward.fn`. The reward is the weighted sum of its terms."""
+
     fn: str = Field(min_length=1)
-    name: str | None = None  # of its sub-score
+    name: str | None = None  # of the term's sub-score
     weight: float = 1.0
     args: dict[str, JsonValue] = Field(default_factory=dict)
 
@@ -63,13 +71,22 @@ Terms = Annotated[Text | Annotated[list[Term], _entries("fn"), Tag("<list>")], T
 
 class EvalSettings(Section):
     every_steps: int = setting(
-        50, "steps", "0: never. Otherwise also before the first step and after the last.", ge=0
+        50,
+        "steps",
+        "How often to evaluate, besides before the first step and after the last. 0: never.",
+        ge=0,
     )
-    temperature: float = setting(0.0, "number", "0 is greedy. A set may have its own.", ge=0)
-    top_p: float = setting(1.0, "number", "A set may have its own.", gt=0, le=1)
-    samples: int = setting(1, "responses", "For each prompt. A set may have its own.", ge=1)
+    temperature: float = setting(
+        0.0, "number", "The temperature of evaluations; 0 is greedy. A set may have its own.", ge=0
+    )
+    top_p: float = setting(
+        1.0, "number", "The top-p of evaluations. A set may have its own.", gt=0, le=1
+    )
+    samples: int = setting(
+        1, "responses", "Responses to each prompt. A set may have its own.", ge=1
+    )
     max_new_tokens: int | None = setting(
-        None, "tokens", "Unset: the rollout's. A set may have its own.", ge=1
+        None, "tokens", "The longest response. Unset: the rollout's. A set may have its own.", ge=1
     )
     pass_score: float = setting(1.0, "reward", "The least reward that counts for pass@k.")
     target: float | None = setting(
@@ -82,7 +99,9 @@ class DataSettings(Section):
         ..., "source or list", "A file, a folder, a Hugging Face dataset, or `arithmetic`."
     )
     eval: EvalSets | None = setting(
-        None, "source or list", "To evaluate on. Unset: what `arithmetic` holds out, or nothing."
+        None,
+        "source or list",
+        "The sets to evaluate on. Unset: what `arithmetic` holds out, or nothing.",
     )
     prompt_key: str | None = setting(None, "column", "The prompt's column. Unset: found by name.")
     answer_key: str | None = setting(
@@ -91,23 +110,28 @@ class DataSettings(Section):
     max_prompt_tokens: int | None = setting(
         None, "tokens", "Longer prompts are skipped and counted. Unset: they are an error.", ge=1
     )
-    system_prompt: str | None = setting(None, "text", "For every chat that has none of its own.")
+    system_prompt: str | None = setting(
+        None, "text", "The system message of every chat that has none of its own."
+    )
     prompt_template: str | None = setting(
         None, "Jinja or path", "Rewrites the last user message, from `content` and the columns."
     )
     chat_template: str | None = setting(
-        None, "Jinja or path", "Replaces the model's. `none`: text prompts go in as they are."
+        None,
+        "Jinja or path",
+        "Replaces the model's chat template. `none`: text prompts go in as they are.",
     )
     chat_template_args: dict[str, JsonValue] = setting(
-        {}, "mapping", "For the chat template, such as `enable_thinking: false`."
+        {}, "mapping", "Arguments for the chat template, such as `enable_thinking: false`."
     )
 
     def train_sources(self) -> list[TrainSource]:
+        """List the training sources, with their unset columns taken from this section."""
         given = [TrainSource(path=self.train)] if isinstance(self.train, str) else self.train
         return [_filled(source, self, "prompt_key", "answer_key") for source in given]
 
     def eval_sets(self, defaults: EvalSettings) -> list[EvalSet]:
-        """Those that are evaluated, with what each leaves open taken from the defaults."""
+        """List the sets that are evaluated, with their unset fields taken from the defaults."""
         if self.eval is None or defaults.every_steps == 0:
             return []
         given = [EvalSet(path=self.eval)] if isinstance(self.eval, str) else self.eval
@@ -129,13 +153,20 @@ class RewardSettings(Section):
     )
     args: dict[str, JsonValue] = setting({}, "mapping", "Keyword arguments for a single `fn`.")
     timeout_s: float = setting(30.0, "seconds", "A call that takes longer is killed.", gt=0)
-    retries: int = setting(1, "calls", "After an error, before the group is set aside.", ge=0)
+    retries: int = setting(
+        1, "calls", "How often a failed call is repeated before its group is set aside.", ge=0
+    )
     workers: int = setting(1, "processes", "Scoring processes for each replica, at first.", ge=1)
     max_workers: int | None = setting(
-        None, "processes", "More start while calls are slow. Unset: 16; for `model`, none.", ge=1
+        None,
+        "processes",
+        "A replica adds scoring processes up to this many while calls are slow. Unset: 16, or "
+        "`reward.workers` with the `model` reward.",
+        ge=1,
     )
 
     def terms(self) -> list[Term]:
+        """List the reward's terms. A single `fn`, or none, gives one term."""
         if isinstance(self.fn, list):
             return self.fn
         return [Term(fn=self.fn or "math", args=self.args)]
@@ -151,11 +182,17 @@ class EnvSettings(Section):
     fn: str | None = setting(
         None, "file.py:name", "A class with `reset` and `step`, or `async def f(row, generate)`."
     )
-    args: dict[str, JsonValue] = setting({}, "mapping", "Keyword arguments for that.")
+    args: dict[str, JsonValue] = setting({}, "mapping", "Keyword arguments for `env.fn`.")
     tools: list[str] = setting([], "file.py:function", "Functions that the model may call.")
-    max_turns: int = setting(8, "turns", "Of the model, in one episode.", ge=1)
-    max_concurrent: int = setting(8, "calls", "Of tools or `step`, on one replica.", ge=1)
-    timeout_s: float = setting(60.0, "seconds", "For a tool, or between two turns.", gt=0)
+    max_turns: int = setting(
+        8, "turns", "The most turns that the model takes in one episode.", ge=1
+    )
+    max_concurrent: int = setting(
+        8, "calls", "The most calls of tools or `step` that one replica runs at once.", ge=1
+    )
+    timeout_s: float = setting(
+        60.0, "seconds", "The time limit for a tool's call, or between two turns.", gt=0
+    )
     max_observation_tokens: int = setting(1024, "tokens", "A longer observation is cut.", ge=1)
 
     @property
@@ -176,8 +213,8 @@ class FilterSettings(Section):
         "all", "choice", "Groups to train on: whose scores differ, or whose mean is in a range."
     )
     score: str | None = setting(None, "name", "The sub-score to judge by. Unset: the reward.")
-    low: float = setting(0.01, "score", "`range` keeps a mean strictly above this")
-    high: float = setting(0.99, "score", "and strictly below this.")
+    low: float = setting(0.01, "score", "`range` keeps a mean strictly above this.")
+    high: float = setting(0.99, "score", "`range` keeps a mean strictly below this.")
     patience_steps: int = setting(
         20, "steps", "The run fails when this many steps' groups in a row are filtered.", ge=1
     )

@@ -1,37 +1,41 @@
-"""The environment variables of a role's process."""
+"""This module chooses the environment variables of a role's process."""
 
 import os
 from dataclasses import dataclass
 
 from asyncrl.config import Config
 
-# Far fewer page faults. torch's own switch for it aligns every tensor, which fragments the heap.
+# Huge pages save most page faults. torch's own switch aligns every tensor, fragmenting the heap.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 @dataclass(frozen=True)
 class RoleResources:
-    """A role's share of its machine."""
+    """This record says what a role may use of its machine."""
 
     gpus: list[str]  # for a learner rank, also its neighbours': NCCL needs to see its peers
     local_rank: int  # which of them is a learner rank's own
     interface: str
-    sharers: int  # ranks that compute on this machine
+    ranks_on_node: int  # ranks that compute on this machine
 
 
-def environment_of(config: Config, kind: str, place: RoleResources) -> dict[str, str]:
-    threads = max(1, len(os.sched_getaffinity(0)) // place.sharers)
+def environment_of(config: Config, kind: str, resources: RoleResources) -> dict[str, str]:
+    """Return the whole environment of a role.
+
+    The inherited variables override our defaults, and `cluster.*_env` overrides both.
+    """
+    threads = max(1, len(os.sched_getaffinity(0)) // resources.ranks_on_node)
     environment = {"OMP_NUM_THREADS": str(threads)}
     if config.run.device == "cpu":
         environment |= HUGE_PAGES
     else:
         environment |= _gpu_defaults(config, kind)
     environment |= os.environ
-    is_a_guess = place.interface not in ("lo", config.cluster.interface)
+    is_a_guess = resources.interface not in ("lo", config.cluster.interface)
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         # What the site has set beats our guess, unless it cannot work across nodes.
         if not is_a_guess or environment.get(name, "lo") == "lo":
-            environment[name] = place.interface
+            environment[name] = resources.interface
     environment |= {
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "TOKENIZERS_PARALLELISM": "false",
@@ -39,7 +43,10 @@ def environment_of(config: Config, kind: str, place: RoleResources) -> dict[str,
     }
     chosen = getattr(config.cluster, f"{kind}_env", {})
     environment |= {name: str(value) for name, value in chosen.items()}
-    devices = {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus), "LOCAL_RANK": str(place.local_rank)}
+    devices = {
+        "CUDA_VISIBLE_DEVICES": ",".join(resources.gpus),
+        "LOCAL_RANK": str(resources.local_rank),
+    }
     return environment | devices
 
 

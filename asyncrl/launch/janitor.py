@@ -1,4 +1,4 @@
-"""Cleans up after a process, however that ends, SIGKILL included.
+"""The janitor cleans up after a process, however that ends, SIGKILL included.
 
 The owner writes `+X` and `-X` lines to it, where X is a process group's number or a folder, as
 JSON. When the owner's end of the pipe closes, the groups that are left are killed and the folders
@@ -21,8 +21,10 @@ EXIT_WAIT_S = 30
 
 
 class Janitor:
+    """The owner starts its janitor through this class, and tells it what to clean up."""
+
     def __init__(self, lock: BinaryIO | None = None) -> None:
-        """`lock` stays open, and so held, until all is cleaned up."""
+        """Start the janitor. It keeps `lock` open, and so held, until all is cleaned up."""
         self._process = subprocess.Popen(
             [sys.executable, "-I", __file__],
             stdin=subprocess.PIPE,
@@ -35,13 +37,15 @@ class Janitor:
         self._process.wait()  # it has forked, and its child does the work
 
     def watch(self, group_or_folder: int | str) -> None:
+        """Have this process group killed, or this folder removed, when the owner ends."""
         self._tell(f"+{json.dumps(group_or_folder)}\n")
 
     def forget(self, group_or_folder: int | str) -> None:
+        """Take back a `watch`."""
         self._tell(f"-{json.dumps(group_or_folder)}\n")
 
     def close(self) -> None:
-        """Clean up now, and wait for that."""
+        """Have the janitor clean up now, and wait until it has."""
         assert self._process.stdin is not None and self._process.stdout is not None
         self._process.stdin.close()
         with self._process.stdout as closes_at_exit:
@@ -54,7 +58,7 @@ class Janitor:
 
 
 def remove(folder: str) -> None:
-    """And the shared-memory segments that an SGLang server has named after it."""
+    """Remove a folder, and the shared-memory segments that an SGLang server has named after it."""
     shutil.rmtree(folder, ignore_errors=True)
     for segment in glob.glob(glob.escape(folder) + ".segment_*"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The local launcher: every role runs on this machine, and listens on loopback."""
+"""Under the local launcher, every role runs on this machine and listens on loopback."""
 
 import os
 
@@ -25,8 +25,8 @@ class LocalLauncher:
         check_local_gpus(self._config, replicas, len(self._gpus))
 
     def start(self, spec: RoleSpec) -> None:
-        place = local_place(self._config, spec.kind, spec.index, self._gpus)
-        self._host.start(spec, environment_of(self._config, spec.kind, place))
+        resources = local_resources(self._config, spec.kind, spec.index, self._gpus)
+        self._host.start(spec, environment_of(self._config, spec.kind, resources))
 
     def states(self) -> dict[str, ProcessState]:
         return {name: self._host.state(name) for name in self._host.specs}
@@ -41,20 +41,24 @@ class LocalLauncher:
         self.kill(list(self._host.specs))
 
 
-def local_place(config: Config, kind: str, index: int, visible: list[str]) -> RoleResources:
-    """The learner's GPUs come first. Embedded replicas wrap around, and so share if they must."""
+def local_resources(config: Config, kind: str, index: int, visible: list[str]) -> RoleResources:
+    """Choose a role's GPUs on this machine.
+
+    The learner's come first. Embedded replicas wrap around, and so use the same GPUs if they must.
+    """
     ranks, size = config.learner_ranks, config.rollout.tensor_parallel
-    sharers = devices_of(config)
+    ranks_on_node = devices_of(config)
     if kind == "learner":
-        return RoleResources(visible[:ranks], index, "lo", sharers)
+        return RoleResources(visible[:ranks], index, "lo", ranks_on_node)
     gpus = []
     if kind == "rollout" and visible:
         first = ranks + index * size
         gpus = [visible[number % len(visible)] for number in range(first, first + size)]
-    return RoleResources(gpus, 0, "lo", sharers)
+    return RoleResources(gpus, 0, "lo", ranks_on_node)
 
 
 def visible_gpus() -> list[str]:
+    """List the GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     import torch
 
     count = torch.cuda.device_count()

@@ -1,4 +1,4 @@
-"""This machine's addresses, found without sending anything to another."""
+"""This module finds this machine's addresses, without sending anything to another machine."""
 
 import ipaddress
 import socket
@@ -9,6 +9,7 @@ from asyncrl.errors import ConfigError
 
 
 def address_of(interface: str) -> str:
+    """Return the first IPv4 address of a network interface."""
     addresses = _addresses()
     if interface not in addresses:
         raise ConfigError(
@@ -19,6 +20,7 @@ def address_of(interface: str) -> str:
 
 
 def interface_of(ip: str) -> str:
+    """Return the name of the network interface that has this address."""
     for interface, addresses in _addresses().items():
         if ip in addresses or (is_loopback(ip) and interface == "lo"):
             return interface
@@ -26,7 +28,7 @@ def interface_of(ip: str) -> str:
 
 
 def reachable_address(interface: str | None) -> str:
-    """An address at which other nodes can reach this one."""
+    """Return an address at which other nodes can reach this one."""
     host = socket.gethostname()
     try:
         ip = address_of(interface) if interface else socket.gethostbyname(host)
@@ -37,6 +39,7 @@ def reachable_address(interface: str | None) -> str:
 
 
 def refuse_loopback(host: str, ip: str) -> None:
+    """Raise ConfigError if a host of a run that spans nodes would listen on loopback."""
     if is_loopback(ip):
         raise ConfigError(
             f"The run spans nodes, and {host} would listen on {ip}, which no other node can "

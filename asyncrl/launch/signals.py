@@ -1,4 +1,4 @@
-"""The signals that ask a run to stop."""
+"""These signals ask a run to stop, or a role to print its stacks."""
 
 import signal
 import threading
@@ -12,7 +12,7 @@ DUMP_STACKS = signal.SIGUSR2
 
 @contextmanager
 def stop_on_signals() -> Iterator[threading.Event]:
-    """The event is set by the first signal. A second Ctrl-C raises KeyboardInterrupt."""
+    """Yield an event that the first stop signal sets. A second Ctrl-C raises KeyboardInterrupt."""
     asked = threading.Event()
 
     def handle(number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""Finding what `file.py:name` names."""
+"""This module finds the user's function or class that a `file.py:name` setting names."""
 
 import importlib.util
 import sys
@@ -11,7 +11,7 @@ from asyncrl.errors import ConfigError
 
 
 def resolve_name(setting: str, name: str, default: str | None = None) -> str:
-    """The same name, made independent of the working directory."""
+    """Return `file.py:name` with an absolute path. `default` is the name for a bare `file.py`."""
     file, _, attribute = name.rpartition(":")
     if name.endswith(".py") and default:
         file, attribute = name, default
@@ -21,7 +21,10 @@ def resolve_name(setting: str, name: str, default: str | None = None) -> str:
 
 
 def import_name(setting: str, name: str) -> Any:
-    """A file runs once, however many of its names are used, unless it has changed."""
+    """Return the function or class that `file.py:name` names.
+
+    A file runs once, however many of its names are used, unless it has changed.
+    """
     file, _, attribute = name.rpartition(":")
     if not Path(file).is_file():
         raise ConfigError(f"{setting}: there is no file {file}.")

@@ -1,1 +1,1 @@
-"""Weights on their way from the learner to a replica, as buckets of safetensors."""
+"""This package carries weights from the learner to the replicas, as buckets of safetensors."""

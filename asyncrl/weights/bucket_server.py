@@ -1,4 +1,4 @@
-"""Hands out buckets on request, from a thread. Each learner stage and each relay has one."""
+"""Each learner stage and each relay has a bucket server, which hands out buckets on request."""
 
 import contextlib
 import threading
@@ -16,13 +16,13 @@ PIECE_BYTES = 4 * 2**20  # so that a slow link answers often, and can be told fr
 
 @dataclass(frozen=True)
 class StoredBucket:
-    """One bucket of one version."""
+    """This record holds one bucket of one version, with its delta from the one before if any."""
 
     version: int
-    count: int  # of buckets in its stage
+    count: int  # how many buckets its stage has
     checksum: str
     content: np.ndarray | Path
-    base: str = ""  # the checksum of what the delta applies to
+    base: str = ""  # the checksum of the bucket that the delta applies to
     delta: bytes | None = None
 
 
@@ -30,6 +30,11 @@ BucketLookup = Callable[[m.FetchBucket], StoredBucket | m.Gone | m.NotYet]
 
 
 class BucketServer:
+    """A bucket server answers requests from a thread, with whatever `find` looks up.
+
+    A peer on the same `host` gets the path of a bucket's file, and any other gets its bytes.
+    """
+
     def __init__(
         self,
         key: bytes,

@@ -18,6 +18,7 @@ SIZE_BYTES = 8  # at the start, for the size of the header
 def as_buckets(
     tensors: Iterable[tuple[str, "Tensor"]], dtype: str, size: int = BUCKET_BYTES
 ) -> Iterator[np.ndarray]:
+    """Pack named tensors, cast to `dtype`, into buckets that each close once they reach `size`."""
     width, chosen, filled = 4 if dtype == "float32" else 2, {}, 0
     for name, tensor in tensors:
         chosen[name] = tensor
@@ -34,7 +35,7 @@ def checksum_of(content: Any) -> str:
 
 
 def open_bucket(bucket: np.ndarray) -> tuple[dict[str, list[int]], np.ndarray]:
-    """The tensors' shapes, and their bytes, one after the other in that order."""
+    """Return a bucket's tensor shapes by name, and the tensors' bytes in that order."""
     end = SIZE_BYTES + int.from_bytes(bucket[:SIZE_BYTES].tobytes(), "little")
     header = json.loads(bucket[SIZE_BYTES:end].tobytes())
     del header["__metadata__"]
@@ -42,7 +43,10 @@ def open_bucket(bucket: np.ndarray) -> tuple[dict[str, list[int]], np.ndarray]:
 
 
 def _fill(tensors: dict[str, "Tensor"], dtype: str, width: int) -> np.ndarray:
-    """The learner waits for this. safetensors' own writer would copy each tensor three times."""
+    """Write tensors into a new bucket.
+
+    The learner waits for this, and safetensors' own writer would copy each tensor three times.
+    """
     import torch
 
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -1,4 +1,4 @@
-"""A replica's end of the collective transport. Nothing is staged: its engine takes each bucket."""
+"""A replica stages nothing under the collective transport: its engine takes each bucket itself."""
 
 import dataclasses
 import functools
@@ -17,18 +17,18 @@ TIMEOUT_S = 60.0
 
 @dataclass(frozen=True)
 class PendingBroadcast:
-    """A version that the learner's stages stand ready to broadcast."""
+    """This record describes a version that the learner's stages stand ready to broadcast."""
 
     dtype: str
     backend: str
-    ranks: int  # of the engine
+    ranks: int  # how many the engine has
     timeout_s: float  # for each bucket
     stages: Sequence[tuple[m.Manifest, Callable[[], None]]]  # each with what starts its next bucket
 
 
 @dataclass(frozen=True)
 class StagedVersion:
-    """A version that is ready for an engine to load, by either transport."""
+    """A staged version is ready for an engine to load, by either transport."""
 
     version: int
     weights: Path | PendingBroadcast
@@ -36,6 +36,11 @@ class StagedVersion:
 
 
 class CollectiveReceiver:
+    """This receiver asks the learner to describe each version that its replica is to serve.
+
+    `blank` has the engine's part of every broadcast, without the stages.
+    """
+
     relay = ""
     is_fetching = False
 
@@ -49,10 +54,14 @@ class CollectiveReceiver:
         self._version = -1
 
     def want(self, order: m.Serve) -> None:
+        """Replace any earlier order with this one, unless its version is loaded already."""
         self._order = order if order.version != self._version else None
 
     def poll(self) -> StagedVersion | None:
-        """The learner holds on to this version until the engine has had all of it."""
+        """Return the wanted version, ready to be broadcast, or None if there is none.
+
+        The learner holds on to that version until the engine has had all of it.
+        """
         order, self._order, began = self._order, None, time.monotonic()
         if order is None:
             return None

@@ -1,4 +1,4 @@
-"""The learner's end of the collective transport: a broadcast straight into SGLang's update group.
+"""Under the collective transport, the learner broadcasts straight into SGLang's update group.
 
 Each replica has a group of its own with each stage. So no replica waits for another, and one that
 is restarted forms its groups again without the others noticing.
@@ -30,6 +30,8 @@ class _Group:
 
 
 class Broadcaster:
+    """A broadcaster sends one learner stage's buckets to each replica, as the replica asks."""
+
     def __init__(self, meeting: Path, device: str, replica_ranks: int, timeout_s: float) -> None:
         import torch
 
@@ -40,6 +42,7 @@ class Broadcaster:
         self._groups: dict[str, _Group] = {}  # by replica
 
     def answer(self, request: m.Message, versions: dict[int, list[np.ndarray]]) -> m.Message | None:
+        """Describe a version, or start its next bucket's broadcast. Return the reply, if any."""
         now = time.monotonic()
         for group in self._groups.values():
             if now - group.last_heard > self._timeout.total_seconds():
@@ -79,7 +82,7 @@ class Broadcaster:
         import torch
         import torch.distributed as dist
 
-        # Not a TCP store, which anyone could write to, and which asks the DNS server for names.
+        # A TCP store would let anyone write to it, and would ask the DNS server for names.
         store: dist.Store = dist.FileStore(str(self._meeting / group.name), self._size)
         store.set_timeout(self._timeout)
         # The prefixes that SGLang and then torch put on the other members' keys.
@@ -89,7 +92,7 @@ class Broadcaster:
             group.members = dist.ProcessGroupGloo(store, 0, self._size, self._timeout)
         else:
             torch.cuda.set_device(self._gpu)
-            torch.cuda.set_stream(torch.cuda.Stream())  # or it would queue behind training
+            torch.cuda.set_stream(torch.cuda.Stream())  # or broadcasts would queue behind training
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
             group.members = dist.ProcessGroupNCCL(store, 0, self._size, options)

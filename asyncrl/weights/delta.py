@@ -1,4 +1,4 @@
-"""The exact difference between two versions of a bucket, in 16-bit words.
+"""A delta is the exact difference between two versions of a bucket, in 16-bit words.
 
 It holds the gaps between the words that changed, and by how much they did. Both are small numbers,
 so their bytes are sorted by significance and compressed.
@@ -7,7 +7,7 @@ so their bytes are sorted by significance and compressed.
 import numpy as np
 import pyarrow as pa
 
-MOST_CHANGED = 0.25  # beyond this share, a delta saves too little to be worth its time
+MOST_CHANGED = 0.25  # if a larger fraction of words changed, a delta is not worth its time
 BLOCK_WORDS = 2**18  # compared at a time, so that comparing takes no memory to speak of
 GLANCE_WORDS = 1000  # compared first, since finding the changes is slow when there are many
 COUNT_BYTES = 8
@@ -15,7 +15,7 @@ RECORD = np.dtype([("gap", "<u4"), ("change", "<u2")])
 
 
 def make_delta(old: np.ndarray, new: np.ndarray) -> bytes | None:
-    """None where a full copy is the better choice."""
+    """Return the delta from `old` to `new`, or None where a full copy is the better choice."""
     if len(old) != len(new) or len(new) >= 2**33:
         return None
     before, after = old.view(np.uint16), new.view(np.uint16)
@@ -39,7 +39,7 @@ def make_delta(old: np.ndarray, new: np.ndarray) -> bytes | None:
 
 
 def apply_delta(bucket: np.ndarray, delta: bytes) -> None:
-    """In place. Raises ValueError if the delta cannot be one for this bucket."""
+    """Change the bucket in place. Raises ValueError if the delta cannot be one for this bucket."""
     words, count = bucket.view(np.uint16), int.from_bytes(delta[:COUNT_BYTES], "little")
     if count > len(words):
         raise ValueError("the delta is longer than its bucket")

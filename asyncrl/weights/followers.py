@@ -12,7 +12,10 @@ from asyncrl.wire.sockets import Connection, Listener
 
 
 class Followers:
-    """The leader's end. Its waits are bounded by the driver, which watches every follower."""
+    """The leader gives orders to its replica's other nodes through this class.
+
+    Its waits are bounded by the driver, which watches every follower.
+    """
 
     def __init__(self, count: int, address_file: Path, key: bytes, ip: str) -> None:
         self._count = count
@@ -23,13 +26,14 @@ class Followers:
         draft.rename(address_file)
 
     def order(self, order: Serve) -> None:
+        """Tell every follower to stage a version, after waiting for all of them to connect."""
         while len(self._peers) < self._count:
             self._peers.update(peer for peer, _ in self._listener.receive(1))
         for peer in self._peers:
             self._listener.send(peer, order)
 
     def have_staged(self) -> bool:
-        """Wait for all answers to the last order. False if one came too late for that version."""
+        """Wait for all answers to the last order, and return whether all have that version."""
         answers: dict[bytes, Message] = {}
         while len(answers) < self._count:
             answers.update(self._listener.receive(1))
@@ -39,7 +43,10 @@ class Followers:
 def follow(
     address_file: Path, key: bytes, fetch: Callable[[Serve], object], check: Callable[[], None]
 ) -> None:
-    """A follower's whole life. `fetch` gives None if the version is gone; `check` may raise."""
+    """Stage each version that the leader orders, for as long as this follower lives.
+
+    `fetch` gives None if the version is gone. `check` is called while waiting, and may raise.
+    """
     while not address_file.exists():
         check()
         time.sleep(0.1)

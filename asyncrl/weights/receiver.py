@@ -1,4 +1,4 @@
-"""A replica's side: fetch a version in the background, stage it in shared memory, and relay it.
+"""A replica fetches each version in the background, stages it in shared memory, and relays it.
 
 A staged file never changes. So replicas on one host share it by hard links, with no locks, and it
 outlives the replica that fetched it.
@@ -22,7 +22,7 @@ from asyncrl.weights.collective_receiver import StagedVersion
 from asyncrl.weights.delta import apply_delta
 from asyncrl.weights.followers import Followers
 from asyncrl.weights.names import check_names
-from asyncrl.weights.upstream import Reply, Upstream
+from asyncrl.weights.upstream import FetchedBucket, Upstream
 from asyncrl.wire import messages as m
 
 RETRY_S = 1.0  # another order usually comes long before
@@ -30,7 +30,7 @@ RETRY_S = 1.0  # another order usually comes long before
 
 @dataclass(frozen=True)
 class ReceiverLocation:
-    """Where a receiver is."""
+    """This record says in which folder a receiver stages weights, and where others reach it."""
 
     folder: Path
     ip: str
@@ -38,6 +38,8 @@ class ReceiverLocation:
 
 
 class WeightReceiver:
+    """A weight receiver stages the versions that its replica is told to serve, one at a time."""
+
     def __init__(
         self,
         location: ReceiverLocation,
@@ -49,8 +51,8 @@ class WeightReceiver:
         location.folder.mkdir(exist_ok=True)
         self._location, self._followers, self._on_progress = location, followers, on_progress
         self._model = model
-        self._order = self._begun = m.Serve(-1, [])  # the latest, and the last that was begun
-        self._gave_up = False  # on that one
+        self._order = self._begun = m.Serve(-1, [])  # the latest order, and the last begun
+        self._gave_up = False  # on the order that was last begun
         self._retry_at = 0.0
         self._stored: dict[tuple[int, int], StoredBucket] = {}  # by stage and index
         self._fetching: Future[StagedVersion | None] | None = None
@@ -64,11 +66,11 @@ class WeightReceiver:
         return self._fetching is not None
 
     def want(self, order: m.Serve) -> None:
-        """Replaces any earlier order. For the same version again, it only changes the route."""
+        """Replace any earlier order. An order for the same version changes only the relays."""
         self._order = order
 
     def poll(self) -> StagedVersion | None:
-        """A whole, checked version, if one is there. Its files last until the next call."""
+        """Return a whole, checked version if one is staged. Its files last until the next call."""
         if self._fetching is not None and self._fetching.done():
             staged, self._fetching = self._fetching.result(), None
             self._gave_up, self._retry_at = staged is None, time.monotonic() + RETRY_S
@@ -83,7 +85,7 @@ class WeightReceiver:
         return None
 
     def fetch(self, order: m.Serve) -> StagedVersion | None:
-        """Without the thread. None if the learner has moved on."""
+        """Stage a version on the caller's thread. Return None if the learner has moved on."""
         self._order = order
         return self._stage(order)
 
@@ -106,7 +108,7 @@ class WeightReceiver:
             while index < count:
                 stored = self._stage_bucket(order, stage, index)
                 if stored is None:
-                    # At once, since the other nodes of its replica wait for it.
+                    # This is set at once, since the replica's other nodes wait for the bucket.
                     self._gave_up = True
                     return None
                 self._on_progress()
@@ -161,11 +163,11 @@ class WeightReceiver:
         return m.NotYet() if is_coming else m.Gone(request.version)
 
 
-def _write(reply: Reply, old: StoredBucket | None, path: Path) -> bool:
-    """False if it did not come out as the learner has it."""
+def _write(reply: FetchedBucket, old: StoredBucket | None, path: Path) -> bool:
+    """Write a fetched bucket to `path`. Return False if it did not come out as the learner's."""
     header, content = reply.header, reply.content
-    if header.path is not None:  # which its owner has checked
-        with contextlib.suppress(OSError):  # it is gone, or in another container
+    if header.path is not None:  # a file on this host, which its owner has checked
+        with contextlib.suppress(OSError):  # the file is gone, or in another container
             os.link(header.path, path)
             return True
         return False

@@ -1,23 +1,23 @@
-"""Who gets a version from whom."""
+"""Replicas pass each version on to one another. This module decides who asks whom."""
 
 FAN_OUT = 2
 
 
 def relay_routes(replicas: list[tuple[str, str]]) -> list[list[str]]:
-    """For each replica, given as its host and relay, the relays to ask before the learner.
+    """List for each replica, given as its host and relay, the relays to ask before the learner.
 
     The first replica on a host fetches for the others there. Those first ones form a tree, whose
-    root alone asks the learner. A route goes on up to the root, in case a relay on it is dead.
+    root alone asks the learner. A chain goes on up to the root, in case a relay in it is dead.
     """
-    leaders: dict[str, list[str]] = {}  # by host: its first replica, and then that one's route
+    leaders: dict[str, list[str]] = {}  # by host: its first replica, then that replica's chain
     tree: list[list[str]] = []
-    routes = []
+    chains = []
     for host, relay in replicas:
         if host in leaders:
-            routes.append(leaders[host])
+            chains.append(leaders[host])
         else:
-            route = tree[(len(tree) - 1) // FAN_OUT] if tree else []
-            leaders[host] = [relay, *route]
+            chain = tree[(len(tree) - 1) // FAN_OUT] if tree else []
+            leaders[host] = [relay, *chain]
             tree.append(leaders[host])
-            routes.append(route)
-    return routes
+            chains.append(chain)
+    return chains

@@ -1,4 +1,4 @@
-"""One learner stage's side: hold versions in host memory, with a delta from the one before.
+"""Each learner stage holds versions in host memory, each with a delta from the one before.
 
 Replicas pull, so the learner never waits for one, and a slow one skips to the newest version.
 """
@@ -18,6 +18,8 @@ from asyncrl.wire import messages as m
 
 
 class WeightSender:
+    """A weight sender serves one learner stage's newest version, and those that it must keep."""
+
     def __init__(
         self,
         key: bytes,
@@ -25,13 +27,16 @@ class WeightSender:
         broadcaster: Broadcaster | None = None,
         shared: Path | None = None,
     ) -> None:
-        """With `shared`, it makes no deltas, and moves buckets there for replicas to link to."""
+        """Start serving.
+
+        Given the folder `shared`, the sender makes no deltas, and moves buckets there for replicas
+        to link to.
+        """
         self._shared, self._bytes_shared = shared, 0
-        # These are replaced and never changed, because other threads read them.
+        # These two dicts are replaced and never changed, because other threads read them. Only the
+        # lists in `_ready` grow, as buckets are encoded.
         self._versions: dict[int, list[np.ndarray]] = {}
-        self._ready: dict[
-            int, list[StoredBucket]
-        ] = {}  # but these lists grow as buckets are encoded
+        self._ready: dict[int, list[StoredBucket]] = {}
         self._kept: set[int] = set()
         self._broadcaster = broadcaster
         self._encoder = ThreadPoolExecutor(1, thread_name_prefix="weight-encoder")
@@ -45,8 +50,8 @@ class WeightSender:
         return self._server.bytes_sent + self._bytes_shared + broadcast
 
     def offer(self, version: int, buckets: Iterable[np.ndarray], keep: bool) -> None:
-        """Replace the newest version. With `keep`, this one stays until it is released."""
-        # The last one's deltas go before the new copy comes, so that there are two at most.
+        """Serve these buckets as the newest version. With `keep`, it stays until it is released."""
+        # The last version's deltas go before the new copy comes, so memory holds two at most.
         self.wait_until_encoded()
         older = self._ready[max(self._ready)] if self._ready else []
         older[:] = [dataclasses.replace(stored, delta=None) for stored in older]
@@ -60,7 +65,9 @@ class WeightSender:
         self._forget_old()
         if self._shared:
             self._bytes_shared += sum(map(len, contents))
-            self._encoding = self._encoder.submit(_share, version, contents, self._shared, ready)
+            self._encoding = self._encoder.submit(
+                _move_to_folder, version, contents, self._shared, ready
+            )
         else:
             bases = [] if self._broadcaster else list(older)
             self._encoding = self._encoder.submit(_encode, version, contents, bases, ready)
@@ -70,11 +77,13 @@ class WeightSender:
             self._encoding.result()
 
     def stored(self, version: int) -> Iterator[np.ndarray]:
+        """Yield the buckets of a version that the sender still holds."""
         self.wait_until_encoded()
         for content in [stored.content for stored in self._ready[version]]:
             yield np.fromfile(content, np.uint8) if isinstance(content, Path) else content
 
     def release(self, version: int) -> None:
+        """Stop keeping a version that was offered with `keep`."""
         self._kept.discard(version)
         self._forget_old()
 
@@ -101,7 +110,7 @@ class WeightSender:
 def _encode(
     version: int, contents: list[np.ndarray], bases: list[StoredBucket], ready: list[StoredBucket]
 ) -> None:
-    """Each older bucket is let go as soon as it has served."""
+    """Add each bucket to `ready` with its delta. Each older bucket is let go once it has served."""
     for content in contents:
         stored = StoredBucket(version, len(contents), checksum_of(content), content)
         if bases and isinstance((base := bases.pop(0)).content, np.ndarray):
@@ -110,7 +119,7 @@ def _encode(
         ready.append(stored)
 
 
-def _share(
+def _move_to_folder(
     version: int, contents: list[np.ndarray], folder: Path, ready: list[StoredBucket]
 ) -> None:
     count = len(contents)
@@ -120,7 +129,7 @@ def _share(
         try:
             path.write_bytes(content.data)
             ready.append(dataclasses.replace(stored, content=path))
-        except OSError:  # so it goes by socket, and the replica says so if it has no room either
+        except OSError:  # the bucket goes by socket; a replica without room says so itself
             path.unlink(missing_ok=True)
             ready.append(stored)
 

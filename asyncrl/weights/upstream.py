@@ -1,4 +1,4 @@
-"""Asking for a bucket: the relays first, nearest first, and the learner if none of them answers."""
+"""A replica asks for each bucket: its relays, nearest first, and the learner if none answers."""
 
 import time
 from collections.abc import Callable
@@ -16,35 +16,42 @@ RETRY_S = 0.003
 
 
 @dataclass(frozen=True)
-class Reply:
+class FetchedBucket:
+    """This record holds a bucket or its delta as it arrived, with the header that describes it."""
+
     header: m.Bucket
     content: np.ndarray
 
 
 class Upstream:
+    """This class holds one replica's connections to the relays and learner stages that it asks."""
+
     def __init__(self, key: bytes, latest_order: Callable[[], m.Serve]) -> None:
         self._key, self._latest_order = key, latest_order
         self._connections: dict[str, Connection] = {}
         self._silent: set[str] = set()
 
     def begin(self, order: m.Serve) -> None:
-        """A relay that was silent gets another chance with each version."""
+        """Start on a new version. A relay that was silent gets another chance with each version."""
         self._silent.clear()
         for address in self._connections.keys() - {*order.relays, *order.sources}:
             self._hang_up(address)
 
     def fetch(
         self, order: m.Serve, request: m.FetchBucket, use_relays: bool = True
-    ) -> Reply | None:
-        """None if the version is gone, in which case another order follows."""
+    ) -> FetchedBucket | None:
+        """Fetch one bucket.
+
+        Return None if its version is gone, in which case a new order follows.
+        """
         deadline = time.monotonic() + TIMEOUT_S
         while True:
-            latest = self._latest_order()  # the queue routes around a replica that it has lost
+            latest = self._latest_order()  # the queue leaves out a relay that it has lost
             relays = (latest if latest.version == order.version else order).relays
             relay = next((x for x in relays if use_relays and x not in self._silent), None)
             address = relay or order.sources[request.stage]
             answer = self._ask(address, request, RELAY_TIMEOUT_S if relay else TIMEOUT_S)
-            if isinstance(answer, Reply):
+            if isinstance(answer, FetchedBucket):
                 return answer
             if isinstance(answer, m.Gone) or latest.version != order.version:
                 return None
@@ -64,7 +71,7 @@ class Upstream:
 
     def _ask(
         self, address: str, request: m.FetchBucket, timeout_s: float
-    ) -> Reply | m.Message | None:
+    ) -> FetchedBucket | m.Message | None:
         if address not in self._connections:
             self._connections[address] = Connection(address, self._key)
         connection, reply, offset = self._connections[address], None, 0
@@ -77,7 +84,7 @@ class Upstream:
             header, piece = received
             if not isinstance(header, m.Bucket):
                 return header
-            reply = reply or Reply(header, np.empty(header.size, np.uint8))
+            reply = reply or FetchedBucket(header, np.empty(header.size, np.uint8))
             if header != reply.header:
                 return m.NotYet()  # its delta was dropped halfway, so start again
             reply.content[offset : offset + len(piece)] = piece

@@ -1,4 +1,4 @@
-"""The rate at which a device multiplies large matrices: the limit for utilisation."""
+"""This module measures how fast a device multiplies large matrices, which bounds utilisation."""
 
 import os
 import subprocess
@@ -15,7 +15,10 @@ TIMEOUT_S = 300
 
 
 def device_rate(config: Config) -> float | None:
-    """FLOPs a second. None if this machine lacks the device. CPU ranks share a machine's rate."""
+    """Return one device's FLOPs a second, or None if this machine lacks the device.
+
+    In a CPU run, the machine's rate is divided among its ranks.
+    """
     rate = machine_rate(config.run.device, config.learner.dtype)
     if rate is None or config.run.device == "cuda":
         return rate
@@ -24,7 +27,11 @@ def device_rate(config: Config) -> float | None:
 
 
 def machine_rate(device: str, dtype: str) -> float | None:
-    """Of one GPU, or of all cores. In a process of its own, which gives the GPU's memory back."""
+    """Measure the FLOPs a second of one GPU, or of all cores.
+
+    Return None if that fails. The measurement runs in a process of its own, which gives the GPU's
+    memory back.
+    """
     command = [sys.executable, "-P", __file__, device, dtype]
     environment = os.environ | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     try:

@@ -1,4 +1,4 @@
-"""A benchmark's result, for people."""
+"""This module presents a benchmark's result as text for people."""
 
 import shlex
 from typing import Any

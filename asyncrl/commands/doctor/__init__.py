@@ -1,4 +1,4 @@
-"""`asyncrl doctor`: prove a machine or an allocation in minutes, before a run spends days on it."""
+"""`asyncrl doctor` proves a machine or an allocation in minutes, before a run spends days on it."""
 
 import json
 import shutil
@@ -32,7 +32,7 @@ PREREQUISITES = {"nodes", "packages", "sglang", "/dev/shm", "run folder", "devic
 
 @dataclass(frozen=True)
 class Examination:
-    """What is to be proved."""
+    """An examination holds what the doctor is to prove: a config, its model and their needs."""
 
     config: Config  # with nothing left to default, and the doctor's own folder as run.dir
     source: ModelSource  # without its weights, which the doctor never needs
@@ -45,13 +45,17 @@ class Examination:
 
 
 def with_own_folder(given: Config) -> Config:
-    """Inside `run.dir`, so that the checks meet the run's own file system."""
+    """Return a copy of the config whose `run.dir` is a new folder for the doctor.
+
+    That folder lies inside the given `run.dir`, so that the checks meet the run's own file system.
+    """
     config = given.model_copy(deep=True)
     config.run.dir = str(Path(given.run.dir or "runs") / ".doctor" / f"doctor-{new_name()}")
     return resolve_names(config, data=False)
 
 
 def open_case(given: Config, in_job: bool) -> Examination:
+    """Resolve the config's device and read its model's shape, to begin an examination."""
     config = given.model_copy(deep=True)
     resolve_device(config, in_job or bool(config.cluster.address or visible_gpus()))
     source = open_source(config.model)
@@ -59,7 +63,7 @@ def open_case(given: Config, in_job: bool) -> Examination:
 
 
 def check_layout(case: Examination) -> None:
-    """A layout that cannot work anywhere is a mistake in the settings, and not the machine's."""
+    """Raise ConfigError for a layout that cannot work anywhere, which is no machine's fault."""
     config, model = case.config, case.source.architecture
     check_learner(config, model)
     check_tensor_parallel(model, "rollout.tensor_parallel", config.rollout.tensor_parallel)
@@ -68,7 +72,7 @@ def check_layout(case: Examination) -> None:
 
 
 def make_own_folder(case: Examination) -> Finding:
-    """No other check can go ahead without it."""
+    """Create and lock the doctor's folder. No other check can go ahead without it."""
 
     def make() -> str:
         with RunFolder(case.folder).lock():
@@ -78,7 +82,7 @@ def make_own_folder(case: Examination) -> Finding:
 
 
 def examine_machines(case: Examination) -> list[Finding]:
-    """This machine, or each node of the Ray cluster that the settings name."""
+    """Check this machine, or each node of the Ray cluster that the settings name."""
     config, folder = case.config, RunFolder(case.folder)
     with folder.lock() as lock:
         arguments = (config, case.needs, Path(lock.name))
@@ -100,7 +104,7 @@ def doctor(
     show: Callable[[Finding], None],
     wait_for_nodes: Callable[[], Finding] | None = None,
 ) -> dict[str, Any]:
-    """Go on from the machines' findings to the rest. Returns the report, and writes it."""
+    """Run the checks that follow those of the machines, and write and return the report."""
     findings = []
     work = Path(tempfile.mkdtemp(dir=case.folder, prefix="work-"))
     for finding in _examine(case, of_machines, work, wait_for_nodes):

@@ -1,4 +1,4 @@
-"""One line of the doctor's report, and the report as text and as JSON."""
+"""The doctor's report is a list of findings, which it shows as text and as JSON."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,13 +10,18 @@ from asyncrl.errors import ConfigError, RunError
 
 
 class Finding(Struct, frozen=True):
+    """A finding is the result of one named check."""
+
     name: str
     ok: bool
     detail: str  # what was measured, or else the cause and its remedy
 
 
 def attempt(name: str, check: Callable[[], str]) -> Finding:
-    """`check` returns what it found, or raises what is wrong."""
+    """Run a check and return its finding.
+
+    `check` returns what it found, or raises what is wrong.
+    """
     try:
         return Finding(name, True, check())
     except (ConfigError, RunError, OSError) as error:
@@ -24,7 +29,7 @@ def attempt(name: str, check: Callable[[], str]) -> Finding:
 
 
 def across_hosts(found: Iterable[tuple[str, Finding]]) -> list[Finding]:
-    """One finding for each check. It names the hosts that failed, if any did."""
+    """Merge the hosts' findings into one for each check, which names the hosts that failed."""
     by_name: dict[str, dict[str, Finding]] = {}
     for host, finding in sorted(found, key=lambda pair: pair[0]):
         by_name.setdefault(finding.name, {})[host] = finding
@@ -49,9 +54,11 @@ def as_line(finding: Finding) -> str:
 
 
 def as_report(findings: list[Finding], folder: str) -> dict[str, Any]:
+    """Return the JSON object that `doctor --json` prints."""
     ok = all(finding.ok for finding in findings)
     return {"ok": ok, "folder": folder, "checks": msgspec.to_builtins(findings)}
 
 
 def size_of(count: float) -> str:
+    """Write a count of bytes in MiB or GiB."""
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

@@ -1,4 +1,4 @@
-"""The doctor as a Slurm job: the login node's side, each node's, and the driver's."""
+"""The doctor's Slurm job has three sides: the login node's, each node's, and the driver's."""
 
 import json
 import os
@@ -28,6 +28,7 @@ UNKNOWN_NEEDS = HostNeeds(0, 0, 0, 0)
 
 
 def submit_and_wait(given: Config) -> dict[str, Any]:
+    """Submit the doctor's job from a login node, wait for it to end, and return its report."""
     config = for_a_job(given)
     case = open_case(config, in_job=True)
     check_layout(case)
@@ -70,7 +71,7 @@ def submit_and_wait(given: Config) -> dict[str, Any]:
 
 
 def examine_this_node(config: Config, meeting: Path) -> None:
-    """Prints a line of JSON for each finding, which the job's script collects."""
+    """Check this node, and print each finding as a line of JSON for the job's script to collect."""
     try:
         case = open_case(config, in_job=True)
         found = examine_machine(case.config, case.needs, meeting / "lock")
@@ -85,6 +86,7 @@ def examine_this_node(config: Config, meeting: Path) -> None:
 
 
 def drive(config: Config, meeting: Path) -> dict[str, Any]:
+    """Run the doctor as the job's driver, from the nodes' findings on, and return its report."""
     case = open_case(config, in_job=True)
 
     def wait_for_nodes() -> str:
@@ -100,6 +102,7 @@ def drive(config: Config, meeting: Path) -> dict[str, Any]:
 
 
 def read_findings(file: Path, nodes: int) -> list[Finding]:
+    """Merge the findings that the nodes printed, and add a failure if some node printed none."""
     # A container's start-up, or a site's prologue, may print lines of its own.
     lines = [line for line in file.read_bytes().splitlines() if line.startswith(b'["')]
     found = [msgspec.json.decode(line, type=tuple[str, Finding]) for line in lines]

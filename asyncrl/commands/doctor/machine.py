@@ -1,4 +1,7 @@
-"""The checks of one node: its packages, its memory and its file systems."""
+"""These checks examine one node's packages, memory and file systems.
+
+Each `check_` function returns what it found, or raises what is wrong.
+"""
 
 import fcntl
 import importlib.metadata
@@ -30,7 +33,10 @@ BLOCK_BYTES, MOST_WRITTEN_BYTES, WRITE_S = 2**24, 2**30, 2.0
 
 
 def examine_machine(config: Config, needs: HostNeeds, lock: Path) -> list[tuple[str, Finding]]:
-    """`lock` is a file in the run's folder, which the driver's node holds locked meanwhile."""
+    """Run every check of this node, and return each finding with the host's name.
+
+    `lock` is a file in the run's folder, which the driver's node holds locked meanwhile.
+    """
     findings = [
         attempt("/dev/shm", lambda: check_shared_memory(needs)),
         attempt("temporary folder", check_temporary_folder),
@@ -110,6 +116,7 @@ def check_host_memory(needs: HostNeeds) -> str:
 
 
 def check_folder(lock: Path) -> str:
+    """Check that this node sees the run's folder, where `lock` lies, and can write to it."""
     if not lock.exists():
         raise RunError(
             f"The run folder is not visible: there is no {lock.parent} here. Put run.dir on a "
@@ -120,6 +127,7 @@ def check_folder(lock: Path) -> str:
 
 
 def check_locks(lock: Path) -> str:
+    """Check that the lock which the driver's node holds keeps this node out."""
     with lock.open("ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -135,7 +143,10 @@ def check_locks(lock: Path) -> str:
 
 
 def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
-    """The learner's nodes each write their part of a checkpoint at the same time."""
+    """Check that the disk is fast enough for a checkpoint, and has room for all that are kept.
+
+    The learner's nodes each write their part of a checkpoint at the same time.
+    """
     block, written = os.urandom(BLOCK_BYTES), 0  # random, since a file system may compress
     with tempfile.TemporaryFile(dir=folder) as file:
         began = time.monotonic()
@@ -169,7 +180,7 @@ def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
 
 
 def _cgroup_limits() -> list[int]:
-    """Of this process's control group and those above it, in either version of cgroups."""
+    """List the memory limits of this process's control group and its parents, in cgroups 1 or 2."""
     files = []
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""A role that proves one device, and then measures an all-reduce with all the others."""
+"""The probe is a role that proves one device, and then measures an all-reduce with the others."""
 
 import os
 import re
@@ -21,6 +21,8 @@ REPEATS = 3
 
 
 class Device(Struct, frozen=True):
+    """This record holds what a probe found out about its own device."""
+
     host: str
     label: str
     kind: str
@@ -31,6 +33,8 @@ class Device(Struct, frozen=True):
 
 
 class Link(Struct, frozen=True):
+    """This record holds what a probe found out about its connection to the other devices."""
+
     host: str
     is_right: bool
     bytes_per_s: float
@@ -64,6 +68,7 @@ def main(role: Role) -> None:
 
 
 def transport_in(nccl_log: str) -> str:
+    """Return the name of the network that NCCL's log says it uses."""
     found = re.search(r"NCCL INFO Using network (.+)", nccl_log)
     return found[1].strip() if found else "a network that NCCL did not name"
 
@@ -95,7 +100,7 @@ def _time_product(size: int, device: str, dtype: torch.dtype) -> float:
 
 
 def _all_reduce(device: str) -> tuple[bool, float]:
-    """Whether the sums are right, and the bus bandwidth as NCCL's own tests define it."""
+    """Return whether an all-reduce's sums are right, and its bus bandwidth as NCCL defines it."""
     ranks, times, is_right = dist.get_world_size(), [], True
     for _ in range(REPEATS):
         values = torch.ones(REDUCED_BYTES[device] // 4, device=device)

@@ -1,4 +1,4 @@
-"""A short real run of the miniature: sample, train, publish, save, resume and export."""
+"""The rehearsal is a short real run: it samples, trains, publishes, saves, resumes and exports."""
 
 import subprocess
 import sys
@@ -27,6 +27,7 @@ EXPORT_S = 900
 
 
 def rehearse(config: Config, log: Path) -> Iterator[Finding]:
+    """Run the miniature model's config, and yield a finding for each stage of that run."""
     folder = RunFolder(str(config.run.dir))
     try:
         _train(config, STEPS, log)

@@ -1,4 +1,4 @@
-"""Costs from a past run's timeline."""
+"""This module fits the simulation's costs to the timeline of a past run."""
 
 import statistics
 from collections import defaultdict
@@ -17,7 +17,7 @@ SAMPLING_COUNTS = ("decode_steps", "tokens", "context_tokens", "prefill_tokens")
 
 
 def fit_costs(*folders: RunFolder) -> Costs:
-    """Of runs with one model and layout."""
+    """Fit costs to the timelines of these runs, which must have the same model and layout."""
     config = load_config(folders[0].config)
     spans: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for folder in folders:
@@ -64,7 +64,10 @@ def _median(spans: list[dict[str, Any]], name: str = "seconds") -> float:
 
 
 def _fit(counts: list[list[float]], spans: list[dict[str, Any]]) -> list[float]:
-    """Seconds for each count, by least squares. One that comes out negative is left out."""
+    """Fit the seconds that each kind of count takes, by least squares.
+
+    A kind whose cost comes out negative is left out, and the rest are fitted again.
+    """
     matrix, seconds = np.array(counts, float), np.array([span["seconds"] for span in spans])
     scales = matrix.max(axis=0)
     used, costs = scales > 0, np.zeros(len(scales))

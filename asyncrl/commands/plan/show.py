@@ -1,4 +1,4 @@
-"""A forecast, for people and as JSON."""
+"""This module presents a forecast, as text for people and as JSON."""
 
 import itertools
 from dataclasses import asdict
@@ -28,6 +28,7 @@ HEADINGS = (
 
 
 def overrides_of(outcome: Outcome) -> list[str]:
+    """Return the `key=value` overrides that make a run use this outcome's choice."""
     choice = outcome.choice
     return [
         f"rollout.replicas={choice.replicas}",
@@ -38,6 +39,7 @@ def overrides_of(outcome: Outcome) -> list[str]:
 
 
 def as_text(config: Config, forecast: Forecast) -> list[str]:
+    """Return the lines of the forecast's table and caveats. The last has the overrides to use."""
     sections = {
         "Synchronous, with all GPUs in both phases": [forecast.synchronous],
         "As configured": [forecast.configured] if forecast.configured else [],

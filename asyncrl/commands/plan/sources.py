@@ -1,4 +1,4 @@
-"""Where `--costs` come from: a GPU's name, a past run or benchmark, or a file."""
+"""`--costs` names where the costs come from: a GPU, a past run or benchmark, or a file."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from asyncrl.records.folder import runs_at
 
 
 def find_costs(config: Config, source: str) -> tuple[Costs, str]:
-    """With a sentence on how far to trust them."""
+    """Return the costs that `--costs` names, and a phrase that says how far to trust them."""
     path = Path(source).expanduser()
     if (gpu := GPUS.get(source.lower())) and not path.exists():
         costs = estimate_costs(config, open_architecture(config.model), gpu)

@@ -1,4 +1,4 @@
-"""`asyncrl report`: one page about some runs, with everything that it needs inside."""
+"""`asyncrl report` makes one page about some runs, with everything that it needs inside."""
 
 from pathlib import Path
 
@@ -15,18 +15,23 @@ OPTIONS = {"displayModeBar": False, "responsive": True}
 
 
 def render(folders: list[RunFolder]) -> str:
+    """Return the HTML of the report on these runs."""
     runs = [read_run(*pair) for pair in zip(folders, names_of(folders), strict=True)]
     figures = [
         ("Reward", "The mean of each step's responses.", charts.rewards(runs)),
         ("Evaluation", "The mean reward on each set.", charts.evaluations(runs)),
         ("Lag", "Of tokens in the loss, over up to 50 evenly spread steps.", charts.lags(runs)),
-        ("Mismatch by lag", "At lag 0 it is rounding; the rest is staleness.", charts.gaps(runs)),
+        (
+            "Mismatch by lag",
+            "At lag 0 it is rounding; the rest is staleness.",
+            charts.mismatch_by_lag(runs),
+        ),
         (
             "Sampled and trained lengths",
             "Dotted: sampled, with what was dropped or masked.",
             charts.lengths(runs),
         ),
-        ("Where the prompts went", "Every one that was admitted.", charts.fates(runs)),
+        ("Where the prompts went", "Every one that was admitted.", charts.prompt_outcomes(runs)),
         ("Timeline", "The last steps. Gaps are waiting.", charts.timeline(runs)),
     ]
     drawn = [

@@ -1,4 +1,4 @@
-"""The report's charts. A run has the same colour in all of them."""
+"""This module draws the report's charts. A run has the same colour in all of them."""
 
 import html
 from collections import Counter, defaultdict
@@ -24,10 +24,12 @@ GAP = "mismatch/gap_at_lag_"
 
 
 def colour(number: int) -> str:
+    """Return the colour of the run with this number."""
     return COLOURS[number % len(COLOURS)]
 
 
 def rewards(runs: list[ReportedRun]) -> go.Figure:
+    """Chart the mean reward of each step."""
     figure = _figure("step", "reward")
     for run, style in _styled(runs):
         steps, means = ([row[key] for row in run.metrics] for key in ("step", "reward/mean"))
@@ -36,6 +38,7 @@ def rewards(runs: list[ReportedRun]) -> go.Figure:
 
 
 def evaluations(runs: list[ReportedRun]) -> go.Figure:
+    """Chart the mean reward on each evaluation set, by version."""
     figure = _figure("version", "reward")
     for run, style in _styled(runs):
         for number, name in enumerate(dict.fromkeys(row["set"] for row in run.evals)):
@@ -48,6 +51,7 @@ def evaluations(runs: list[ReportedRun]) -> go.Figure:
 
 
 def lags(runs: list[ReportedRun]) -> go.Figure:
+    """Chart which fraction of the trained tokens had each lag."""
     figure = _figure("lag", "share of tokens")
     for run, style in _styled(runs):
         figure.add_bar(y=(run.tokens_by_lag / max(run.tokens_by_lag.sum(), 1)).tolist(), **style)
@@ -55,7 +59,8 @@ def lags(runs: list[ReportedRun]) -> go.Figure:
     return figure.update_yaxes(tickformat=".0%").update_xaxes(dtick=1 + most // 12)
 
 
-def gaps(runs: list[ReportedRun]) -> go.Figure:
+def mismatch_by_lag(runs: list[ReportedRun]) -> go.Figure:
+    """Chart the mean gap between the learner's and the sampler's log-probabilities, by lag."""
     figure, most = _figure("lag", "mean |log p - log p_sampler|"), 0
     for run, style in _styled(runs):
         by_lag = defaultdict(list)
@@ -69,15 +74,16 @@ def gaps(runs: list[ReportedRun]) -> go.Figure:
 
 
 def lengths(runs: list[ReportedRun]) -> go.Figure:
+    """Chart the distributions of the sampled and the trained lengths of responses."""
     figure = _figure("tokens", "share that is longer")
-    shares = np.linspace(0, 1, 201)
+    fractions = np.linspace(0, 1, 201)
     for run, style in _styled(runs):
         if not run.trained_lengths:
             continue
         means = f"mean {np.mean(run.trained_lengths):,.0f} of {np.mean(run.sampled_lengths):,.0f}"
-        style |= {"name": _text(f"{run.name}: {means}"), "y": (1 - shares).tolist()}
+        style |= {"name": _text(f"{run.name}: {means}"), "y": (1 - fractions).tolist()}
         sampled, trained = (
-            np.quantile(x, shares) for x in (run.sampled_lengths, run.trained_lengths)
+            np.quantile(x, fractions) for x in (run.sampled_lengths, run.trained_lengths)
         )
         figure.add_scatter(x=sampled.tolist(), line_dash="dot", showlegend=False, **style)
         figure.add_scatter(x=trained.tolist(), **style)
@@ -85,7 +91,8 @@ def lengths(runs: list[ReportedRun]) -> go.Figure:
     return figure.update_yaxes(tickformat=".0%")
 
 
-def fates(runs: list[ReportedRun]) -> go.Figure:
+def prompt_outcomes(runs: list[ReportedRun]) -> go.Figure:
+    """Chart how many prompts were trained, set aside for each reason, or are still in flight."""
     figure = _figure("", "prompts")
     for run, style in _styled(runs):
         counts = Counter(_text(row["reason"] or "trained") for row in run.ledger)
@@ -96,6 +103,7 @@ def fates(runs: list[ReportedRun]) -> go.Figure:
 
 
 def timeline(runs: list[ReportedRun]) -> go.Figure:
+    """Chart what each role did during the last steps, in a lane for each role."""
     figure = _figure("seconds", "")
     spans = defaultdict(list)
     for run in runs:
@@ -132,5 +140,5 @@ def _styled(runs: list[ReportedRun]) -> Iterator[tuple[ReportedRun, dict[str, An
 
 
 def _text(label: str) -> str:
-    """plotly reads tags and links in its labels."""
+    """Escape a label, since plotly reads tags and links in it."""
     return html.escape(label, quote=False)

@@ -1,4 +1,4 @@
-"""Some of a run's last responses, in pieces by the version that sampled them."""
+"""The report shows some of a run's last responses, in pieces by the version that sampled them."""
 
 import itertools
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ COLUMNS = ["step", "prompt_tokens", "tokens", "versions", "loss_mask", "reward"]
 
 @dataclass(frozen=True)
 class VersionedText:
+    """This is a piece of a response that one version sampled."""
+
     text: str
     version: int
     lag: int
@@ -28,7 +30,7 @@ class ExampleResponse:
 
 
 def examples_of(run: ReportedRun) -> list[ExampleResponse]:
-    """The last step's best response, its worst, and the one that spans the most versions."""
+    """Return the last step's best response, its worst, and the one that spans most versions."""
     table = read_samples(run.folder.samples_of(len(run.metrics)), COLUMNS)
     if not table:
         return []
@@ -44,7 +46,7 @@ def _example(row: dict[str, Any], tokenizer: Tokenizer) -> ExampleResponse:
     marks = zip(row["versions"], row["loss_mask"], strict=True)
     for (version, is_trained), tokens in itertools.groupby(marks):
         end += len(list(tokens))
-        # From the start each time, because a character may take several tokens.
+        # Decoding starts over each time, because a character may take several tokens.
         text = tokenizer.decode(row["tokens"][:end], skip_special_tokens=False)
         text = text.rstrip("\N{REPLACEMENT CHARACTER}") if end < len(row["tokens"]) else text
         pieces.append(VersionedText(text[shown:], version, row["step"] - 1 - version, is_trained))

@@ -1,4 +1,4 @@
-"""As much of a run's folder as the report shows. The run may be writing to it meanwhile."""
+"""This module reads what the report shows of a run, which may still be writing to its folder."""
 
 import contextlib
 import json
@@ -25,6 +25,8 @@ JsonRows = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class ReportedRun:
+    """This record holds all that the report has read about one run."""
+
     name: str
     folder: RunFolder
     config: Config
@@ -32,13 +34,14 @@ class ReportedRun:
     evals: JsonRows
     ledger: JsonRows
     timeline: JsonRows
-    # From some steps' samples.
+    # These come from the samples of up to STEPS_READ evenly spread steps.
     tokens_by_lag: np.ndarray
     sampled_lengths: list[int]
     trained_lengths: list[int]
 
 
 def names_of(folders: list[RunFolder]) -> list[str]:
+    """Name each run by its folder, or by its whole path if two folders have one name."""
     names = [folder.root.resolve().name for folder in folders]
     return names if len(set(names)) == len(names) else [str(folder.root) for folder in folders]
 
@@ -65,13 +68,14 @@ def read_run(folder: RunFolder, name: str) -> ReportedRun:
 
 
 def read_samples(path: Path, columns: list[str]) -> pa.Table | None:
-    with contextlib.suppress(FileNotFoundError):  # a restart has taken it back
+    """Read these columns of a step's samples. Return None if the file is not there."""
+    with contextlib.suppress(FileNotFoundError):  # a restart has taken the step back
         return pq.read_table(path, columns=columns)
     return None
 
 
 def _versions_and_masks(path: Path) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Of each response, without the tokens that an environment added."""
+    """Return each response's versions and loss mask, without the tokens an environment added."""
     table = read_samples(path, ["versions", "loss_mask", "logprobs"])
     found = []
     for row in zip(*table.columns, strict=True) if table else []:

@@ -1,4 +1,4 @@
-"""One sentence on what limits a run's throughput."""
+"""The report's verdict is one sentence on what limits a run's throughput."""
 
 from typing import Any
 
@@ -11,9 +11,10 @@ OFTEN = 0.3  # of steps
 
 
 def verdict(config: Config, metrics: list[dict[str, Any]]) -> str:
+    """Say what limited the second half of a run's steps, and which setting to change."""
     if not metrics:
         return "It has trained no step."
-    # Those since the settings last changed.
+    # Only steps with the same staleness settings as the last step count.
     last = [metrics[-1].get(key) for key in SETTINGS]
     rows = [
         row for row in metrics[len(metrics) // 2 :] if [row.get(key) for key in SETTINGS] == last

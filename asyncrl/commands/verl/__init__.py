@@ -1,1 +1,1 @@
-"""`asyncrl import verl`: from a verl launch script to a config."""
+"""`asyncrl import verl` turns a verl launch script into a config."""

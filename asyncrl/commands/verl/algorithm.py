@@ -1,4 +1,4 @@
-"""verl's loss, advantage and correction as `algo` settings. Those that we lack are left untaken."""
+"""This module converts verl's loss, advantage and correction into `algo` settings."""
 
 import re
 from typing import Any
@@ -16,6 +16,7 @@ AGGREGATIONS = {
 
 
 def algo_settings(given: Overrides, is_fully_async: bool) -> dict[str, Any]:
+    """Return the `algo` section for these overrides. Those that we lack stay in `given.left`."""
     advantage = _choose(given, "algorithm.adv_estimator", {"grpo": "grpo", "rloo": "rloo"})
     if not given.take("algorithm.norm_adv_by_std_in_grpo", default=True) and advantage != "rloo":
         advantage = "dr_grpo"

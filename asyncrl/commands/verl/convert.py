@@ -1,4 +1,4 @@
-"""From verl's overrides to our settings. Where one is not given, verl's default carries over."""
+"""This module turns verl's overrides into our settings. An absent one takes verl's default."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from asyncrl.commands.verl.words import UNKNOWN
 ROLLOUT = "actor_rollout_ref.rollout"
 MISSING = "???"  # where the script did not say
 
-# What asyncrl does anyway.
+# With these values, verl's settings ask for what asyncrl does anyway.
 SAME: dict[str, tuple[Any, ...]] = {
     "algorithm.use_kl_in_reward": (False,),
     "algorithm.kl_ctrl.kl_coef": (0,),
@@ -57,11 +57,14 @@ RENAMED = {
 
 @dataclass
 class Conversion:
+    """A conversion holds our settings, notes on how they came about, and what was left out."""
+
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     not_carried: list[str] = field(default_factory=list)
 
     def set(self, key: str, value: Any) -> None:
+        """Set a setting by its dotted name, unless the value is None or an empty mapping."""
         section, name = key.split(".")
         if value is not None and value != {}:
             self.settings.setdefault(section, {})[name] = value
@@ -72,6 +75,7 @@ class Conversion:
 
 
 def convert(words: list[str]) -> Conversion:
+    """Convert the words of a verl command line into our settings."""
     given, result = Overrides(words), Conversion()
     for key, (ours, default) in RENAMED.items():
         result.set(ours, given.take(key, default=default))
@@ -99,7 +103,7 @@ def convert(words: list[str]) -> Conversion:
 def _convert_staleness(
     given: Overrides, result: Conversion, is_fully_async: bool, is_one_step_off: bool
 ) -> int:
-    """Returns the optimizer updates between two of verl's weight versions."""
+    """Set the batch and the staleness, and return the updates between two of verl's versions."""
     prompts = max(1, given.take_number(f"{ACTOR}.ppo_mini_batch_size", default=256))
     result.notes.append(
         f"A step here is one optimizer update, so batch.prompts = ppo_mini_batch_size = {prompts}."
@@ -134,7 +138,7 @@ def _convert_staleness(
 
 
 def _convert_length(given: Overrides, result: Conversion, updates: int) -> None:
-    """verl stops at the first of its limits."""
+    """Set `run.steps` to the lowest of verl's limits, since verl stops at the first it meets."""
     prompts, limits = result.get("batch.prompts"), {}
     if total := given.take_number("rollout.total_rollout_steps"):
         limits[f"total_rollout_steps {total} / {prompts}"] = total // prompts

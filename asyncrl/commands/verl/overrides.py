@@ -1,4 +1,4 @@
-"""verl's overrides, with a record of which have been carried over."""
+"""This module parses verl's overrides, and records which of them have been carried over."""
 
 import re
 from typing import Any
@@ -13,6 +13,8 @@ OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.@/]*)=(.*)", re.DOTALL)
 
 
 class Overrides:
+    """This class holds verl's overrides by key. Taking one marks it as carried over."""
+
     def __init__(self, words: list[str]) -> None:
         self.left: dict[str, str] = {}  # not carried over, as they were written
         self.unread: list[str] = []  # words that may hold more settings
@@ -28,10 +30,11 @@ class Overrides:
                 self.unread.append(word)
 
     def has(self, prefix: str) -> bool:
+        """Return whether any key starts with this prefix, taken or not."""
         return any(key.startswith(prefix) for key in [*self._values, *self.left])
 
     def take(self, *keys: str, default: Any = None) -> Any:
-        """The value of the first that is set and could be resolved."""
+        """Take the value of the first of these keys that is set and could be resolved."""
         for key in keys:
             if key in self._values:
                 self.left.pop(key, None)
@@ -46,12 +49,14 @@ class Overrides:
             raise ConfigError(f"{keys[0]} must be a number, not {value!r}.") from None
 
     def take_below(self, prefix: str) -> dict[str, Any]:
+        """Take all the keys under this prefix, as one mapping."""
         below = [key for key in self._values if key.startswith(f"{prefix}.")]
         whole = self.take(prefix, default={})
         found = {key.removeprefix(f"{prefix}."): self.take(key) for key in below}
         return (whole if isinstance(whole, dict) else {}) | found
 
     def take_if(self, key: str, *values: Any) -> bool:
+        """Take the key only if it has one of these values, and return whether it has."""
         is_so = key in self._values and self._values[key] in values
         if is_so:
             self.take(key)
@@ -59,7 +64,7 @@ class Overrides:
 
 
 def _parse(text: str) -> Any:
-    """Hydra's values are YAML's, nearly: 1e-6 is a number, and a mapping needs no spaces."""
+    """Parse a Hydra value. It is YAML, except that 1e-6 is a number and mappings need no spaces."""
     if EXPONENT.fullmatch(text):
         return float(text)
     if text.startswith("{"):

@@ -1,4 +1,4 @@
-"""Finding a launch script's verl command by reading the script. Nothing in it is run."""
+"""This module finds a launch script's verl command by reading the script, and runs none of it."""
 
 import fnmatch
 import operator
@@ -18,7 +18,7 @@ ON_NUMBERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt",
 
 
 def launch_command(script: str, arguments: list[str], environment: Mapping[str, str]) -> list[str]:
-    """The words of the one command that has verl's overrides."""
+    """Return the expanded words of the script's one command that has verl's overrides."""
     reader = _Reader(arguments, environment)
     tree = Parser(Language(tree_sitter_bash.language())).parse(script.encode())
     try:
@@ -98,7 +98,7 @@ class _Reader:
         self._variables |= {str(place): word for place, word in enumerate(arguments, start=1)}
 
     def _succeeds(self, node: Node) -> bool | None:
-        """Read a chain of && and ||. None if only running it would tell."""
+        """Read a chain of && and ||. Return whether it succeeds, or None if that is unknown."""
         if node.type == "test_command":
             return self._holds(node)
         if node.type != "list":
@@ -112,7 +112,7 @@ class _Reader:
         return self._succeeds(right) if before == (node.children[1].type == "&&") else before
 
     def _if(self, rest: list[Node]) -> None:
-        """`rest` is a condition and its body, and then the clauses that follow."""
+        """Read an `if`. `rest` is a condition and its body, and then the clauses that follow."""
         then = next(place for place, child in enumerate(rest) if child.type == "then")
         conditions = [child for child in rest[:then] if child.is_named]
         holds = self._holds(conditions[0]) if len(conditions) == 1 else None
@@ -134,7 +134,10 @@ class _Reader:
                 return self._maybe(True, body)
 
     def _maybe(self, is_taken: bool | None, nodes: list[Node]) -> None:
-        """If we cannot tell whether these run, we cannot tell what they assign either."""
+        """Read these nodes if their branch is taken.
+
+        If that is unknown (None), so is whatever they assign.
+        """
         if is_taken is None:
             self._forget(nodes)
         for node in nodes if is_taken is not False else []:

@@ -1,4 +1,4 @@
-"""Expanding a shell word as Bash would, as far as that is possible without running anything."""
+"""This module expands a shell word as Bash would, as far as it can without running anything."""
 
 import ast
 import operator
@@ -31,12 +31,13 @@ def text_of(node: Node) -> str:
 
 
 def arguments_of(nodes: list[Node], variables: Variables) -> list[str]:
+    """Expand these words and split them into a command's arguments."""
     words = [word for node in nodes for word in expand(node, variables).split(BREAK)]
     return [word for word in words if word]
 
 
 def value_of(node: Node | None, variables: Variables) -> str:
-    """As on the right of an assignment, where nothing is split."""
+    """Expand a word as on the right of an assignment, where nothing is split."""
     if node is not None and node.type == "array":
         items = [child for child in node.named_children if child.type != "comment"]
         return BREAK.join(arguments_of(items, variables))
@@ -45,6 +46,7 @@ def value_of(node: Node | None, variables: Variables) -> str:
 
 
 def expand(node: Node, variables: Variables, quoted: bool = False) -> str:
+    """Expand one word. BREAK marks where it splits, and UNKNOWN what cannot be worked out."""
     text = text_of(node)
     match node.type:
         case "raw_string" if not quoted:
@@ -62,7 +64,7 @@ def expand(node: Node, variables: Variables, quoted: bool = False) -> str:
 
 
 def _pieces(node: Node, start: int, end: int, variables: Variables, quoted: bool) -> str:
-    """That part of the node: its children expanded, and the text between them unescaped."""
+    """Expand the node's children between two byte offsets, and unescape the text around them."""
 
     def literal(first: int, last: int) -> str:
         text = (node.text or b"")[first - node.start_byte : last - node.start_byte].decode()

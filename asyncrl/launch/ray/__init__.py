@@ -1,1 +1,1 @@
-"""The `ray` launcher, and the Ray nodes that asyncrl starts for it."""
+"""This package has the `ray` launcher, and the Ray nodes that asyncrl starts for it."""

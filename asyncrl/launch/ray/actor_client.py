@@ -1,4 +1,4 @@
-"""The driver's end of a `Site`. It never waits for a node, which may be cut off."""
+"""The driver reaches each `NodeActor` by a client that never waits, as a node may be cut off."""
 
 import signal
 import time
@@ -16,9 +16,11 @@ POLL_S = 0.25
 
 
 class NodeActorClient:
-    def __init__(self, actor: Any, share: NodeAllocation) -> None:
+    """A client remembers which roles should run on its node, and tells the actor as it polls."""
+
+    def __init__(self, actor: Any, allocation: NodeAllocation) -> None:
         self.actor = actor
-        self.share = share
+        self.allocation = allocation
         self.states: dict[str, ProcessState] = {}
         self._wanted: dict[str, RoleSpec] = {}
         self._asked: dict[str, RoleSpec] = {}  # in the latest call
@@ -34,17 +36,18 @@ class NodeActorClient:
 
     @property
     def is_settled(self) -> bool:
-        """The node has done all that we want of it."""
+        """This is true once the node has done all that we want of it."""
         return self._call is None and self._asked == self._wanted
 
     def poll(self) -> None:
+        """Take in the actor's answer if it has come, or else send the next call when it is due."""
         if self._call is not None and ray.wait([self._call], timeout=0)[0]:
             call, self._call = self._call, None
             try:
                 self._take(ray.get(call))
             except ray.exceptions.RayError as error:
                 reason = getattr(error, "cause", error)
-                raise RunError(f"Ray could not run {self.share.team}: {reason}") from None
+                raise RunError(f"Ray could not run {self.allocation.team}: {reason}") from None
         elif self._call is None:
             is_due = self._wanted and time.monotonic() - self._called_at > POLL_S
             if is_due or not self.is_settled:
@@ -57,7 +60,7 @@ class NodeActorClient:
             if known is None or known.exit_code is not None:
                 continue
             if self._wanted[name] is not self._asked[name]:
-                continue  # news of an earlier attempt
+                continue  # the state is that of an earlier attempt
             if known.pid is not None and (known.host, known.pid) != (state.host, state.pid):
                 # The actor died and took the role with it. Ray has made a new actor since.
                 state = replace(known, exit_code=-signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Connecting the driver to Ray: to the cluster that the settings name, or to a node of our own."""
+"""The driver connects to the Ray cluster that the settings name, or to a node of our own."""
 
 import logging
 import os
@@ -24,6 +24,7 @@ JOB_ADDRESS, JOB_TOKEN = "ASYNCRL_RAY_ADDRESS", "ASYNCRL_RAY_TOKEN"
 
 @contextmanager
 def connected(config: Config, folder: RunFolder) -> Iterator[None]:
+    """Keep this process connected to Ray, after starting a node if there is no cluster to join."""
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
         address, token = config.cluster.address, None
@@ -52,7 +53,10 @@ def connected(config: Config, folder: RunFolder) -> Iterator[None]:
 
 
 def on_every_node(config: Config, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """Inside `connected`: the function's result on each node that has the run's kind of device."""
+    """Call a function on each node that has the run's kind of device, and list the results.
+
+    This works only inside `connected`.
+    """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -70,7 +74,10 @@ def on_every_node(config: Config, function: Callable[..., Any], *arguments: Any)
 
 
 def node_spec(config: Config, ip: str, token: Path, head: str | None = None) -> NodeSpec:
-    """Ray's CPUs only count the ranks of a CPU run. They do not limit what a process uses."""
+    """Describe the Ray node to start on this machine.
+
+    Ray's CPUs only count the ranks of a CPU run. They do not limit what a process uses.
+    """
     slots = config.cluster.gpus_per_node or max(USUAL_GPUS_PER_NODE, devices_of(config))
     gpus = 0 if config.run.device == "cpu" else len(visible_gpus())
     return NodeSpec(ip, slots, gpus, str(token), head)

@@ -1,4 +1,4 @@
-"""Places the learner and each replica in a placement group. The queue runs beside the driver.
+"""The learner and each replica get a Ray placement group. The queue runs beside the driver.
 
 Import this only once `connect.connected` has been entered.
 """
@@ -21,9 +21,9 @@ from asyncrl.launch.host import Host, ProcessState
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.placement import (
     NodeAllocation,
-    learner_shares,
+    learner_allocations,
     pack_nodes,
-    replica_shares,
+    replica_allocations,
     teams_of,
 )
 from asyncrl.launch.ray.actor import NodeActor
@@ -38,6 +38,8 @@ INHERITED = ("ASYNCRL_SGLANG_PYTHON",)  # from the driver, by nodes that lack th
 
 @dataclass(frozen=True)
 class PlacedTeam:
+    """A placed team is the learner or a replica, with its placement group and its nodes' actors."""
+
     group: Any
     clients: list[NodeActorClient]
 
@@ -53,10 +55,10 @@ class RayLauncher:
         self._host = Host(janitor)
         self._resource = "GPU" if config.run.device == "cuda" else "CPU"
         self._per_node = config.cluster.gpus_per_node or max(1, *self._supply())
-        self.nodes_per_replica = len(replica_shares(config, 0, self._per_node))
+        self.nodes_per_replica = len(replica_allocations(config, 0, self._per_node))
 
     def reserve(self, replicas: int) -> None:
-        wanted = {shares[0].team: shares for shares in self._teams_for(replicas)}
+        wanted = {allocations[0].team: allocations for allocations in self._teams_for(replicas)}
         new = [name for name in wanted if name not in self.teams]
         if new and pack_nodes(list(wanted.values()), self._supply()) is None:
             raise ConfigError(self._explain_shortage(replicas))
@@ -70,18 +72,21 @@ class RayLauncher:
         self._release([name for name in self.teams if name not in wanted])
 
     def site_of(self, kind: str, index: int, node: int = 0) -> NodeActorClient:
+        """Return the client of the actor that runs this learner rank, or this node of a replica."""
         if kind == "rollout":
             return self.teams[f"rollout-{index}"].clients[node]
         return [
-            client for client in self.teams["learner"].clients if client.share.first_rank <= index
+            client
+            for client in self.teams["learner"].clients
+            if client.allocation.first_rank <= index
         ][-1]
 
     def start(self, spec: RoleSpec) -> None:
         if spec.kind in ("learner", "rollout"):
             self.site_of(spec.kind, spec.index, spec.node).start(spec)
         else:
-            place = RoleResources([], 0, network.interface_of(self.ip), self._per_node)
-            self._host.start(spec, environment_of(self._config, spec.kind, place))
+            resources = RoleResources([], 0, network.interface_of(self.ip), self._per_node)
+            self._host.start(spec, environment_of(self._config, spec.kind, resources))
 
     def states(self) -> dict[str, ProcessState]:
         states = {name: self._host.state(name) for name in self._host.specs}
@@ -129,29 +134,31 @@ class RayLauncher:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         return sorted(int(node["Resources"].get(self._resource, 0)) for node in nodes)
 
-    def _place(self, shares: list[NodeAllocation], replicas: int) -> None:
-        bundles = [{self._resource: float(share.devices)} for share in shares]
-        labels: list[dict[str, str]] = [{} for _ in shares]
-        if shares[0].team == "learner" and JOB_ADDRESS in os.environ:
-            # Beside the queue, since losing either one's node costs the same. In a cluster that
-            # is not ours, the driver's node may have no room.
+    def _place(self, allocations: list[NodeAllocation], replicas: int) -> None:
+        bundles = [{self._resource: float(allocation.devices)} for allocation in allocations]
+        labels: list[dict[str, str]] = [{} for _ in allocations]
+        if allocations[0].team == "learner" and JOB_ADDRESS in os.environ:
+            # The learner goes beside the queue, since losing either one's node costs the same.
+            # In a cluster that is not ours, the driver's node may have no room.
             labels[0]["ray.io/node-id"] = ray.get_runtime_context().get_node_id()
         group = ray.util.placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=labels)
-        team = self.teams[shares[0].team] = PlacedTeam(group, [])
+        team = self.teams[allocations[0].team] = PlacedTeam(group, [])
         if not group.wait(RESERVE_S):
             raise ConfigError(self._explain_shortage(replicas))
-        ranks = sum(share.devices for shares in self._teams_for(replicas) for share in shares)
+        ranks = sum(allocation.devices for each in self._teams_for(replicas) for allocation in each)
         defaults = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        for bundle, share in enumerate(shares):
+        for bundle, allocation in enumerate(allocations):
             actor_class: Any = ray.remote(NodeActor).options(
-                num_cpus=share.devices if self._resource == "CPU" else 0,
-                num_gpus=share.devices if self._resource == "GPU" else 0,
+                num_cpus=allocation.devices if self._resource == "CPU" else 0,
+                num_gpus=allocation.devices if self._resource == "GPU" else 0,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
                 max_restarts=-1,  # how often a role may restart is the supervisor's to decide
                 max_task_retries=-1,
             )
-            actor = actor_class.remote(self._config, share, min(ranks, self._per_node), defaults)
-            team.clients.append(NodeActorClient(actor, share))
+            actor = actor_class.remote(
+                self._config, allocation, min(ranks, self._per_node), defaults
+            )
+            team.clients.append(NodeActorClient(actor, allocation))
 
     def _check_addresses(self, names: list[str]) -> None:
         calls = [
@@ -172,8 +179,8 @@ class RayLauncher:
             ray.util.remove_placement_group(self.teams.pop(name).group)  # which ends its actors
 
     def _explain_shortage(self, replicas: int) -> str:
-        learner = _sizes(learner_shares(self._config, self._per_node))
-        replica = _sizes(replica_shares(self._config, 0, self._per_node))
+        learner = _sizes(learner_allocations(self._config, self._per_node))
+        replica = _sizes(replica_allocations(self._config, 0, self._per_node))
         needed = self._config.learner_ranks + replicas * self._config.rollout.tensor_parallel
         supply = self._supply()
         free = int(ray.available_resources().get(self._resource, 0))
@@ -185,5 +192,5 @@ class RayLauncher:
         )
 
 
-def _sizes(shares: list[NodeAllocation]) -> str:
-    return " + ".join(str(share.devices) for share in shares) or "none"
+def _sizes(allocations: list[NodeAllocation]) -> str:
+    return " + ".join(str(allocation.devices) for allocation in allocations) or "none"

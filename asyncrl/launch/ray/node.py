@@ -1,8 +1,8 @@
-"""One Ray node, in a process group of its own that ends with its owner.
+"""This module runs one Ray node, in a process group of its own that ends with its owner.
 
-Not `ray start`: that cannot join a cluster without asking a public DNS server's route for its own
-address, and its head asks three clouds' metadata services. This uses Ray's private `Node`, which
-is why the `ray` extra is pinned.
+It avoids `ray start`, which cannot join a cluster without finding its own address from the way to
+a public DNS server, and whose head asks three clouds' metadata services. It uses Ray's private
+`Node` instead, which is why the `ray` extra is pinned.
 """
 
 import contextlib
@@ -28,18 +28,20 @@ HEAD_SETTINGS = {"enable_worker_prestart": False, "enable_metrics_collection": F
 
 
 class NodeSpec(Struct, frozen=True):
+    """This record tells a Ray node's process what to offer, and which cluster to join."""
+
     ip: str
     cpus: int
     gpus: int
-    token: str  # its file
+    token: str  # the path of the file that holds the cluster's token
     head: str | None = None  # the address to join. None: be the head
 
 
 class RayNode:
     def __init__(self, spec: NodeSpec, log: Path | None) -> None:
-        """Without a log, Ray writes to our own output."""
+        """Start the node. Without a `log`, Ray writes to our own output."""
         self._janitor = Janitor()
-        # It holds Unix sockets, so its path must be short, and containers on a node must share it.
+        # The folder holds Unix sockets: its path must be short, and a node's containers see it.
         self.folder = Path(tempfile.mkdtemp(prefix="asyncrl-ray-", dir="/dev/shm"))
         self._janitor.watch(str(self.folder))
         with log.open("ab") if log else contextlib.nullcontext() as output:
@@ -61,7 +63,7 @@ class RayNode:
         return self._process.poll() is None
 
     def wait_for_address(self) -> str:
-        """The head's address, once this node is part of its cluster."""
+        """Wait until this node is part of its cluster, and return the head's address."""
         deadline = time.monotonic() + START_S
         while not (self.folder / "address").exists():
             if not self.is_alive or time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Importing Ray so that it contacts nothing outside the cluster, and asks peers for a token."""
+"""Ray is imported so that it contacts nothing outside the cluster, and asks peers for a token."""
 
 import os
 import secrets
@@ -17,12 +17,13 @@ QUIET = {
 
 
 def write_token(path: Path) -> None:
+    """Write a new random token to a new file that only this user can read."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
         file.write(secrets.token_hex(32))
 
 
 def import_ray(token: Path | None) -> Any:
-    """Without a token of ours, Ray looks for the user's where it always does."""
+    """Import Ray and return it. Without a `token` file of ours, Ray looks for the user's own."""
     os.environ.update(QUIET)
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     if token is not None:

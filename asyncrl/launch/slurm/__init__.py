@@ -1,1 +1,1 @@
-"""Running under Slurm: the script, the commands that handle its job, and the tasks in it."""
+"""This package runs under Slurm: it writes a job's script, handles the job, and runs its tasks."""

@@ -1,4 +1,4 @@
-"""A run's Slurm job, as seen from a login node, and the count of its requeues."""
+"""This module submits, finds and cancels a run's Slurm job, and keeps the job's record."""
 
 import contextlib
 import json
@@ -19,10 +19,12 @@ ANSWER_S = 60
 
 @dataclass
 class SlurmJob:
+    """This record of a run's latest job lies in the run's folder, where it outlasts a requeue."""
+
     id: str
-    name: str  # Slurm uses its ids again
+    name: str  # needed too, because Slurm uses its ids again
     planned_requeues: int = 0  # at the time limit or on preemption, with steps made
-    replicas: int | None = None  # at the last of those, since `asyncrl set` may change it
+    replicas: int | None = None  # at the last requeue, since `asyncrl set` may change the count
 
 
 def read_job(folder: RunFolder) -> SlurmJob | None:
@@ -36,18 +38,21 @@ def write_job(folder: RunFolder, job: SlurmJob) -> None:
 
 
 def active_job(folder: RunFolder, or_ending: bool = False) -> SlurmJob | None:
-    """The run's job, if it waits in Slurm's queue or holds nodes. One that ends may be requeued."""
+    """Return the run's job if it waits in Slurm's queue or holds nodes.
+
+    With `or_ending`, a job that is ending counts too, since it may yet be requeued.
+    """
     job = read_job(folder)
     if job is None or shutil.which("squeue") is None:
         return None
-    # Not --jobs: that is an error once Slurm has forgotten the job.
+    # The job is asked for by name: --jobs is an error once Slurm has forgotten it.
     listed = _call("squeue", "--noheader", "--me", f"--name={job.name}", "--format=%i %T")
     states = dict(line.split() for line in listed.splitlines())
     return job if job.id in states and (or_ending or states[job.id] != "COMPLETING") else None
 
 
 def submit(folder: RunFolder, config: Config, task: str, host_memory: int | None) -> str:
-    """Returns the job's id. If Slurm refuses its request for memory, the job makes a looser one."""
+    """Submit a job and return its id. If Slurm refuses its request for memory, try a looser one."""
     refusals: list[str] = []
     for memory in memory_requests(config, host_memory):
         write_atomically(folder.job_script, sbatch_script(config, task, memory).encode())
@@ -67,7 +72,10 @@ def submit(folder: RunFolder, config: Config, task: str, host_memory: int | None
 
 
 def first_node(job: SlurmJob) -> str | None:
-    """The one that runs the script. Slurm remembers that for some minutes after the job's end."""
+    """Return the node that runs the job's script.
+
+    Slurm remembers it for some minutes after the job's end.
+    """
     found = re.search(r"\bBatchHost=(\S+)", _call("scontrol", "show", "job", job.id))
     return found[1] if found else None
 

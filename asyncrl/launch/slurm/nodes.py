@@ -1,4 +1,7 @@
-"""Ray across an allocation. The nodes meet in a folder that the job's script makes and removes."""
+"""This module brings Ray up across an allocation.
+
+The nodes find one another through `meeting`, a folder that the job's script makes and removes.
+"""
 
 import contextlib
 import os
@@ -22,7 +25,7 @@ REJOIN_S = 2
 
 
 def keep_ray_up(config: Config, meeting: Path) -> None:
-    """One node's task. Returns when the folder is gone."""
+    """Run Ray on this node until the meeting folder is gone. Every node has this task."""
     for number in STOP_SIGNALS:  # the driver needs Ray while it checkpoints
         signal.signal(number, lambda *_: None)
     try:
@@ -33,7 +36,7 @@ def keep_ray_up(config: Config, meeting: Path) -> None:
 
 
 def wait_for_ray(config: Config, meeting: Path) -> None:
-    """The driver's side: wait for every node, and point the `ray` launcher at them."""
+    """Wait in the driver until every node has joined, and point the `ray` launcher at them."""
     expected, deadline = node_count(), time.monotonic() + config.faults.start_s
     while len(joined := list(meeting.glob("joined-*"))) < expected:
         for note in meeting.glob("failed-*"):
@@ -55,7 +58,7 @@ def _serve(config: Config, meeting: Path) -> None:
     if os.environ["SLURM_PROCID"] == "0":
         write_token(token)
     else:
-        # Listed, because NFS would remember for a minute that a name was not there.
+        # The folder is listed, because NFS would remember for a minute that a name was absent.
         while "address" not in os.listdir(meeting):
             time.sleep(POLL_S)
         head = (meeting / "address").read_text()

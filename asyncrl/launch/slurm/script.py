@@ -1,4 +1,4 @@
-"""The sbatch script for a config. Nothing in it but `slurm.setup` is the user's own code."""
+"""This module writes a config's sbatch script, in which only `slurm.setup` is the user's code."""
 
 import math
 import re
@@ -68,8 +68,9 @@ def job_name(run_dir: Path) -> str:
 
 
 def sbatch_script(config: Config, task: str = "train", memory: str | None = None) -> str:
-    """`config` has absolute paths, and still says `auto` where only a compute node can decide.
+    """Return the script of a job that runs `task`.
 
+    `config` has absolute paths, and still says `auto` where only a compute node can decide.
     `memory` is the value of --mem, one of `memory_requests`. None leaves that option out.
     """
     assert config.run.dir is not None
@@ -91,16 +92,16 @@ def sbatch_script(config: Config, task: str = "train", memory: str | None = None
 
 
 def allocation_of(config: Config) -> tuple[int, int]:
-    """How many nodes the job asks for, and how many devices on each."""
+    """Return how many nodes the job asks for, and how many devices on each."""
     nodes = planned_nodes(config)
-    devices = max(sum(share.devices for share in node) for node in nodes)
+    devices = max(sum(allocation.devices for allocation in node) for node in nodes)
     if config.slurm.spare_nodes:
         devices = config.cluster.gpus_per_node or USUAL_GPUS_PER_NODE
     return len(nodes) + config.slurm.spare_nodes, devices
 
 
 def memory_requests(config: Config, host_memory: int | None) -> list[str | None]:
-    """The values of --mem to try, in order: the estimate, all of a node's memory, and no request.
+    """List the values of --mem to try: the estimate, then all of a node's, then no request.
 
     `host_memory` is an upper estimate for one node, in bytes, so a node with less may still do.
     Some sites never tell Slurm their nodes' memory, and some allow no request for memory.
@@ -148,7 +149,7 @@ def _directive(option: str) -> str:
 
 
 def seconds_of(time: str) -> int:
-    """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Convert a Slurm time to seconds. Its forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     days, _, clock = time.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
     units = [3600, 60, 1] if days or len(parts) == 3 else [60, 1]

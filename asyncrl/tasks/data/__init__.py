@@ -1,1 +1,1 @@
-"""Prompts: read from any source, turned into tokens, and served in a seeded order."""
+"""This package reads prompts from any source, tokenises them and serves them in a seeded order."""

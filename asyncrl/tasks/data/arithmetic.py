@@ -1,4 +1,4 @@
-"""The built-in task: add two two-digit numbers."""
+"""The built-in task asks for the sum of two two-digit numbers."""
 
 import random
 from typing import Any
@@ -8,7 +8,10 @@ HELD_OUT = 64
 
 
 def rows(held_out: bool) -> list[dict[str, Any]]:
-    """The same rows in every run. Training sees a held-out pair in neither order."""
+    """Return the training rows or the held-out ones, which are the same in every run.
+
+    Training sees a held-out pair of numbers in neither order.
+    """
     pairs = [(a, b) for a in range(10, 100) for b in range(10, 100)]
     test = random.Random(0).sample(pairs, HELD_OUT)
     hidden = {frozenset(pair) for pair in test}

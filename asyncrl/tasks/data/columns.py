@@ -1,4 +1,4 @@
-"""Which columns hold the prompt and the answer, and what a prompt may look like."""
+"""This module finds the columns of a row's prompt and answer, and checks the prompt's form."""
 
 import ast
 import contextlib
@@ -21,12 +21,17 @@ Chat = list[dict[str, Any]]
 
 
 class Columns(Struct, frozen=True):
+    """These name the columns that hold a source's prompts and answers, where it has such."""
+
     prompt: str | None
     answer: str | None
 
 
 def value_at(row: Row, key: str | None) -> Any:
-    """A column's value, or None. A dot enters a struct, unless the column's own name has it."""
+    """Return a column's value, or None.
+
+    A dot in `key` enters a struct, unless the column's own name has the dot.
+    """
     if key is None or key in row:
         return row.get(key)  # type: ignore[arg-type]
     outer, _, inner = key.partition(".")
@@ -34,12 +39,16 @@ def value_at(row: Row, key: str | None) -> Any:
 
 
 def names_a_prompt(cells: list[str], source: DataSource) -> bool:
+    """Return whether one of these cells names the prompt's column, as a table's header does."""
     wanted = [source.prompt_key] if source.prompt_key else PROMPT_NAMES
     return bool(set(map(_plain, cells)) & set(map(_plain, wanted)))
 
 
 def find_columns(row: Row, where: str, source: DataSource, needed: set[str]) -> Columns:
-    """`needed` holds "prompt", "answer", both or neither."""
+    """Find the prompt's and the answer's columns, by the source's keys or by their usual names.
+
+    `needed` says which must exist: it holds "prompt", "answer", both or neither.
+    """
     prompt = _find(row, where, "prompt_key", source.prompt_key, PROMPT_NAMES)
     answer = _find(row, where, "answer_key", source.answer_key, ANSWER_NAMES)
     answer = answer or _find(row, where, "answer_key", None, WORKED_ANSWER_NAMES)
@@ -52,7 +61,10 @@ def find_columns(row: Row, where: str, source: DataSource, needed: set[str]) -> 
 
 
 def find_column(row: Row, name: str) -> list[str]:
-    """The row's spellings of this name. Case, spaces and hyphens count only to break a tie."""
+    """Return the row's spellings of a column's name.
+
+    Case, spaces and hyphens count only to break a tie.
+    """
     outer, _, inner = name.partition(".")
     if name in row:
         return [name]
@@ -64,7 +76,10 @@ def find_column(row: Row, name: str) -> list[str]:
 
 
 def as_prompt(value: Any) -> str | Chat:
-    """Text, or a chat. Raises ValueError with what is wrong, as the end of a sentence."""
+    """Return a cell's value as text or as a chat.
+
+    Raises ValueError with what is wrong, worded as the end of a sentence about the column.
+    """
     if isinstance(value, str) and STORED_CHAT.match(value):
         value = _parse_chat(value)
     if isinstance(value, str) and value.strip():

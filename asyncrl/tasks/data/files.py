@@ -1,4 +1,4 @@
-"""From a source's name to its rows: a file, a folder, a Hugging Face dataset or a built-in task."""
+"""This module reads the rows of a file, a folder, a Hugging Face dataset or the built-in task."""
 
 import json
 import os
@@ -24,7 +24,7 @@ IsHeader = Callable[[list[str]], bool]
 
 
 def resolve_source(setting: str, source: str) -> str:
-    """The same source, named so that it does not depend on the working directory."""
+    """Return the source's name in a form that does not depend on the working directory."""
     if source == arithmetic.NAME:
         return source
     path, split = _path_and_split(source)
@@ -42,6 +42,11 @@ def is_on_hub(source: str) -> bool:
 
 
 def read_rows(source: str, held_out: bool, is_header: IsHeader) -> Rows:
+    """Yield a source's rows, each with its place.
+
+    If the source has splits and names none, `held_out` chooses the test split over the training
+    one. `is_header` recognises the header of a CSV or TSV file.
+    """
     if source == arithmetic.NAME:
         yield from ((source, row) for row in arithmetic.rows(held_out))
     elif is_on_hub(source):
@@ -57,14 +62,18 @@ def read_rows(source: str, held_out: bool, is_header: IsHeader) -> Rows:
 
 
 def uses_semicolons(source: str, is_header: IsHeader) -> bool:
-    """As spreadsheets do where the comma is the decimal mark."""
+    """Return whether the source is a CSV file with semicolons between its cells.
+
+    Spreadsheets write those where the comma is the decimal mark.
+    """
     path = Path(source)
     is_table = path.is_file() and _format_of(path) == ".csv"
     return is_table and text_files.find_header(path, is_header)[1] == ";"
 
 
 def load_from_hub(source: str, held_out: bool) -> Any:
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or it tells another host of each load
+    """Load one split of the dataset that is named as `owner/name:subset@split`."""
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or each load is reported to a host
     import datasets
 
     parts = HUB_NAME.fullmatch(source)
@@ -96,7 +105,7 @@ def _choose_split(source: str, splits: list[str], held_out: bool) -> str:
 
 
 def _files_in(folder: Path, split: str | None, held_out: bool) -> list[Path]:
-    """Of a dataset saved by `datasets`, or else the folder's data files."""
+    """List one split's files, in a dataset saved by `datasets` or in a plain folder."""
     if (folder / "dataset_dict.json").exists():
         splits = sorted(path.parent.name for path in folder.glob("*/state.json"))
         split = split or _choose_split(str(folder), splits, held_out)

@@ -1,4 +1,4 @@
-"""Checking a source's rows, and spooling them to disk with the tokens of their prompts.
+"""This module checks a source's rows, and spools them to disk with their prompts' tokens.
 
 Tokenising a million prompts takes minutes. So a large source has only its longest prompts
 tokenised here, which tells whether they fit, and the queue does the others as it draws them.
@@ -38,6 +38,8 @@ LOCALISED_NUMBER = re.compile(r"-?([\d.\s]+,\d+|[1-9]\d{0,2}(\.\d{3})+)")
 
 @dataclass(frozen=True)
 class RowRequirements:
+    """A run makes these demands of every row of its data."""
+
     columns: set[str]  # "prompt" and "answer", where a row cannot do without
     max_prompt_tokens: int | None
     context_length: int
@@ -46,12 +48,14 @@ class RowRequirements:
 
 @dataclass
 class Prepared:
+    """A prepared source has its checked rows in a temporary file, and an index into that file."""
+
     info: SourceInfo
     spool: IO[bytes]
     index: np.ndarray
     digest: xxhash.xxh3_64
-    skipped: int = 0  # for being too long
-    longest: int = 0  # tokens
+    skipped: int = 0  # rows that were left out for being too long
+    longest: int = 0  # the tokens of the longest prompt
     highest_token: int = 0
     first_row: Row = field(default_factory=dict)
 
@@ -65,7 +69,7 @@ class Prepared:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any prompt, answer, their order, or the rows that are skipped."""
+        """This hash changes with any prompt or answer, their order, or which rows are skipped."""
         return self.digest.hexdigest()
 
     def row_at(self, place: int) -> Row:
@@ -76,6 +80,7 @@ class Prepared:
 def prepare(
     source: DataSource, needs: RowRequirements, renderer: Renderer, held_out: bool = False
 ) -> Prepared:
+    """Check and spool a source's rows, and leave out those whose prompts are too long."""
     try:
         prepared, lengths = _spool(source, needs, held_out)
         if prepared.info.columns.prompt is None:
@@ -102,7 +107,7 @@ def prepare(
 def _spool(
     source: DataSource, needs: RowRequirements, held_out: bool
 ) -> tuple[Prepared, np.ndarray]:
-    """Also returns each prompt's length in characters."""
+    """Write the rows to a temporary file. Return it with each prompt's length in characters."""
     spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the checked run)
     digest, encoder = xxhash.xxh3_64(), msgspec.json.Encoder(enc_hook=str)
     sizes, lengths, columns = array("q"), array("q"), None

@@ -1,4 +1,4 @@
-"""Prompts and observations to token ids. This is the only place where text is tokenised."""
+"""This module turns prompts and observations into token ids. No other tokenises them."""
 
 import json
 from pathlib import Path
@@ -20,12 +20,14 @@ TOOL_GUIDE = (
 
 
 def load_renderer(model_files: Path, settings: DataSettings, tools: list[Any]) -> "Renderer":
-    from transformers import AutoTokenizer  # here: it takes seconds, and most roles never need it
+    from transformers import AutoTokenizer  # takes seconds, and most roles never need it
 
     return Renderer(AutoTokenizer.from_pretrained(model_files), settings, tools)
 
 
 class Renderer:
+    """A renderer applies the prompt and chat templates of a run, and tokenises the result."""
+
     def __init__(self, tokenizer: Any, settings: DataSettings, tools: list[Any]) -> None:
         self.tokenizer = tokenizer
         self._settings = settings
@@ -34,7 +36,7 @@ class Renderer:
         self._prompt_template = _compile(settings.prompt_template)
         if not self.template and (tools or settings.system_prompt):
             raise ConfigError("env.tools and data.system_prompt need a chat template.")
-        self.knows_tools = bool(tools)  # for the probe, which tells whether it is so
+        self.knows_tools = bool(tools)  # assumed for the probe, which then tells the truth
         try:
             probe = self._apply([{"role": "user", "content": MARK}]) if self.template else MARK
         except Exception as error:
@@ -53,6 +55,7 @@ class Renderer:
         self._bos = bos if adds_bos or "bos_token" in self.template else None
 
     def text(self, prompt: str | Chat, row: Row) -> str:
+        """Return a row's prompt as the model is to see it, with all templates applied."""
         if isinstance(prompt, str):
             if self._is_templated(prompt):
                 if self._settings.system_prompt or self._prompt_template or self._tools:
@@ -70,7 +73,7 @@ class Renderer:
         return self._apply(self._with_system(chat))
 
     def encode_prompts(self, texts: list[str]) -> list[list[int]]:
-        """Each with exactly one BOS, if the model uses one."""
+        """Tokenise prompts so that each starts with exactly one BOS, if the model uses one."""
         encoded = self._encode(texts)
         if self._bos is None:
             return encoded
@@ -80,10 +83,11 @@ class Renderer:
         return [[self._bos, *tokens] for tokens in encoded]
 
     def encode_observation(self, text: str, limit: int) -> list[int]:
+        """Tokenise an observation without its special tokens, cut to `limit` tokens."""
         return self._encode([self._as_plain_text(text, limit)])[0]
 
     def between_turns(self, messages: Chat, last_token: int, limit: int) -> list[int]:
-        """From the end of the model's turn to the start of its next, with these messages between.
+        """Return the ids that end the model's turn, say these messages, and open its next turn.
 
         The turns so far are not rendered again: a template may change them, and they would not
         tokenise as they were sampled.
@@ -100,7 +104,7 @@ class Renderer:
         return self.tokenizer(texts, **options)["input_ids"]
 
     def _as_plain_text(self, text: str, limit: int) -> str:
-        """Cut to the limit, and unable to pose as the end of a turn."""
+        """Cut text to `limit` tokens, and remove special tokens, which could end a turn."""
         text = text[: 64 * limit].encode(errors="replace").decode()
         while found := [token for token in self._specials if token in text]:
             text = text.replace(found[0], "")

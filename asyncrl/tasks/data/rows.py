@@ -1,4 +1,4 @@
-"""A row of data, and the limits on one."""
+"""A row of data is a JSON object, within limits on its size and its depth."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import msgspec
 from asyncrl.errors import ConfigError
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]  # each after the words that tell a user where it is
+Rows = Iterator[tuple[str, Row]]  # each row follows its place, such as "d.csv, line 3"
 
 MAX_ROW_BYTES = 16 * 2**20
 MAX_DEPTH = 32
@@ -17,15 +17,17 @@ _encoder = msgspec.json.Encoder(enc_hook=str)
 
 
 def too_large(where: str) -> ConfigError:
+    """Return the error for a row that has too many bytes."""
     return ConfigError(f"{where} is over {MAX_ROW_BYTES // 2**20} MiB, the limit for one row.")
 
 
 def too_deep(where: str) -> ConfigError:
+    """Return the error for a row that is nested too deeply."""
     return ConfigError(f"{where} is nested more than {MAX_DEPTH} deep, the limit for one row.")
 
 
 def encode_row(row: Row, where: str) -> bytes:
-    """As JSON. Dates become text, bytes base64, and NaN null."""
+    """Encode a row as JSON, and check its limits. Dates become text, bytes base64, and NaN null."""
     try:
         encoded = _encoder.encode(row)
     except RecursionError:

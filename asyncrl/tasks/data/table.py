@@ -1,4 +1,4 @@
-"""A source's rows in a file, which the driver writes and the queue reads from, one at a time."""
+"""A table holds a source's rows in a file, which the driver writes and the queue reads by row."""
 
 import json
 import os
@@ -21,20 +21,22 @@ INDEX = np.dtype([(name, np.int64) for name in ("row", "start", "size", "tokens_
 
 
 class SourceInfo(Struct, frozen=True):
+    """This record says what a source is called, and which of its columns are used."""
+
     label: str
     data_source: str  # for rows that do not name one
     columns: Columns
 
 
 class BadPrompt(Exception):
-    """A row that turned out to be unusable only when it was drawn."""
+    """This error reports a row that turned out to be unusable only when it was drawn."""
 
     def __init__(self, prompt: Prompt, reason: str, detail: str) -> None:
         self.prompt, self.reason, self.detail = prompt, reason, detail
 
 
 def reference_of(row: Row, info: SourceInfo) -> dict[str, Any]:
-    """What a reward needs to know about a row."""
+    """Return what a reward needs to know about a row."""
     return {
         "data_source": row.get("data_source") or info.data_source,
         "prompt_key": info.columns.prompt,
@@ -45,6 +47,7 @@ def reference_of(row: Row, info: SourceInfo) -> dict[str, Any]:
 
 
 def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray) -> None:
+    """Write a prepared source as the three files beside `stem` that a `PromptTable` opens."""
     stem.parent.mkdir(exist_ok=True)
     stem.with_suffix(".json").write_bytes(msgspec.json.encode(info))
     np.save(stem.with_suffix(".npy"), index)
@@ -54,6 +57,8 @@ def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray
 
 
 class PromptTable:
+    """A prompt table reads saved rows as prompts, and tokenises those that are not yet."""
+
     def __init__(self, stem: Path, get_renderer: Callable[[], Renderer], limit: int) -> None:
         self.info = msgspec.json.decode(stem.with_suffix(".json").read_bytes(), type=SourceInfo)
         self._index = np.load(stem.with_suffix(".npy"))

@@ -1,4 +1,4 @@
-"""The rows of JSONL, JSON, CSV and TSV files, as people save them."""
+"""This module reads the rows of JSONL, JSON, CSV and TSV files, as people save them."""
 
 import codecs
 import csv
@@ -30,7 +30,7 @@ def read_jsonl(path: Path) -> Rows:
 
 
 def read_json(path: Path) -> Rows:
-    """A list of objects, an object that holds one such list, or JSONL under another name."""
+    """Yield the rows of a JSON list, of an object that holds one list, or of misnamed JSONL."""
     first, second, *_ = [*itertools.islice(filter(str.strip, _lines(path, None)), 2), "", ""]
     if first.startswith("{") and first.strip().endswith("}") and second.startswith("{"):
         yield from read_jsonl(path)
@@ -48,7 +48,7 @@ def read_json(path: Path) -> Rows:
 
 
 def read_delimited(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
-    """Every cell is text, so that 007 stays 007."""
+    """Yield the rows of a CSV or TSV file. Every cell is text, so that 007 stays 007."""
     csv.field_size_limit(MAX_ROW_BYTES)
     skipped, delimiter = find_header(path, is_header)
     lines = itertools.islice(_lines(path), skipped, None)
@@ -67,7 +67,7 @@ def read_delimited(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
         stripped = [cell.strip() for cell in cells]
         if not header:
             header = _checked_header(stripped, where)
-        elif any(stripped) and stripped != header:  # joined files repeat it
+        elif any(stripped) and stripped != header:  # joined files repeat the header
             if any(cell and not name for name, cell in _pair_up(header, stripped)[1:]):
                 raise ConfigError(
                     f"{where} has a cell under no heading. Put text that contains "
@@ -83,7 +83,7 @@ def _pair_up(header: list[str], cells: list[str]) -> list[tuple[str, str]]:
 
 
 def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
-    """How many lines stand above it, and what separates its cells."""
+    """Return how many lines stand above a table's header, and what separates its cells."""
     lines, found = list(itertools.islice(_lines(path), HEADER_WITHIN)), []
     for number, line in enumerate(lines):
         for delimiter in DELIMITERS:

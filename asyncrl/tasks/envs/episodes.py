@@ -1,4 +1,4 @@
-"""Running episodes on a thread beside the sampler. They ask it for turns through `events`."""
+"""Episodes run on a thread beside the sampler, and ask it for turns through `Episodes.events`."""
 
 import asyncio
 import inspect
@@ -15,25 +15,29 @@ from asyncrl.config.task import EnvSettings
 from asyncrl.errors import ConfigError
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
-from asyncrl.tasks.envs.generate import Budget, Generate, TurnOrder
+from asyncrl.tasks.envs.generate import Budget, Generate, TurnRequest
 from asyncrl.tasks.envs.gym import GymLoop
 from asyncrl.tasks.envs.tools import ToolLoop
 from asyncrl.tasks.user_code import import_name
 from asyncrl.tasks.workers.process import MAX_ERROR_CHARACTERS
 from asyncrl.trajectory import Prompt
 
-Driver = Callable[[Row, Generate], Awaitable[float | None]]
+EpisodeFunction = Callable[[Row, Generate], Awaitable[float | None]]
 
 
 @dataclass(frozen=True)
 class TurnWanted:
+    """This event asks the sampler for an episode's next turn."""
+
     episode: int
-    order: TurnOrder
+    order: TurnRequest
     answer: Future[tuple[list[int], str]]  # the turn's tokens, and why it ended
 
 
 @dataclass(frozen=True)
 class Ended:
+    """This event tells the sampler that an episode is over, and how it ended."""
+
     episode: int
     finish: str
     turns: int = 0
@@ -41,8 +45,8 @@ class Ended:
     error: str | None = None
 
 
-def load_driver(settings: EnvSettings) -> Driver:
-    """What `env.fn` names, as a function of a row and `generate`."""
+def load_driver(settings: EnvSettings) -> EpisodeFunction:
+    """Return what `env.fn` names, as a function of a row and `generate`."""
     assert settings.fn is not None
     found = import_name("env.fn", settings.fn)
     is_class = inspect.isclass(found) and hasattr(found, "reset") and hasattr(found, "step")
@@ -65,6 +69,8 @@ def load_driver(settings: EnvSettings) -> Driver:
 
 
 class Episodes:
+    """This class runs all of a replica's episodes, in one event loop on a thread of its own."""
+
     def __init__(self, settings: EnvSettings, renderer: Renderer, start_s: float) -> None:
         self._settings, self._renderer = settings, renderer
         self._drive = (
@@ -85,6 +91,7 @@ class Episodes:
             running.cancel()
 
     def events(self) -> list[TurnWanted | Ended]:
+        """Take the events that have arrived since the last call, without waiting."""
         return [self._events.get() for _ in range(self._events.qsize())]
 
     def close(self) -> None:
@@ -93,7 +100,7 @@ class Episodes:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def _run(self, episode: int, prompt: Prompt, budget: Budget) -> None:
-        async def sample(order: TurnOrder) -> tuple[list[int], str]:
+        async def sample(order: TurnRequest) -> tuple[list[int], str]:
             wanted = TurnWanted(episode, order, Future())
             wanted.answer.set_running_or_notify_cancel()  # the sampler will answer, come what may
             self._events.put(wanted)

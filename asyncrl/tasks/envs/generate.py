@@ -1,4 +1,4 @@
-"""The `generate` that an episode gets. It keeps the ids that are trained equal to those sampled."""
+"""An episode samples through `generate`, which keeps the trained ids equal to the sampled ones."""
 
 import asyncio
 import operator
@@ -13,13 +13,17 @@ from asyncrl.tasks.data.rows import Row
 
 @dataclass(frozen=True)
 class Turn:
+    """A turn is what the model said in answer to one call of `generate`."""
+
     tokens: list[int]
     text: str  # without special tokens
     finish: str  # "stop"; "length"; or with no tokens, "turns"
 
 
 @dataclass(frozen=True)
-class TurnOrder:
+class TurnRequest:
+    """This record tells the sampler what to append to an episode, and how far to sample then."""
+
     added: list[int]  # the prompt before the first turn, and an observation before a later one
     max_tokens: int
     stop: list[str]
@@ -27,15 +31,19 @@ class TurnOrder:
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget limits the tokens of one episode."""
+
     prompt_tokens: int
     new_tokens: int  # sampled and observed together
-    vocabulary: int
+    vocabulary: int  # every id must be below this
 
 
-Sampler = Callable[[TurnOrder], Awaitable[tuple[list[int], str]]]
+Sampler = Callable[[TurnRequest], Awaitable[tuple[list[int], str]]]
 
 
 class Generate:
+    """This is the `generate` that an episode's code gets. It serves that episode alone."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -58,6 +66,10 @@ class Generate:
     async def __call__(
         self, ids: Sequence[int], stop: str | Sequence[str] = (), max_tokens: int | None = None
     ) -> Turn:
+        """Sample the next turn after `ids`, which must extend the episode's tokens so far.
+
+        The turn has no tokens if the episode has used up its turns or its tokens.
+        """
         added = self._new_part_of([operator.index(token) for token in ids])
         if max_tokens is not None and max_tokens < 1:
             raise ValueError("max_tokens must be at least 1.")
@@ -72,7 +84,7 @@ class Generate:
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         self._set_sampling(True)
         tokens, self._finish = await self._sample(
-            TurnOrder(added, min(room, max_tokens or room), stops)
+            TurnRequest(added, min(room, max_tokens or room), stops)
         )
         self._set_sampling(False)
         self._context += added + tokens
@@ -81,15 +93,15 @@ class Generate:
         return Turn(tokens, text, self._finish)
 
     def encode(self, text: str) -> list[int]:
-        """An observation's ids, to append as they are."""
+        """Return an observation's ids, which can be appended as they are."""
         return self._renderer.encode_observation(text, self._settings.max_observation_tokens)
 
     def render(self, prompt: str | Chat) -> list[int]:
-        """A first prompt's ids, templated as a row's would be."""
+        """Return the ids of a first prompt, templated as a row's would be."""
         return self._renderer.encode_prompts([self._renderer.text(as_prompt(prompt), self._row)])[0]
 
     def reply(self, messages: str | Chat) -> list[int]:
-        """The ids that close the model's turn, say this, and open its next."""
+        """Return the ids that close the model's turn, say these messages, and open its next."""
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         limit = self._settings.max_observation_tokens
         return self._renderer.between_turns(chat, self._context[-1], limit)

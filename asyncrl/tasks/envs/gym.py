@@ -1,4 +1,4 @@
-"""An episode with an environment that has `reset` and `step`."""
+"""This module plays episodes with an environment that has `reset` and `step`."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,8 @@ from asyncrl.tasks.envs.generate import Generate
 
 
 class GymLoop:
+    """A gym loop plays each episode in a new environment, and returns the sum of its rewards."""
+
     def __init__(self, environment_class: type, settings: EnvSettings) -> None:
         self._class, self._settings = environment_class, settings
         self._slots = asyncio.Semaphore(settings.max_concurrent)
@@ -53,7 +55,10 @@ class GymLoop:
 
 
 class _OwnThread:
-    """One for all of an episode's calls, as SQLite needs. Unlike a pool's, it can be abandoned."""
+    """This thread makes all of one episode's calls, as SQLite needs.
+
+    Unlike a pool's thread, it can be abandoned.
+    """
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]

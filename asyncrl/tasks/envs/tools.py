@@ -1,4 +1,4 @@
-"""An episode in which the model calls plain Python functions, until it answers without one."""
+"""In these episodes the model calls plain Python functions, until it answers without a call."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from asyncrl.tasks.data.rows import Row
 from asyncrl.tasks.envs.generate import Generate
 from asyncrl.tasks.user_code import import_name
 from asyncrl.tasks.workers.pool import Pool, PoolLimits
-from asyncrl.tasks.workers.process import finished
+from asyncrl.tasks.workers.process import awaited_result
 
 TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 BARE = re.compile(r'\{\s*"(name|type)"\s*:')
@@ -28,18 +28,19 @@ MAX_RESULT_CHARACTERS = 2**20
 
 @dataclass(frozen=True)
 class ToolCall:
-    name: str | None  # None if it could not be read
+    name: str | None  # None if the call could not be read
     arguments: dict[str, Any]
 
 
 def tool_schemas(names: list[str]) -> list[dict[str, Any]]:
+    """Describe the functions of `env.tools` in the JSON form that chat templates take."""
     from transformers.utils import get_json_schema
 
     schemas = []
     for name, function in _load_tools(names).items():
         try:
             schema = get_json_schema(function)["function"]
-        except Exception:  # it wants a type and a description of every parameter
+        except Exception:  # transformers wants a type and a description of every parameter
             try:
                 parameters = TypeAdapter(function).json_schema()  # type: ignore[arg-type]
             except Exception as error:
@@ -50,13 +51,14 @@ def tool_schemas(names: list[str]) -> list[dict[str, Any]]:
 
 
 def uses_tags(renderer: Renderer) -> bool:
-    """Whether calls are JSON in <tool_call> tags (Qwen, Hermes, and ours), or bare (Llama 3)."""
+    """Return whether calls are JSON in <tool_call> tags (Qwen, Hermes, ours) or bare (Llama 3)."""
     if renderer.knows_tools and re.search("<function=|<arg_key>", renderer.template):
         raise ConfigError("env.tools: this chat template's tool calls are XML, not JSON.")
     return not renderer.knows_tools or "<tool_call>" in renderer.template
 
 
 def parse_calls(text: str, tagged: bool) -> list[ToolCall]:
+    """Return the tool calls in one turn's text. `tagged` is what `uses_tags` returned."""
     text = text.rpartition("</think>")[2]  # a call that was only thought of is none
     if tagged:
         return [_read_call(content.strip())[0] for content in TAGGED.findall(text)]
@@ -69,11 +71,13 @@ def parse_calls(text: str, tagged: bool) -> list[ToolCall]:
 
 
 class ToolLoop:
+    """A tool loop plays an episode by running the model's calls and replying with the results."""
+
     def __init__(self, settings: EnvSettings, renderer: Renderer, start_s: float) -> None:
         self._renderer = renderer
         self._tagged = uses_tags(renderer)
         self._max_turns = settings.max_turns
-        # In processes, because the model chooses the arguments, and 9**9**9 never returns.
+        # Tools run in processes, because the model chooses the arguments: 9**9**9 never returns.
         limits = PoolLimits(
             1, settings.max_concurrent, settings.timeout_s, "env.timeout_s", start_s
         )
@@ -91,7 +95,10 @@ class ToolLoop:
                 ids += generate.reply(self._as_messages(results))
 
     async def _run(self, call: ToolCall) -> str:
-        """A tool's failure is an observation: the model may have caused it, and can try again."""
+        """Run one call and return its result as text.
+
+        A tool's failure is an observation too: the model may have caused it, and can try again.
+        """
         if call.name is None:
             return "Error: a tool call must be a JSON object with a name and arguments."
         outcome = await asyncio.wrap_future(self.pool.submit(call))
@@ -107,7 +114,7 @@ class ToolLoop:
 
 
 def _read_call(text: str) -> tuple[ToolCall, int]:
-    """The call that the text starts with, and its length."""
+    """Return the call that the text starts with, and its length in characters."""
     with contextlib.suppress(ValueError, KeyError, AttributeError, RecursionError):
         found, length = json.JSONDecoder().raw_decode(text)
         arguments = found.get("arguments", found.get("parameters"))
@@ -130,7 +137,7 @@ def _load_caller(names: list[str]) -> Callable[[ToolCall], str]:
     def call(asked: ToolCall) -> str:
         if asked.name not in tools:
             raise LookupError(f"there is no tool {asked.name}, only {', '.join(tools)}")
-        result = finished(tools[asked.name](**asked.arguments))
+        result = awaited_result(tools[asked.name](**asked.arguments))
         if not isinstance(result, str):
             result = json.dumps(result, ensure_ascii=False, default=str)
         return result[:MAX_RESULT_CHARACTERS]

@@ -1,1 +1,1 @@
-"""Reward functions: ours, and those written for other trainers."""
+"""This package has the built-in rewards, and calls those that were written for other trainers."""

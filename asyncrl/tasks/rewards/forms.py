@@ -1,6 +1,6 @@
-"""Calling a function as verl, EasyR1, TRL, slime, OAT or OpenRLHF would, going by its parameters.
+"""A user's reward is called as verl, EasyR1, TRL, slime, OAT or OpenRLHF would, by its parameters.
 
-Those that take a batch get a batch of one, so that a slow response holds up no other.
+Functions that take a batch get a batch of one, so that a slow response holds up no other.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.tasks.rewards.response import Response, Score
-from asyncrl.tasks.workers.process import finished
+from asyncrl.tasks.workers.process import awaited_result
 
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 TOTALS = ("score", "overall", "reward", "rewards")  # the key of the reward itself in a mapping
@@ -50,7 +50,10 @@ TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric"
 def adapt(
     function: Any, name: str, args: dict[str, Any], columns: Collection[str] | None
 ) -> Callable[[Response], Score]:
-    """With the data's `columns`, also checks that every parameter can be given."""
+    """Wrap a user's reward so that it takes a `Response` and returns a `Score`.
+
+    Given the data's `columns`, this also checks that every parameter can be filled.
+    """
     if inspect.isclass(function):  # OAT's oracles
         try:
             instance, args = function(**args), {}
@@ -76,7 +79,7 @@ def adapt(
             # verl's own functions have score=1.0, which a column of that name must not replace.
             given = {key: row[key] for key in named if key in row and _is_open(named[key])}
             given |= {key: GETTERS[key](response) for key in wanted if key in GETTERS}
-        result = finished(function(**given | args))
+        result = awaited_result(function(**given | args))
         score = as_score(result, name, may_abstain=_is_trl(named))
         return Score(score.reward, _numbers_in(logged) | score.parts)
 
@@ -84,6 +87,7 @@ def adapt(
 
 
 def as_score(result: Any, name: str, may_abstain: bool = False) -> Score:
+    """Turn what a reward returned into a `Score`. With `may_abstain`, None is allowed."""
     value, details = _only(result), {}
     if isinstance(value, tuple) and len(value) == 2:  # OAT's graders put the details first
         first, second = map(_only, value)
@@ -121,6 +125,7 @@ def _check(
 
 
 def _is_open(parameter: inspect.Parameter) -> bool:
+    """Return whether a parameter has no default of its own, so that a column may fill it."""
     return parameter.default is parameter.empty or parameter.default is None
 
 
@@ -151,7 +156,10 @@ def _reward_input(response: Response) -> dict[str, Any]:
 
 
 def _sample(response: Response) -> Any:
-    """slime's own class if the user's file has imported it, since many functions check for that."""
+    """Return the response as slime's sample.
+
+    It is of slime's own class if the user's file has imported that, since many functions check.
+    """
     slime = sys.modules.get("slime.utils.types")
     sample = slime.Sample() if slime else SimpleNamespace(index=None, reward=None)
     status = "truncated" if response.finish == "length" else "completed"
@@ -164,7 +172,7 @@ def _sample(response: Response) -> Any:
 
 
 def _with_columns(response: Response, column: str) -> dict[str, Any]:
-    """That column's own entries, on top of the row's other columns."""
+    """Return the entries of that column's mapping, on top of the row's other columns."""
     row = response.reference["row"]
     own = row.get(column)
     if isinstance(own, str):
@@ -177,7 +185,7 @@ def _with_columns(response: Response, column: str) -> dict[str, Any]:
 
 
 def _only(value: Any) -> Any:
-    """The one entry of a batch of one, as a plain value."""
+    """Return the one entry of a batch of one, as a plain value."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return _only(value[0]) if isinstance(value, list) and len(value) == 1 else value
 

@@ -1,4 +1,4 @@
-"""From `reward.fn` to one function of a response, and to a pool of workers that run it."""
+"""This module turns `reward.fn` into one function of a response, and into a pool that runs it."""
 
 import functools
 import inspect
@@ -31,7 +31,7 @@ Reward = Callable[[Response], Score]
 
 
 def resolve_reward(name: str) -> str:
-    """The same reward, named so that it does not depend on the working directory."""
+    """Return the reward's name in a form that does not depend on the working directory."""
     if name in BUILT_IN or _is_url(name):
         return name
     if ".py" not in name:
@@ -43,19 +43,22 @@ def resolve_reward(name: str) -> str:
 
 
 def needs_answer(settings: RewardSettings) -> bool:
+    """Return whether the reward has a built-in rule that cannot score a row without an answer."""
     return any(term.fn in NEED_AN_ANSWER for term in settings.terms())
 
 
 def uses_tokens(settings: RewardSettings) -> bool:
-    """Whether it may look at a response's tokens, and not only at its text."""
+    """Return whether the reward may look at a response's tokens, and not only at its text."""
     return _takes(settings, TOKEN_CARRIERS) or any(t.fn == "overlong" for t in settings.terms())
 
 
 def asks_for_answer(settings: RewardSettings) -> bool:
+    """Return whether one of the user's reward functions has a parameter for the answer."""
     return _takes(settings, ANSWER_CARRIERS)
 
 
 def check_reward(settings: RewardSettings, columns: Collection[str] | None = None) -> None:
+    """Raise ConfigError if a reward cannot be loaded, or called on rows with these columns."""
     names = [_name_of(term) for term in settings.terms()]
     if len(set(names)) < len(names):
         raise ConfigError(f"reward.fn: give its entries distinct names, not {', '.join(names)}.")
@@ -64,6 +67,7 @@ def check_reward(settings: RewardSettings, columns: Collection[str] | None = Non
 
 
 def load_reward(settings: RewardSettings) -> Reward:
+    """Return the weighted sum of the reward's terms, as one function of a response."""
     terms = [(term, _load_term(term, None, for_use=True)) for term in settings.terms()]
 
     def reward(response: Response) -> Score:
@@ -86,7 +90,7 @@ def load_reward(settings: RewardSettings) -> Reward:
 
 
 def reward_pool(settings: RewardSettings, start_s: float) -> Pool:
-    """Takes a `Response`, and gives a `Score`."""
+    """Start a pool of workers whose calls take a `Response` and give a `Score`."""
     holds_a_model = any(term.fn == "model" for term in settings.terms())
     most = settings.max_workers or (1 if holds_a_model else USUAL_MAX_WORKERS)
     limits = PoolLimits(
@@ -114,7 +118,7 @@ def _load_term(term: Term, columns: Collection[str] | None, for_use: bool) -> Re
 
 
 def _takes(settings: RewardSettings, names: Collection[str]) -> bool:
-    """Whether one of the user's functions has a parameter of these names."""
+    """Return whether one of the user's functions has a parameter of these names."""
     for term in settings.terms():
         if term.fn not in BUILT_IN and not _is_url(term.fn):
             function = import_name("reward.fn", term.fn)

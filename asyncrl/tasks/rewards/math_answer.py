@@ -1,4 +1,4 @@
-"""The `math` reward: 1 if the response's final answer equals the reference, and otherwise 0."""
+"""The `math` reward is 1 if the response's final answer equals the reference, and otherwise 0."""
 
 import re
 from fractions import Fraction
@@ -8,7 +8,7 @@ from typing import Any
 NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/\d+)?"
 )
-# Not a numbered heading. If more mathematics follows the number, that belongs to the answer.
+# This finds `#### n`, but not a numbered heading. Mathematics after the number belongs to it.
 HASHES = re.compile(rf"####\s*\$?((?>{NUMBER.pattern})(?:[\\^*+(a-z][^\n$]*)?+)(?![.):] +\S)")
 INSIDE_A_FORMULA = re.compile(r"(\^|_|\\sqrt)\{?\d+\}?\D*\Z|\d *\\(pi|sqrt)\D*\Z")
 BEFORE_STATED_ANSWER = re.compile(r"\A.*^(?:A|Answer): *(?=[^\n]+\Z)", re.DOTALL | re.MULTILINE)
@@ -18,6 +18,7 @@ LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> float:
+    """Return 1 if the final answer equals the reference, or any of a list of them, and else 0."""
     references = ground_truth if isinstance(ground_truth, list) else [ground_truth]
     response = _plain(solution_str)
     return float(any(_is_correct(response, _plain(str(reference))) for reference in references))
@@ -37,14 +38,14 @@ def _is_correct(response: str, reference: str) -> bool:
     if given is not None and expected_number is not None and _as_number(given) == expected_number:
         return True
 
-    from math_verify import parse, verify  # here: it takes a second, and numbers do not need it
+    from math_verify import parse, verify  # takes a second, and plain numbers do not need it
 
     target = response if given is None else f"\\boxed{{{given}}}"
     return bool(verify(parse(f"\\boxed{{{expected}}}"), parse(target)))
 
 
 def _marked_answer(text: str) -> str | None:
-    """What the last `#### n` or `\\boxed{}` holds, whichever comes later."""
+    """Return what the last `#### n` or `\\boxed{}` holds, whichever comes later."""
     hashes = list(HASHES.finditer(text))
     box = text.rfind("\\boxed{")
     if hashes and hashes[-1].start() > box:
@@ -60,7 +61,7 @@ def _marked_answer(text: str) -> str | None:
 
 
 def _as_reference_number(text: str) -> Fraction | None:
-    """Also as Python and spreadsheets write one: 1e-05, 5.25E+00, or with a space as in 1 200."""
+    """Read a reference as a number, also in the forms 1e-05, 5.25E+00 and 1 200."""
     if SCIENTIFIC.fullmatch(text):
         return Fraction(text)
     return _as_number(",".join(text.split()) if SPACED.fullmatch(text) else text)

@@ -1,4 +1,4 @@
-"""Rewards that ask someone else: a local reward model, an HTTP service, or an LLM judge."""
+"""These rewards ask someone else: a local reward model, an HTTP service, or an LLM judge."""
 
 import json
 import os
@@ -18,7 +18,7 @@ Oracle = Callable[[Response], Any]
 
 MAX_REPLY_BYTES = 2**24
 # A "no" in the middle of a sentence is no verdict.
-SHOUTS = re.compile(r"\b(YES|NO)\b")
+IN_CAPITALS = re.compile(r"\b(YES|NO)\b")
 OPENS_WITH = re.compile(r"\A\W*(yes|no)\b", re.IGNORECASE)
 ENDS_WITH = re.compile(r"\b(yes|no)\W*\Z", re.IGNORECASE)
 JUDGE_PROMPT = """\
@@ -32,7 +32,7 @@ Is the response correct? Reply with YES or NO."""
 
 
 class RewardModel:
-    """A sequence classifier with one output, or with several and the `label` to score."""
+    """A reward model is a sequence classifier with one output, or with a `label` to score."""
 
     def __init__(self, path: str, device: str = "cpu", label: int | None = None) -> None:
         from transformers import AutoConfig
@@ -50,7 +50,7 @@ class RewardModel:
             raise ValueError(f"{path} has {config.num_labels} outputs; set label to one of them")
 
     def load(self) -> None:
-        """In a worker only, and not against a call's timeout."""
+        """Load the weights. Only a worker does this, before any call's timeout starts."""
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(self._path)
@@ -69,6 +69,7 @@ class RewardModel:
 
 
 def service(url: str, api_key_env: str | None = None) -> Oracle:
+    """Return a reward that posts each response to a URL: as JSON, or as OAT's services take it."""
     headers = _authorization(api_key_env)
 
     def ask(response: Response) -> Any:
@@ -92,7 +93,10 @@ def judge(
     api_key_env: str | None = None,
     request: dict[str, Any] | None = None,
 ) -> Oracle:
-    """`url` is the base of an OpenAI-compatible API. The pattern finds yes, no or a number."""
+    """Return a reward that asks a language model to grade each response.
+
+    `url` is the base of an OpenAI-compatible API. `pattern` finds yes, no or a number in the reply.
+    """
     if not url.startswith(("http://", "https://")):
         raise ValueError("url must start with http:// or https://")
     endpoint = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -110,7 +114,7 @@ def judge(
         if own_pattern:
             patterns = [] if was_cut else [own_pattern]
         else:
-            patterns = [OPENS_WITH] if was_cut else [SHOUTS, OPENS_WITH, ENDS_WITH]
+            patterns = [OPENS_WITH] if was_cut else [IN_CAPITALS, OPENS_WITH, ENDS_WITH]
         for candidate in patterns:
             if matches := list(candidate.finditer(said)):
                 verdict = matches[-1][1 if candidate.groups else 0].lower()
@@ -122,7 +126,10 @@ def judge(
 
 
 def _authorization(variable: str | None) -> dict[str, str]:
-    """The key comes from the environment, so that it is never written to `config.yaml`."""
+    """Return the header with the API key.
+
+    The key comes from the environment, so that it is never written to `config.yaml`.
+    """
     if variable is None:
         return {}
     if variable not in os.environ:
@@ -135,18 +142,18 @@ def _post_json(url: str, body: Any, headers: dict[str, str]) -> Any:
     return json.loads(_post(url, json.dumps(body).encode(), headers))
 
 
-class _StayPut(urllib.request.HTTPRedirectHandler):
-    """A redirect would take the key to a host that the user did not name."""
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """This handler refuses redirects, which would take the key to a host the user did not name."""
 
     def redirect_request(self, *_: Any) -> None:
         return None
 
 
 def _post(url: str, body: bytes, headers: dict[str, str]) -> bytes:
-    # No timeout here: the worker is killed at reward.timeout_s.
+    # The request needs no timeout: the worker is killed at reward.timeout_s.
     request = urllib.request.Request(url, body, headers)
     try:
-        with urllib.request.build_opener(_StayPut).open(request) as reply:
+        with urllib.request.build_opener(_NoRedirects).open(request) as reply:
             return reply.read(MAX_REPLY_BYTES)
     except urllib.error.HTTPError as error:
         raise OSError(f"{url} answered {error.code}: {error.read(500)!r}") from None

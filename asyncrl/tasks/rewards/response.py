@@ -1,4 +1,4 @@
-"""What goes into a reward, and what comes out."""
+"""A reward takes a `Response` and gives a `Score`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Response:
+    """A response holds all that a reward may look at: the text, its tokens and its row."""
+
     text: str  # without special tokens
-    reference: dict[str, Any]  # of its row; see `data.table.reference_of`
+    reference: dict[str, Any]  # describes the row; see `data.table.reference_of`
     prompt_text: str = ""  # as the model saw it
     tokens: list[int] = field(default_factory=list)
     max_new_tokens: int = 1
@@ -15,11 +17,11 @@ class Response:
     turns: int = 1
     env_reward: float | None = None
     prompt_tokens: list[int] = field(default_factory=list)
-    last_turn: str | None = None  # of an episode with observations
+    last_turn: str | None = None  # the model's last turn, if the episode had observations
 
     @property
     def conclusion(self) -> str:
-        """Where a final answer counts: not in what a tool said."""
+        """This is the text in which a final answer counts, which leaves out what a tool said."""
         return self.text if self.last_turn is None else self.last_turn
 
     @property
@@ -28,16 +30,19 @@ class Response:
 
     @property
     def chat(self) -> list[dict[str, Any]]:
-        """The row's prompt, as messages."""
+        """This is the row's prompt, as messages."""
         prompt = self.reference["prompt"] or self.prompt_text
         return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
     @property
     def question(self) -> str:
+        """This is the text of the prompt's last message."""
         return self.chat[-1]["content"]
 
 
 @dataclass(frozen=True)
 class Score:
+    """A score is one response's reward, with the named sub-scores that are logged beside it."""
+
     reward: float | None  # None: this function has nothing to say about this row
     parts: dict[str, float] = field(default_factory=dict)

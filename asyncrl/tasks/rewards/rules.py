@@ -1,4 +1,4 @@
-"""The built-in rewards that need no model. Each function takes `reward.args`, and gives one."""
+"""These built-in rewards need no model. Each function takes `reward.args` and returns a reward."""
 
 import re
 from collections.abc import Callable
@@ -13,15 +13,20 @@ THINK_THEN_ANSWER = r"\s*<think>.*?</think>.*(<answer>.*</answer>|\\boxed\{.*\})
 
 
 def math() -> RuleReward:
+    """Reward a final answer that is mathematically equal to the row's."""
     return lambda response: math_answer.compute_score(response.conclusion, response.answer)
 
 
 def exact(ignore_case: bool = False) -> RuleReward:
+    """Reward a response that is the row's answer and nothing else, apart from white space."""
     return lambda response: float(_equals(response.conclusion, response.answer, ignore_case))
 
 
 def regex(pattern: str, ignore_case: bool = False) -> RuleReward:
-    """With a group, what the last match captures must be the answer. Without, any match will do."""
+    """Reward a response that matches the pattern.
+
+    If the pattern has a group, what the last match captures must be the row's answer.
+    """
     compiled = re.compile(pattern, re.DOTALL | (re.IGNORECASE if ignore_case else 0))
 
     def rule(response: Response) -> float:
@@ -34,12 +39,13 @@ def regex(pattern: str, ignore_case: bool = False) -> RuleReward:
 
 
 def format(pattern: str = THINK_THEN_ANSWER) -> RuleReward:
+    """Reward a response whose whole text matches the pattern."""
     compiled = re.compile(pattern, re.DOTALL)
     return lambda response: float(compiled.fullmatch(response.text) is not None)
 
 
 def overlong(buffer: int, factor: float = 1.0) -> RuleReward:
-    """DAPO's: falls from 0 to -factor over the last `buffer` tokens that a response may have."""
+    """Penalise length as DAPO does: from 0 to -factor over the last `buffer` tokens allowed."""
     if buffer < 1:
         raise ValueError("buffer must be at least 1")
 
@@ -51,6 +57,8 @@ def overlong(buffer: int, factor: float = 1.0) -> RuleReward:
 
 
 def env() -> RuleReward:
+    """Pass on the reward that the episode's environment gave."""
+
     def rule(response: Response) -> float:
         if response.env_reward is None:
             raise ValueError("env.fn gave no reward. Return one, or set reward.fn.")

@@ -1,1 +1,1 @@
-"""Users' functions in worker processes. A call that overruns is killed, as no thread can be."""
+"""Users' functions run in worker processes, which unlike threads can be killed if they overrun."""

@@ -1,4 +1,4 @@
-"""A pool of workers that grows while calls are slow, and in which no group can take them all."""
+"""The pool of workers grows while calls are slow, and lets no group of calls take them all."""
 
 import threading
 import time
@@ -18,11 +18,13 @@ RETRY_AFTER_S = 0.25  # doubled each time
 
 @dataclass(frozen=True)
 class PoolLimits:
+    """These limits bound a pool's size, and the time and retries that it gives to a call."""
+
     workers: int
     max_workers: int
     timeout_s: float
-    timeout_setting: str  # its name, for errors
-    start_s: float
+    timeout_setting: str  # the name of the setting behind timeout_s, for errors
+    start_s: float  # for a worker to load the function
     retries: int = 0
 
 
@@ -31,12 +33,15 @@ class _Call:
     job: Any
     group: Hashable
     future: Future[CallResult] = field(default_factory=Future)
-    since: float = field(default_factory=time.monotonic)  # when it may start, or did
+    since: float = field(default_factory=time.monotonic)  # when the call may start, or started
     retries: int = 0
 
 
 class Pool:
-    """A thread for each worker does the waiting, so the caller never blocks."""
+    """A pool runs one function in worker processes.
+
+    A thread for each worker does the waiting, so the caller never blocks.
+    """
 
     def __init__(self, load: FunctionLoader, limits: PoolLimits) -> None:
         self._load, self._limits = load, limits
@@ -51,7 +56,10 @@ class Pool:
         threading.Thread(target=self._grow_when_needed, name="pool", daemon=True).start()
 
     def submit(self, job: Any, group: Hashable = None) -> Future[CallResult]:
-        """When a call has failed for good, those of its group that still wait fail with it."""
+        """Queue a call of the function with `job`.
+
+        When a call has failed for good, the calls of its group that still wait fail with it.
+        """
         call = _Call(job, object() if group is None else group)
         with self._changed:
             self._waiting.append(call)
@@ -81,10 +89,13 @@ class Pool:
                     self._add_worker()
 
     def _startable(self) -> list[_Call]:
-        """Those whose groups hold the fewest workers come first. No group gets more than half."""
+        """List the calls that may start now, those whose groups hold the fewest workers first.
+
+        No group gets more than half of the workers.
+        """
         held = Counter(call.group for call in self._running)
-        share, now = max(1, self._limits.max_workers // 2), time.monotonic()
-        calls = [call for call in self._waiting if held[call.group] < share and call.since <= now]
+        most, now = max(1, self._limits.max_workers // 2), time.monotonic()
+        calls = [call for call in self._waiting if held[call.group] < most and call.since <= now]
         return sorted(calls, key=lambda call: held[call.group])
 
     def _serve(self) -> None:
@@ -110,7 +121,7 @@ class Pool:
             return worker
 
     def _take_call(self) -> _Call | None:
-        """None when this worker is no longer needed."""
+        """Wait for this worker's next call. Return None when the worker is no longer needed."""
         idle_since = time.monotonic()
         with self._changed:
             while not (self._closed or (calls := self._startable())):

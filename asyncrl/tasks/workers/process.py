@@ -1,4 +1,4 @@
-"""One worker process, and the calls to it."""
+"""A worker is one process that loads a user's function and answers calls to it."""
 
 import asyncio
 import contextlib
@@ -17,19 +17,22 @@ import psutil
 
 MAX_ERROR_CHARACTERS = 4000
 
-FunctionLoader = Callable[
-    [], Callable[[Any], Any]
-]  # runs in the worker, and gives the function to call
+# A loader runs in the worker, and gives the function to call.
+FunctionLoader = Callable[[], Callable[[Any], Any]]
 
 
 @dataclass(frozen=True)
 class CallResult:
+    """A call's result holds the function's value, or else the text of its error."""
+
     value: Any = None
     error: str | None = None
     retries: int = 0
 
 
 class Worker:
+    """A worker runs one call at a time. It is killed, with its children, if a call overruns."""
+
     def __init__(self, load: FunctionLoader) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -59,7 +62,7 @@ class Worker:
                 process.kill()
 
     def _exchange(self, send: Callable[[], None], timeout_s: float, overrun: str) -> CallResult:
-        # A timer too, because sending much to a frozen process blocks.
+        # The poll's timeout is not enough, because sending much to a frozen process blocks.
         timer = threading.Timer(timeout_s, self.kill)
         timer.daemon = True
         timer.start()
@@ -76,14 +79,14 @@ class Worker:
         return CallResult(error=f"The function's process {what_happened}.")
 
 
-def finished(result: Any) -> Any:
-    """A function's result, whether it was `def` or `async def`."""
+def awaited_result(result: Any) -> Any:
+    """Return a function's result, after running it to its end if the function was `async def`."""
     return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since users keep HTTP sessions that belong to it."""
+    """Return the one event loop of all calls, since users keep HTTP sessions that belong to it."""
     return asyncio.new_event_loop()
 
 
