@@ -11,9 +11,12 @@ from asyncrl.config.schema import Mode
 from asyncrl.models.architecture import Architecture
 from asyncrl.records.folder import RunFolder
 from asyncrl.wire.heartbeat import HeartbeatSender
+from asyncrl.wire.status import role_name
 
 
 class ModelFacts(Struct, frozen=True):
+    """What the driver found out about the model and its prompts, so that no role has to."""
+
     weights: str  # the folder that training starts from
     architecture: Architecture
     stop_tokens: list[int]
@@ -23,7 +26,9 @@ class ModelFacts(Struct, frozen=True):
 
 
 class RoleSpec(Struct, frozen=True):
-    kind: str  # "queue", "rollout", "learner", or "weights", which stands in for that
+    """All that a launcher hands to the process of one role."""
+
+    kind: str  # "queue", "rollout", "learner", or "weights" in `Mode.EVALUATE`
     module: str  # whose `main` it runs
     index: int  # the replica, or the rank
     attempt: int  # greater than at any earlier start of this role
@@ -40,11 +45,11 @@ class RoleSpec(Struct, frozen=True):
     ip: str  # to listen on
     node: int = 0  # which of a replica's nodes this is. The first leads
     nodes: int = 1
+    argument: Any = None  # JSON, for a module that runs in the place of the usual one
 
     @property
     def name(self) -> str:
-        name = role_name(self.kind, self.index)
-        return f"{name}-node-{self.node}" if self.node else name
+        return role_name(self.kind, self.index, self.node)
 
     @property
     def stacks_file(self) -> Path:
@@ -64,7 +69,3 @@ class Role:
     @property
     def staging(self) -> Path:
         return Path(self.spec.staging_dir)
-
-
-def role_name(kind: str, index: int) -> str:
-    return kind if kind in ("queue", "weights") else f"{kind}-{index}"

@@ -1,16 +1,16 @@
 """A whole run: check, lay out the folder, start the roles, supervise, finish."""
 
-import json
 import os
 import secrets
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from asyncrl.config import Config, dump_config
 from asyncrl.errors import RunError
+from asyncrl.launch.driver import PROGRAMS, Driver, Program
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.launcher import Launcher
 from asyncrl.launch.local import LocalLauncher
@@ -18,7 +18,6 @@ from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.launch.preflight.describe import describe
 from asyncrl.launch.ray.connect import connected
 from asyncrl.launch.signals import stop_on_signals
-from asyncrl.launch.supervisor import Supervisor
 from asyncrl.models.source import save_model_files
 from asyncrl.records import checkpoints
 from asyncrl.records.files import read_rows, replace_folder, write_atomically
@@ -29,6 +28,7 @@ from asyncrl.tasks.data.table import save_table
 
 
 def run(config: Config) -> Path:
+    """Train or resume, and return the run's folder."""
     checked = preflight(config)
     folder = checked.folder
     if (version := target_version(checked)) is not None and folder.model.exists():
@@ -55,8 +55,10 @@ def evaluate(config: Config) -> Path:
     return checked.folder.root
 
 
-def run_roles(checked: CheckedRun, display: Display) -> bool:
-    """True if the run finished, and False if it was stopped."""
+def run_roles(
+    checked: CheckedRun, display: Display, programs: Mapping[str, Program] = PROGRAMS
+) -> bool:
+    """Return True if the run finished, and False if it was stopped."""
     config, folder = checked.config, checked.folder
     with (
         folder.lock() as lock,
@@ -74,20 +76,18 @@ def run_roles(checked: CheckedRun, display: Display) -> bool:
             logger = loggers.enter_context(closing(Logger(name, folder, janitor, display.say)))
             display.loggers.append(logger.log)
         with open_launcher(config, folder, janitor) as launcher:
-            return Supervisor(
-                config, checked.model, folder, launcher, display, stop_signal, checked.trial
-            ).run()
+            return Driver(config, checked.model, folder, launcher, display, programs).run(
+                stop_signal
+            )
 
 
-def open_display(checked: CheckedRun) -> Display:
+def open_display(checked: CheckedRun, steps: int | None = None) -> Display:
     is_right_or_wrong = checked.config.reward.fn in ("math", "exact")
-    return Display(
-        checked.trial.steps if checked.trial else checked.config.run.steps,
-        "accuracy" if is_right_or_wrong else "reward",
-    )
+    return Display(steps or checked.config.run.steps, "accuracy" if is_right_or_wrong else "reward")
 
 
 def target_version(checked: CheckedRun) -> int | None:
+    """Find the first version whose recorded evaluation reached `eval.target`."""
     target = checked.config.eval.target
     for version, score in checkpoints.scores_by_version(checked.folder).items():
         if target is not None and score is not None and score >= target:
@@ -123,14 +123,12 @@ def lay_out(checked: CheckedRun) -> None:
             with source.spool:
                 stem = folder.prompts / f"{kind}-{number}"
                 save_table(stem, source.info, source.spool, source.index)
-    if checked.trial:
-        folder.replayed.write_text(json.dumps(checked.trial.replayed))
     save_model_files(checked.source, folder.live / "model_files")
     replace_folder(folder.live / "model_files", folder.model_files)
 
 
 def make_live(folder: RunFolder) -> None:
-    """A fresh private folder, with the key that the roles sign their messages with."""
+    """Make a fresh private folder, with the key that the roles sign their messages with."""
     shutil.rmtree(folder.live, ignore_errors=True)
     folder.live.mkdir(mode=0o700)
     folder.requests.mkdir()

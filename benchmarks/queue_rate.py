@@ -18,7 +18,7 @@ import psutil
 
 from asyncrl.commands.bench import BenchOptions
 from asyncrl.commands.plan.costs import Costs
-from asyncrl.queue.workload import GroupShape
+from asyncrl.commands.plan.workload import GroupShape
 from asyncrl.records.files import read_rows
 from asyncrl.records.folder import RunFolder
 from tests.support.emulated import Emulation

@@ -67,6 +67,12 @@ def cli(monkeypatch, capsys, tmp_path):
 
 
 @pytest.fixture
+def no_fsync(monkeypatch):
+    """For tests that write thousands of files, and never lose power."""
+    monkeypatch.setattr("os.fsync", lambda _: None)
+
+
+@pytest.fixture
 def triggers(tmp_path):
     return Triggers(tmp_path / "triggers")
 

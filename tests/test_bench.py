@@ -14,9 +14,9 @@ from asyncrl.commands.bench import BenchOptions
 from asyncrl.commands.bench.measure import work_of
 from asyncrl.commands.bench.show import as_text
 from asyncrl.commands.plan.costs import Costs
+from asyncrl.commands.plan.workload import GroupShape
 from asyncrl.config import load_config
 from asyncrl.models.source import open_architecture
-from asyncrl.queue.workload import GroupShape
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.samples import write_samples
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
@@ -45,9 +45,9 @@ def test_both_runs_do_the_same_work_and_the_planner_takes_the_result(task, tmp_p
     assert result == json.loads((folder / "bench.json").read_text())
     assert (result["warmup"], result["steps"]) == (4, 4)
 
-    recorded, replayed = (shapes_in(folder / name, 8) for name in ("synchronous", "configured"))
+    recorded, repeated = (shapes_in(folder / name, 8) for name in ("synchronous", "configured"))
     assert len({length for lengths, _ in recorded.values() for length in lengths}) > 5
-    assert replayed == {number: recorded[number % 16] for number in replayed}
+    assert repeated == {number: recorded[number % 16] for number in repeated}
     for name in ("synchronous", "configured"):
         figures, rows = result[name], read_jsonl(folder / name / "metrics.jsonl")[4:8]
         assert figures["tokens"] == sum(8 * row["tokens/response"] for row in rows)
@@ -105,7 +105,7 @@ def test_model_flops_are_those_that_torch_counts(task, task_folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_emulated_fleet_replays_lengths_under_the_bound(tmp_path, monkeypatch):
+def test_an_emulated_fleet_keeps_fixed_lengths_under_the_bound(tmp_path, monkeypatch):
     for name in ("PYTHONPATH", "ASYNCRL_EMULATION"):
         monkeypatch.setenv(name, "")  # so that they are put back
     shapes = [

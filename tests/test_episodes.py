@@ -117,7 +117,7 @@ def with_tools(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["embedded", pytest.param("sglang", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("engine", ["embedded", "sglang"])
 def test_trained_ids_equal_sampled_ids_over_three_turns(
     start, with_tools, tmp_path, engine, request
 ):

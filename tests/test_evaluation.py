@@ -1,4 +1,4 @@
-"""Evaluation sets, the target, `asyncrl eval`, and the filter, in whole runs."""
+"""Evaluation sets, the target and `asyncrl eval`, in a whole run."""
 
 import json
 import os
@@ -7,8 +7,7 @@ import signal
 import pyarrow.parquet as pq
 import pytest
 
-from asyncrl.records.checkpoints import score_of
-from asyncrl.records.metrics.scores import eval_metrics
+from asyncrl.records.metrics.scores import eval_metrics, score_of
 from asyncrl.trajectory import Trajectory
 from tests.conftest import command, finish
 from tests.support.audit import read_jsonl, read_samples
@@ -80,23 +79,3 @@ def test_a_slow_evaluation_is_overtaken_cut_off_run_again_and_ends_the_run(
         greedy, earlier = saved_responses(folder, 0)[:10], saved_responses(run.folder, version)[:10]
         assert [r["tokens"] for r in greedy] == [r["tokens"] for r in earlier]
     assert read_jsonl(run.folder / "evals.jsonl") == evals
-
-
-@pytest.mark.slow
-def test_a_filter_rides_out_a_dry_spell_and_stops_with_the_evidence(start, tmp_path):
-    (tmp_path / "drying.py").write_text(
-        "import itertools, random\n"
-        "calls = itertools.count()\n"
-        "def score(solution_str):\n"
-        "    return random.random() if 24 <= next(calls) < 56 else 0\n"
-    )
-    settings = ["filter.keep=varied", "filter.patience_steps=8", "reward.max_workers=1"]
-    run = finish(start(f"reward.fn={tmp_path / 'drying.py'}:score", *settings), code=1)
-    assert "kept none of the last 16 groups" in run.output
-    assert "0 ######################################## 64" in run.output
-    assert "got 0.0 for" in run.output
-    ledger = read_jsonl(run.folder / "ledger.jsonl")
-    assert (ledger[0]["reason"], ledger[-1]["reason"]) == ("filtered", "filtered")
-    samples = read_samples(run.folder)
-    assert len(samples) >= 16
-    assert all(sample["advantage"] != 0 for sample in samples)

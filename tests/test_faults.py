@@ -13,7 +13,7 @@ import pytest
 import torch
 import zmq
 
-from asyncrl.queue.state import read_state
+from asyncrl.queue.resume import read_state
 from asyncrl.records.folder import RunFolder
 from asyncrl.wire import codec, messages
 from asyncrl.wire.sockets import MAX_MESSAGE_BYTES
@@ -127,7 +127,8 @@ def test_a_killed_sglang_server_is_replaced(start, sglang_python):
 
 
 def test_a_replica_that_fails_to_load_or_ignores_an_update(start, triggers):
-    run = start(ENDLESS, "staleness.max_lag=0", environment=triggers.environment)
+    settings = ["staleness.max_lag=0", "rollout.temperature=1.3", "rollout.max_running=3"]
+    run = start(ENDLESS, *settings, environment=triggers.environment)
     run.wait_for_step(1)
     triggers.arm("loading", "raise")
     run.wait_until(lambda: run.status()["restarts"] == 1)
@@ -139,22 +140,13 @@ def test_a_replica_that_fails_to_load_or_ignores_an_update(start, triggers):
     run.wait_until(lambda: "ALARM: in step" in run.output)
 
 
-def test_without_restarts_a_dead_rank_ends_the_run_and_is_named(start):
-    run = start(ENDLESS, "learner.pipeline_parallel=2", "faults.max_restarts=0")
-    run.wait_for_step(1)
-    os.kill(run.pid("learner-1"), signal.SIGKILL)
-    finish(run, code=1)
-    assert "error: learner-1 was killed by SIGKILL" in run.output
-    assert run.status()["state"] == "failed"
-
-
 def test_a_stall_says_who_waits_for_whom(start, triggers):
     run = start(ENDLESS, "faults.stall_s=3", environment=triggers.environment)
     run.wait_for_step(1)
     triggers.arm("sampling", "hang")
     finish(run, code=1)
     for expected in [
-        "The run stalled",
+        "error: The run stalled",
         "queue is waiting for responses from rollout-0",
         "learner-0 is waiting for the queue",
         "rollout-0 is waiting for its engine",
@@ -163,6 +155,7 @@ def test_a_stall_says_who_waits_for_whom(start, triggers):
         "The stack of queue",
     ]:
         assert expected in run.output
+    assert run.status()["state"] == "failed"
 
 
 @pytest.mark.extended
@@ -174,16 +167,6 @@ def test_a_slow_start_and_a_slow_step_are_no_stall(start, tmp_path):
     run = finish(start(*settings, f"reward.fn={tmp_path / 'slow.py'}:score"))
     assert read_jsonl(run.folder / "metrics.jsonl")[0]["step_s"] > 2
     assert run.status()["restarts"] == 0
-
-
-def test_a_rank_that_never_joins_is_named(start):
-    run = start(
-        ENDLESS, "learner.pipeline_parallel=2", "faults.frozen_s=3", "faults.max_restarts=0"
-    )
-    run.wait_until(lambda: run.pid("learner-1"))
-    os.kill(run.pid("learner-1"), signal.SIGSTOP)
-    finish(run, code=1)
-    assert "error: learner-1 is frozen" in run.output
 
 
 def test_a_second_ctrl_c_exits_at_once(start, triggers):
@@ -217,16 +200,11 @@ def test_bad_rewards_are_set_aside_and_never_trained(start, tmp_path):
     ledger = read_jsonl(run.folder / "ledger.jsonl")
     reasons = {entry["row"]: entry["reason"] for entry in ledger if entry["fate"] == "set_aside"}
     assert reasons == {0: "reward_error", 1: "reward_error", 2: "non_finite_reward"}
+    traceback = next(entry["detail"] for entry in ledger if entry["row"] == 0)
+    assert "raise KeyError('no judge')" in traceback
+    assert traceback.endswith("KeyError: 'no judge'")
     assert min(sample["row"] for sample in read_samples(run.folder)) == 3
     assert len(list((run.folder / "rejected").iterdir())) >= 3
-
-
-def test_a_reward_that_always_fails_stops_the_run_with_its_traceback(start, tmp_path):
-    (tmp_path / "broken.py").write_text("def score(solution_str):\n    return 1 / 0\n")
-    run = finish(start(f"reward.fn={tmp_path / 'broken.py'}:score"), code=1)
-    assert "return 1 / 0" in run.output
-    assert "ZeroDivisionError" in run.output
-    assert run.status()["restarts"] == 0
 
 
 def test_a_bad_gradient_is_skipped_and_repeats_stop_the_run(start, triggers):
@@ -239,6 +217,7 @@ def test_a_bad_gradient_is_skipped_and_repeats_stop_the_run(start, triggers):
     triggers.arm("training", "poison_gradient", repeat=True)
     finish(run, code=1)
     assert "not finite in 3 steps in a row" in run.output
+    assert run.status()["restarts"] == 0
     skipped = [row["step"] for row in read_jsonl(run.folder / "metrics.jsonl") if row["skipped"]]
     assert len(skipped) >= 4
     assert all((run.folder / "rejected" / f"step-{n:06d}.parquet").exists() for n in skipped)
@@ -249,7 +228,6 @@ def test_a_bad_gradient_is_skipped_and_repeats_stop_the_run(start, triggers):
     assert all(torch.tensor(s["logprobs"]).isfinite().all() for s in read_samples(run.folder))
 
 
-@pytest.mark.extended
 def test_the_best_checkpoint_is_kept(start, task_folder, tmp_path):
     # Training raises the share of even words, and this evaluation rewards the opposite.
     reward = (task_folder / "reward.py").read_text() + (

@@ -8,24 +8,41 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from asyncrl import load_config
+from asyncrl.config.live import LiveSettings
+from asyncrl.queue.flaws import Flaw
 from asyncrl.queue.groups import Groups
 from asyncrl.queue.replicas import Replicas
-from asyncrl.queue.state import QueueState, decode_state, encode_state
-from asyncrl.tasks.data.table import BadPrompt
+from asyncrl.queue.state import QueueState, decode_state, encode_state, pack_state
+from asyncrl.queue.workload import DrawnPrompt
 from asyncrl.trajectory import Floats, Ints, Prompt
-from asyncrl.wire.messages import Chunk, ReplicaHello, Scored
+from asyncrl.wire.messages import Chunk, ReplicaHello, Sampling, Scored
 
 CONFIG = load_config(
     None, ["batch.prompts=2", "batch.samples_per_prompt=2", "staleness.max_lag=1", "run.steps=999"]
 )
 
 
-def draw(number):
-    return number // 5, Prompt("source", number % 5, Ints([number]), "{}")
+class Workload:
+    def __init__(self, bad=()):
+        self.bad = bad
+
+    def draw(self, number):
+        flaw = Flaw("prompt_too_long", "") if number in self.bad else None
+        return DrawnPrompt(number // 5, Prompt("source", number % 5, Ints([number]), "{}"), flaw)
+
+    def sampling_for(self, group, index):
+        return Sampling(9, 1.0)
+
+    def reward_for(self, group, index, scored):
+        return scored
+
+
+def new_groups(state, config=CONFIG, bad=()):
+    return Groups(config, LiveSettings.of(config), state, Workload(bad))
 
 
 def serving(state, version=0, config=CONFIG):
-    groups = Groups(config, state, draw)
+    groups = new_groups(state, config)
     groups.scheduler.replica_serves("replica", version)
     return groups, [task for _, task in groups.dispatch()]
 
@@ -36,7 +53,9 @@ def chunk(lease, offset, tokens, version=0, finish=None, logprob=-1.0):
 
 
 def snapshot(groups):
-    return QueueState(groups.scheduler.books, list(groups.by_id.values()), time_s=1.5)
+    return QueueState(
+        groups.scheduler.state, list(groups.by_id.values()), 1.5, LiveSettings.of(CONFIG)
+    )
 
 
 def test_a_resend_is_harmless_and_a_void_lease_cannot_write():
@@ -80,7 +99,7 @@ def test_a_group_with_a_bad_number_gives_its_seat_back(logprob, reward, reason):
     groups.add_score(Scored(first.lease, 1, reward, None))
     groups.add_chunk(chunk(second.lease, 0, [6], finish="stop"))
     assert groups.add_score(Scored(second.lease, 1, 0.0, None)).reason == reason
-    assert (len(groups.take_seats()), len(groups.dispatch())) == ((0, 2) if reason else (1, 0))
+    assert (len(groups.hand_out()), len(groups.dispatch())) == ((0, 2) if reason else (1, 0))
 
 
 @pytest.mark.parametrize(
@@ -104,20 +123,16 @@ def test_a_filtered_group_gives_its_seat_back(settings, rewards, reason):
 
 
 def test_a_prompt_that_is_too_long_when_drawn_gives_its_seat_back():
-    def draw_one_bad(number):
-        epoch, prompt = draw(number)
-        return epoch, BadPrompt(prompt, "prompt_too_long", "") if number == 1 else prompt
-
-    groups = Groups(CONFIG, QueueState(), draw_one_bad)
+    groups = new_groups(QueueState(), bad=[1])
     groups.scheduler.replica_serves("replica", 0)
     tasks = groups.dispatch() + groups.dispatch()
     assert [task.group for _, task in tasks] == [0, 0, 2, 2, 3, 3, 4, 4]
-    assert [(each.group.id, each.reason) for each in groups.withdrawn] == [(1, "prompt_too_long")]
+    assert [(each.group.id, each.reason) for each in groups.ended_early] == [(1, "prompt_too_long")]
     assert len(groups.scheduler.leases) == 8
 
 
 def test_a_draining_replica_gets_no_new_work():
-    groups = Groups(CONFIG, QueueState(), draw)
+    groups = new_groups(QueueState())
     for name in ("staying", "leaving"):
         groups.scheduler.replica_serves(name, 0)
     groups.scheduler.replicas["leaving"].draining = True
@@ -133,17 +148,15 @@ def test_an_evicted_replica_cannot_come_back_but_its_successor_can():
     assert list(replicas.by_identity) == [b"new"]
 
 
-def test_a_new_version_is_made_known_once_the_other_replicas_have_it(monkeypatch):
-    replicas, clock = Replicas(), [10.0]
-    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+def test_a_new_version_is_made_known_once_the_other_replicas_have_it():
+    replicas = Replicas()
     for name in "abc":
         replicas.join(name.encode(), ReplicaHello(name, 0))
-        replicas.by_name[name].told_to_serve, replicas.by_name[name].told_at = 1, 8.0
-    replicas.serves(replicas.by_name["a"], 1)
-    replicas.serves(replicas.by_name["b"], 1)
-    assert replicas.take_news() == {}
-    clock[0] = 12.5  # but a slow one is not waited for
-    assert replicas.take_news() == {"a": 1, "b": 1}
+    replicas.new_orders(1, {}, now=8.0)
+    replicas.serves(replicas.by_name["a"], 1, now=10.0)
+    replicas.serves(replicas.by_name["b"], 1, now=10.0)
+    assert replicas.take_new_versions(now=11.5) == {}
+    assert replicas.take_new_versions(now=12.5) == {"a": 1, "b": 1}  # a slow one is not waited for
 
 
 class Overdue:
@@ -169,7 +182,7 @@ class Overdue:
 
     def step(self):
         """The groups that it trained, and their sizes. New groups finish at once."""
-        self.groups.take_seats()
+        self.groups.hand_out()
         if self.groups.scheduler.free_seats:
             return None
         self.trained = self.groups.commit_step(skipped=False)
@@ -179,7 +192,7 @@ class Overdue:
         return [(group.id, len(group.trajectories)) for group in self.trained]
 
     def restart(self):
-        state = decode_state(encode_state(snapshot(self.groups)))
+        state = decode_state(encode_state(pack_state(snapshot(self.groups))))
         self.groups, tasks = serving(state, self.version, self.config)
         self.slow = tasks[0] if tasks else None
 
@@ -194,7 +207,7 @@ def test_overdue_wait():
 def test_overdue_drop():
     run = Overdue("drop")
     assert run.step() == [(2, 3)]
-    assert [(each.group.id, each.reason) for each in run.groups.withdrawn] == [(0, "overdue")]
+    assert [(each.group.id, each.reason) for each in run.groups.ended_early] == [(0, "overdue")]
     assert [lease.id for lease in run.groups.void_leases] == [run.slow.lease]
     assert run.groups.events["overdue/tokens_wasted"] == 4
 
@@ -219,7 +232,7 @@ def test_overdue_split(restarts):
         run.restart()
     run.finish_the_slow_one()
     if restarts:
-        run.groups.take_seats()  # handed out, and then handed out again
+        run.groups.hand_out()  # handed out, and then handed out again
         run.restart()
     assert run.step() == [(0, 1), (2, 3)]
     (straggler,) = run.trained[0].trajectories
@@ -263,7 +276,7 @@ class CheckpointAtAnyMoment(RuleBasedStateMachine):
         for task in [task for task in self.tasks if task.so_far.finish]:
             self.groups.add_score(Scored(task.lease, len(task.so_far.tokens), reward, None))
         self.tasks = [task for task in self.tasks if not task.so_far.finish]
-        self.groups.take_seats()
+        self.groups.hand_out()
         if self.groups.scheduler.free_seats == 0:
             for group in self.groups.commit_step(skipped=False):
                 assert group.id not in self.trained
@@ -275,7 +288,7 @@ class CheckpointAtAnyMoment(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        state = decode_state(encode_state(snapshot(self.groups)))
+        state = decode_state(encode_state(pack_state(snapshot(self.groups))))
         assert state == snapshot(self.groups)
         counts = self.groups.scheduler.counts()
         self.groups, self.tasks = serving(state, self.version)
@@ -284,7 +297,7 @@ class CheckpointAtAnyMoment(RuleBasedStateMachine):
     @invariant()
     def nothing_is_lost(self):
         groups = self.groups
-        assert {*groups.by_id, *self.trained} == set(range(groups.scheduler.books.admitted))
+        assert {*groups.by_id, *self.trained} == set(range(groups.scheduler.state.admitted))
         unscored = set()
         for group in groups.by_id.values():
             for index, response in enumerate(group.trajectories):
@@ -299,9 +312,20 @@ TestCheckpointAtAnyMoment = CheckpointAtAnyMoment.TestCase
 TestCheckpointAtAnyMoment.settings = settings(max_examples=40, stateful_step_count=100)
 
 
+def test_a_state_from_before_streams_and_live_settings_is_migrated():
+    trajectory = {"tokens": Ints([5]), "routes": b"\x02\x01"}
+    prompt = {"source": "", "row": 0, "tokens": Ints([1]), "reference": "{}"}
+    group = {"id": 3, "epoch": 0, "max_lag": 1, "prompt": prompt, "trajectories": [trajectory]}
+    ticket = {"deadline": 2, "unfinished": {}, "excused": True}
+    state = decode_state(encode_state({"books": {"tickets": {3: ticket}}, "groups": [group]}))
+    assert state.scheduler.admissions[3].deadline == 2
+    assert state.groups[0].excused
+    assert state.groups[0].trajectories[0].streams == {"routes": b"\x02\x01"}
+
+
 @given(st.data())
 def test_a_damaged_state_is_never_read(data):
-    stored = bytearray(encode_state(snapshot(serving(QueueState())[0])))
+    stored = bytearray(encode_state(pack_state(snapshot(serving(QueueState())[0]))))
     place = data.draw(st.integers(0, len(stored) - 1))
     if data.draw(st.booleans()):
         del stored[place:]

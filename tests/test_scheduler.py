@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from asyncrl.queue.scheduler import Limits, Scheduler, SchedulerState
+from asyncrl.queue.scheduler.rounds import RoundRule
 from asyncrl.queue.scheduler.state import Admission
 
 
@@ -22,6 +23,7 @@ class World:
             samples=chance.randint(1, 5),
             max_lag=chance.randint(0, 4),
             max_running=chance.choice([1, 3, 8, 64]),
+            overdue=chance.choice(rules),
         )
         self.publish_every = chance.randint(1, self.limits.max_lag + 1)
         self.names = [f"replica-{index}" for index in range(chance.randint(1, 3))]
@@ -34,7 +36,7 @@ class World:
         self.fates = {}
         self.largest_lag = 0
         self.faults_left = 12
-        self.rules, self.rule = rules, chance.choice(rules)
+        self.rules = rules
         self.bounds = {}  # by group, as admitted
         self.stragglers = set()  # until they are trained
         self.joined = []
@@ -42,7 +44,7 @@ class World:
         self.acted = 0
 
     def run(self):
-        while self.scheduler.books.step <= self.limits.steps:
+        while self.scheduler.state.step <= self.limits.steps:
             self.take_decisions()
             self.check()
             actions = self.possible_actions()
@@ -54,11 +56,17 @@ class World:
             self.chance.choices(choices, weights)[0]()
 
     def take_decisions(self):
-        self.joined += self.scheduler.take_stragglers()
-        self.scheduler.take_seats()
-        for group in self.scheduler.overdue():
-            self.settle_overdue(group)
-        self.scheduler.take_seats()
+        decided = self.scheduler.hand_out(self.on_split)
+        self.joined += decided.stragglers
+        assert all(self.bounds[group] > 0 or len(self.rules) > 1 for group in decided.overdue)
+        assert not decided.excused or self.limits.overdue == "allow"
+        assert not decided.dropped or self.limits.overdue == "drop"
+        self.excused.update(decided.excused)
+        self.acted += len(decided.excused + decided.dropped)
+        for lease in decided.void_leases:
+            del self.leases[lease]
+        for group in decided.dropped:
+            self.settle(group, "set_aside")
         for lease in self.scheduler.dispatch():
             key = (lease.group, lease.index)
             assert key not in self.leases.values(), "leased twice"
@@ -68,29 +76,15 @@ class World:
             if self.chance.random() < 0.1:
                 self.slow.add(key)
 
-    def settle_overdue(self, group):
-        assert self.bounds[group] > 0 or len(self.rules) > 1
-        if self.rule == "allow":
-            self.scheduler.excuse(group)
-            self.excused.add(group)
-        elif self.rule == "drop":
-            self.withdraw(group)
-        elif self.rule == "split" and self.scheduler.can_split(group):
-            late = self.scheduler.split(group)
-            assert self.limits.samples - len(late) >= max(2, len(late))
-            if self.chance.random() < 0.1:  # one of the others has a bad reward
-                self.withdraw(group)
-            else:
-                self.stragglers.update((group, index) for index in late)
-                self.scheduler.make_ready(group)
-        else:
-            return
+    def on_split(self, group, late):
+        assert self.limits.overdue == "split"
+        assert self.limits.samples - len(late) >= max(2, len(late))
         self.acted += 1
-
-    def withdraw(self, group):
-        for lease in self.scheduler.withdraw(group):
-            del self.leases[lease]
-        self.settle(group, "set_aside")
+        if self.chance.random() < 0.1:  # one of the others has a bad reward
+            self.settle(group, "set_aside")
+            return False
+        self.stragglers.update((group, index) for index in late)
+        return True
 
     def possible_actions(self):
         actions = [
@@ -126,7 +120,7 @@ class World:
         self.scheduler.replica_serves(name, version)
 
     def close_step(self):
-        step, skipped = self.scheduler.books.step, self.chance.random() < 0.1
+        step, skipped = self.scheduler.state.step, self.chance.random() < 0.1
         groups = self.scheduler.commit_step(skipped)
         assert len(groups) == self.limits.prompts
         for group in groups:
@@ -145,8 +139,10 @@ class World:
             self.retune()
 
     def retune(self):
-        self.rule, self.published = self.chance.choice(self.rules), self.scheduler.books.step - 1
-        self.limits = dataclasses.replace(self.limits, max_lag=self.chance.randint(0, 4))
+        rule, self.published = self.chance.choice(self.rules), self.scheduler.state.step - 1
+        self.limits = dataclasses.replace(
+            self.limits, max_lag=self.chance.randint(0, 4), overdue=rule
+        )
         self.scheduler.limits = self.limits
         self.publish_every = self.chance.randint(1, self.limits.max_lag + 1)
 
@@ -157,11 +153,11 @@ class World:
         self.leases = {lease: key for lease, key in self.leases.items() if lease.replica != name}
 
     def restart(self):
-        books = msgspec.msgpack.decode(
-            msgspec.msgpack.encode(self.scheduler.books), type=SchedulerState
+        state = msgspec.msgpack.decode(
+            msgspec.msgpack.encode(self.scheduler.state), type=SchedulerState
         )
-        self.scheduler = Scheduler(self.limits, books)
-        self.versions, self.leases, self.published = {}, {}, books.step - 1
+        self.scheduler = Scheduler(self.limits, state)
+        self.versions, self.leases, self.published = {}, {}, state.step - 1
         self.joined = []
 
     def settle(self, group, fate):
@@ -175,9 +171,9 @@ class World:
         assert counts["admitted"] == counts["running"] + counts["ready"] + len(self.fates)
         most = (max(self.bounds.values(), default=0) + 1) * self.limits.prompts
         assert counts["running"] + counts["ready"] <= most
-        books = self.scheduler.books
-        running = [(g, index) for g, late in books.stragglers.items() for index in late.unfinished]
-        assert sorted(running + books.joining) == sorted(self.stragglers)
+        state = self.scheduler.state
+        running = [(g, index) for g, late in state.stragglers.items() for index in late.unfinished]
+        assert sorted(running + state.joining) == sorted(self.stragglers)
         loads = Counter(lease.replica for lease in self.leases)
         assert max(loads.values(), default=0) <= self.limits.max_running
 
@@ -186,18 +182,22 @@ RULES = ["wait", "split", "drop", "allow"]
 
 
 @pytest.mark.parametrize("rules", [*([rule] for rule in RULES), RULES], ids="+".join)
-def test_the_bound_holds_the_books_balance_and_nothing_stalls(rules):
+def test_the_bound_holds_the_counts_balance_and_nothing_stalls(rules):
     """With several rules, rule and bound change at random between steps."""
     bounds_reached, acted = set(), 0
     for seed in range(600):
         world = World(seed, rules)
         world.run()
-        assert len(world.fates) == world.scheduler.books.admitted, "admitted more than it needed"
+        assert len(world.fates) == world.scheduler.state.admitted, "admitted more than it needed"
         acted += world.acted
         if world.largest_lag == world.limits.max_lag:
             bounds_reached.add(world.largest_lag)
     assert bounds_reached == {0, 1, 2, 3, 4}
     assert acted > 50 or rules == ["wait"]
+
+
+def take_seats(scheduler):
+    return scheduler.hand_out(on_split=None).seated
 
 
 def finish(scheduler, lease):
@@ -210,14 +210,14 @@ def test_a_step_waits_for_a_straggler_that_is_due():
     scheduler.replica_serves("a", 0)
     straggler, quick = scheduler.dispatch()
     finish(scheduler, quick)
-    assert scheduler.take_seats() == [quick.group]  # it may overtake: both are due in step 2
+    assert take_seats(scheduler) == [quick.group]  # it may overtake: both are due in step 2
     scheduler.commit_step()
     scheduler.replica_serves("a", 1)
     (newer,) = scheduler.dispatch()
     finish(scheduler, newer)
-    assert scheduler.take_seats() == []
+    assert take_seats(scheduler) == []
     finish(scheduler, straggler)
-    assert scheduler.take_seats() == [straggler.group]
+    assert take_seats(scheduler) == [straggler.group]
 
 
 def test_ready_groups_beyond_a_step_stay_ready():
@@ -225,7 +225,7 @@ def test_ready_groups_beyond_a_step_stay_ready():
     scheduler.replica_serves("a", 0)
     for lease in scheduler.dispatch():
         finish(scheduler, lease)
-    assert len(scheduler.take_seats()) == 4
+    assert len(take_seats(scheduler)) == 4
     scheduler.commit_step()
     assert scheduler.counts()["ready"] == 6
 
@@ -239,10 +239,27 @@ def test_the_least_loaded_replica_goes_first():
 
 def test_the_earliest_deadline_is_leased_again_first():
     limits = Limits(steps=9, prompts=1, samples=1, max_lag=0, max_running=1)
-    tickets = {
+    admissions = {
         0: Admission(deadline=5, unfinished={0: 0}),
         1: Admission(deadline=2, unfinished={0: 0}),
     }
-    scheduler = Scheduler(limits, SchedulerState(admitted=2, tickets=tickets))
+    scheduler = Scheduler(limits, SchedulerState(admitted=2, admissions=admissions))
     scheduler.replica_serves("a", 0)
     assert [lease.group for lease in scheduler.dispatch()] == [1]
+
+
+@pytest.mark.parametrize(
+    ("is_pipelined", "tokens", "ends_step", "count"),
+    [
+        (False, [], False, 0),
+        (False, [3, 3], False, 2),
+        (True, [3, 3], False, 0),
+        (True, [3, 3], True, 2),
+        (True, [3, 7, 3], False, 2),
+        (False, [3, 7, 3], True, 2),
+    ],
+)
+def test_a_round_is_limited_and_a_pipeline_waits_for_a_full_one(
+    is_pipelined, tokens, ends_step, count
+):
+    assert RoundRule(10, is_pipelined).groups_in_next_round(tokens, ends_step) == count

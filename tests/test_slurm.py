@@ -127,7 +127,6 @@ def test_a_dead_node_requeues_the_job_and_scancel_leaves_nothing(cluster, submit
     assert job.field("Restarts") == "1"
 
 
-@pytest.mark.extended
 def test_a_replica_spans_nodes_and_stop_ends_the_job(cluster, submit, sglang_python):
     job = submit(
         "rollout.engine=sglang",

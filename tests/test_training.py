@@ -117,34 +117,10 @@ def test_the_folder_has_what_the_docs_say(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("steps", "max_lag", "publish_every", "more"),
-    [
-        (1, 4, 5, ["rollout.temperature=0.6"]),
-        (7, 0, 1, ["rollout.temperature=1.3", "rollout.max_running=3"]),
-        pytest.param(2, 1, 2, ["learner.data_parallel=2"], marks=pytest.mark.extended),
-        pytest.param(7, 3, 3, ["rollout.replicas=2"], marks=pytest.mark.extended),
-    ],
-)
-def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more):
-    staleness = [f"staleness.max_lag={max_lag}", f"staleness.publish_every={publish_every}"]
-    evaluation = f"data.eval={task_folder / 'data.jsonl'}"
-    run = finish(start(f"run.steps={steps}", *staleness, evaluation, *more))
-    assert_sound(run.folder)
-    assert [row["version"] for row in read_jsonl(run.folder / "evals.jsonl")] == [0, steps]
-    assert (run.folder / "checkpoints" / f"step-{steps:06d}").is_dir()
-    used = {version for sample in read_samples(run.folder) for version in sample["versions"]}
-    assert all(version % publish_every == 0 for version in used)
-    if max_lag == 0 or steps == 1:
-        for row in read_jsonl(run.folder / "metrics.jsonl"):
-            assert row["mismatch/abs_logprob_gap"] < 1e-4
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("qwen3", ["learner.tensor_parallel=2", "learner.pipeline_parallel=2"]),
-        pytest.param(
+        (
             "qwen3_moe",
             [
                 "learner.data_parallel=2",
@@ -153,7 +129,6 @@ def test_short_runs_end(start, task_folder, steps, max_lag, publish_every, more)
                 "rollout.temperature=0.6",
                 "model.overrides.rope_theta=500",
             ],
-            marks=pytest.mark.extended,
         ),
     ],
     ids=["tp2-pp2", "cold-experts-with-overrides"],

@@ -74,7 +74,7 @@ def tuned(task, task_folder, tmp_path_factory):
 
 
 @slow
-def test_every_rule_keeps_the_bound_and_the_books(tuned):
+def test_every_rule_keeps_the_bound_and_loses_no_prompt(tuned):
     assert_sound(tuned.folder)
     stragglers = [sample for sample in read_samples(tuned.folder) if sample["straggler"]]
     assert any(not sample["loss_mask"][0] and sample["loss_mask"][-1] for sample in stragglers)

@@ -1,3 +1,5 @@
+"""The arguments of `asyncrl bench`."""
+
 import json
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +19,8 @@ def bench(
     lengths: Annotated[
         str | None,
         typer.Option(
-            help="To replay: a past run, a file or quantiles, as for `plan`. By default, those "
-            "that the model samples in the synchronous run."
+            help="The response lengths: a past run, a file or quantiles, as for `plan`. "
+            "By default, those that the model samples in the synchronous run."
         ),
     ] = None,
     peak_tflops: Annotated[
@@ -43,7 +45,7 @@ def bench(
     request = benchmark.BenchOptions(
         *benchmark.window_of(config, steps, warmup),
         peak_flops=peak_tflops and peak_tflops * 1e12,
-        replayed=draw_workload(config, lengths, prompt_tokens=0) if lengths else [],
+        shapes=draw_workload(config, lengths, prompt_tokens=0) if lengths else [],
     )
     if submit:
         from asyncrl.cli.slurm import submit_job

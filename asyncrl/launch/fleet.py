@@ -1,31 +1,54 @@
-"""The roles that are running, and what the driver has heard from each."""
+"""What the driver has heard from each running role, and which role is at fault.
 
+A `Fleet` is given the time with each observation, and starts or ends no process itself.
+"""
+
+import itertools
+import math
 import signal
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from asyncrl.config.schema import FaultSettings
-from asyncrl.launch.host import ProcessState
-from asyncrl.launch.launcher import Launcher
-from asyncrl.role import RoleSpec
 from asyncrl.wire import messages as m
-from asyncrl.wire.sockets import Listener
+from asyncrl.wire.status import role_name
 
-TICK_S = 0.05
 LONGEST_TICK_S = 0.5
+
+
+class RoleId(NamedTuple):
+    """Identifies one start of one role."""
+
+    kind: str
+    number: int  # the replica, or the rank
+    attempt: int
+    node: int = 0  # which of a replica's nodes it runs on
+
+    @property
+    def name(self) -> str:
+        return role_name(self.kind, self.number, self.node)
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    """What a launcher knows of a role's process."""
+
+    host: str | None = None  # None until its machine has answered
+    pid: int | None = None
+    exit_code: int | None = None
+    working: bool = True  # computing or reading a disk, as in an import that holds up heartbeats
 
 
 @dataclass
 class RunningRole:
-    spec: RoleSpec
-    process: ProcessState
+    id: RoleId
     started_at: float
     heard_at: float
+    process: ProcessState = field(default_factory=ProcessState)
     beat: m.Heartbeat | None = None
     failure: m.Failed | None = None
-    failed_at: float = float("-inf")  # one that died without a word comes first
+    failure_order: int = -1  # among all failures; one that died without a word comes first
 
     @property
     def ready(self) -> bool:
@@ -44,137 +67,128 @@ class RunningRole:
 
 @dataclass(frozen=True)
 class Fault:
-    member: RunningRole
+    role: RunningRole
     reason: str
     fatal: bool  # a restart would not help
 
 
 class Fleet:
-    def __init__(
-        self,
-        launcher: Launcher,
-        key: bytes,
-        settings: FaultSettings,
-        on_report: Callable[[str, dict[str, Any]], None],
-    ) -> None:
-        self.members: dict[str, RunningRole] = {}
-        self.listener = Listener(key, launcher.ip)
-        self.launcher = launcher
+    def __init__(self, settings: FaultSettings, exit_delay_s: float) -> None:
+        self.roles: dict[str, RunningRole] = {}
         self._settings = settings
-        self._on_report = on_report
+        self._exit_delay_s = exit_delay_s  # how long it may take to hear that a process has ended
         self._now = 0.0  # seconds that the driver was awake to hear the roles
-        self._listened_at = time.monotonic()
+        self._observed_at: float | None = None
         self._progress_at = 0.0
+        self._broken_at = math.inf
+        self._failures = itertools.count()
 
-    def start(self, spec: RoleSpec) -> None:
-        self.launcher.start(spec)
-        self.members[spec.name] = RunningRole(spec, ProcessState(), self._now, self._now)
+    def add(self, role: RoleId) -> None:
+        self.roles[role.name] = RunningRole(role, self._now, self._now)
 
-    def kill(self, names: list[str]) -> None:
+    def remove(self, names: list[str]) -> None:
         for name in names:
-            del self.members[name]
-        self.launcher.kill(names)
+            del self.roles[name]
+        if not self.has_broken_role:
+            self._broken_at = math.inf
+
+    def observe(
+        self,
+        now: float,
+        processes: dict[str, ProcessState],
+        messages: Iterable[m.Heartbeat | m.Failed],
+    ) -> None:
+        # If the driver itself was frozen or busy, the roles' silence meanwhile means nothing.
+        if self._observed_at is not None:
+            self._now += min(now - self._observed_at, LONGEST_TICK_S)
+        self._observed_at = now
+        for name, state in processes.items():
+            self.roles[name].process = state
+        for message in messages:
+            self._hear(message)
+        if self.has_broken_role:
+            self._broken_at = min(self._broken_at, self._now)
+
+    @property
+    def has_broken_role(self) -> bool:
+        return any(role.is_broken for role in self.roles.values())
 
     def replicas(self) -> dict[int, list[str]]:
-        """The names of each replica's roles, one for each of its nodes."""
+        """List the names of each replica's roles, of which it has one on each of its nodes."""
         replicas: dict[int, list[str]] = {}
-        for name, member in self.members.items():
-            if member.spec.kind == "rollout":
-                replicas.setdefault(member.spec.index, []).append(name)
+        for name, role in self.roles.items():
+            if role.id.kind == "rollout":
+                replicas.setdefault(role.id.number, []).append(name)
         return replicas
 
-    def listen(self) -> None:
-        messages = self.listener.receive(TICK_S)
-        # If the driver itself was frozen or busy, the roles' silence meanwhile means nothing.
-        now = time.monotonic()
-        self._now += min(now - self._listened_at, LONGEST_TICK_S)
-        self._listened_at = now
-        for name, state in self.launcher.states().items():
-            self.members[name].process = state
-        for _, message in messages:
-            if isinstance(message, m.Report):
-                self._on_report(message.kind, message.row)
-            elif isinstance(message, m.Heartbeat | m.Failed):
-                self._hear(message)
-            else:
-                self.listener.refused["unexpected"] += 1
-
     def first_fault(self) -> Fault | None:
-        """The cause, not its echoes: when one rank dies, the others fail soon after."""
-        if any(member.is_broken for member in self.members.values()):
-            heard_all_at = time.monotonic() + self.launcher.news_delay_s
-            while time.monotonic() < heard_all_at:  # last words may still be on their way
-                self.listen()
-            broken = [member for member in self.members.values() if member.is_broken]
-            return self._explain(min(broken, key=lambda member: member.failed_at))
-        for member in self.members.values():
-            if fault := self._overdue(member):
-                return fault
-        return None
+        """Find the cause, and not its echoes: when one rank dies, the others fail soon after."""
+        if broken := [role for role in self.roles.values() if role.is_broken]:
+            if self._now < self._broken_at + self._exit_delay_s:
+                return None  # last words may still be on their way
+            return self._explain(min(broken, key=lambda role: role.failure_order))
+        return next(filter(None, map(self._missed_deadline, self.roles.values())), None)
 
     def replicas_lost_with(self, lost: RunningRole) -> set[int]:
-        """Its own, and those on its node that have gone quiet or died too. That is one fault."""
-        replicas = {lost.spec.index}
-        for member in self.members.values():
-            is_quiet = member.ready and self._now - member.heard_at > self._settings.frozen_s / 2
-            is_neighbour = (
-                member.spec.kind == "rollout" and member.process.host == lost.process.host
-            )
-            if is_neighbour and (is_quiet or member.is_broken):
-                replicas.add(member.spec.index)
+        """A role's replica, and those on its node that are quiet or dead too, are one fault."""
+        replicas = {lost.id.number}
+        for role in self.roles.values():
+            is_quiet = role.ready and self._now - role.heard_at > self._settings.frozen_s / 2
+            is_neighbour = role.id.kind == "rollout" and role.process.host == lost.process.host
+            if is_neighbour and (is_quiet or role.is_broken):
+                replicas.add(role.id.number)
         return replicas
 
     def is_stalled(self) -> bool:
-        if not all(member.ready for member in self.members.values()):
+        if not all(role.ready for role in self.roles.values()):
             self._progress_at = self._now  # a start has its own deadline
         return self._now - self._progress_at > self._settings.stall_s
 
     def describe(self) -> list[dict[str, Any]]:
+        """List the roles as `status.json` has them."""
         return [
             {
                 "name": name,
-                "host": member.process.host,
-                "pid": member.process.pid,
-                "ready": member.ready,
-                "doing": member.doing,
+                "host": role.process.host,
+                "pid": role.process.pid,
+                "ready": role.ready,
+                "doing": role.doing,
             }
-            for name, member in self.members.items()
+            for name, role in self.roles.items()
         ]
 
     def _hear(self, message: m.Heartbeat | m.Failed) -> None:
-        member = self.members.get(message.name)
-        if member is None or member.spec.attempt != message.attempt:
+        role = self.roles.get(message.name)
+        if role is None or role.id.attempt != message.attempt:
             return
-        member.heard_at = self._now
+        role.heard_at = self._now
         if isinstance(message, m.Failed):
-            member.failure, member.failed_at = message, time.monotonic()
+            role.failure, role.failure_order = message, next(self._failures)
             return
-        if member.beat is None or member.beat.progress != message.progress:
+        if role.beat is None or role.beat.progress != message.progress:
             self._progress_at = self._now
-        member.beat = message
+        role.beat = message
 
-    def _explain(self, member: RunningRole) -> Fault:
-        if member.failure is not None:
+    def _explain(self, role: RunningRole) -> Fault:
+        if role.failure is not None:
             # An error before the run has ever worked is a mistake in the set-up, not bad luck.
-            is_first_start = not member.ready and member.spec.attempt == 0
-            fatal = member.failure.fatal or is_first_start
-            return Fault(member, f"failed: {member.failure.summary}", fatal)
-        code = member.process.exit_code or 0
+            is_first_start = not role.ready and role.id.attempt == 0
+            fatal = role.failure.fatal or is_first_start
+            return Fault(role, f"failed: {role.failure.summary}", fatal)
+        code = role.process.exit_code or 0
         if code < 0:
-            return Fault(member, f"was killed by {signal.Signals(-code).name}.", fatal=False)
-        return Fault(member, f"exited with code {code}.", fatal=False)
+            return Fault(role, f"was killed by {signal.Signals(-code).name}.", fatal=False)
+        return Fault(role, f"exited with code {code}.", fatal=False)
 
-    def _overdue(self, member: RunningRole) -> Fault | None:
+    def _missed_deadline(self, role: RunningRole) -> Fault | None:
         settings = self._settings
-        if not member.ready:
-            if self._now - member.started_at > settings.start_s:
-                reason = (
-                    f"was not ready within faults.start_s={settings.start_s:g}: {member.doing}."
-                )
-                return Fault(member, reason, fatal=True)
-            if member.process.working:
-                member.heard_at = self._now
-        if self._now - member.heard_at > settings.frozen_s and member.process.exit_code is None:
-            reason = f"is frozen: no heartbeat for {settings.frozen_s:g} s, while {member.doing}."
-            return Fault(member, reason, fatal=False)
+        if not role.ready:
+            if self._now - role.started_at > settings.start_s:
+                reason = f"was not ready within faults.start_s={settings.start_s:g}: {role.doing}."
+                return Fault(role, reason, fatal=True)
+            if role.process.working:
+                role.heard_at = self._now
+        if self._now - role.heard_at > settings.frozen_s and role.process.exit_code is None:
+            reason = f"is frozen: no heartbeat for {settings.frozen_s:g} s, while {role.doing}."
+            return Fault(role, reason, fatal=False)
         return None

@@ -7,27 +7,21 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import psutil
 
+from asyncrl.launch.fleet import ProcessState
 from asyncrl.launch.janitor import EXIT_WAIT_S, Janitor, remove
 from asyncrl.launch.signals import DUMP_STACKS
 from asyncrl.records.folder import RunFolder
 from asyncrl.role import RoleSpec
 
 
-@dataclass(frozen=True)
-class ProcessState:
-    host: str | None = None  # None until its machine has answered
-    pid: int | None = None
-    exit_code: int | None = None
-    working: bool = True  # computing or reading a disk, as in an import that holds up heartbeats
-
-
 class Host:
+    """Starts, watches and ends the roles of one machine."""
+
     def __init__(self, janitor: Janitor) -> None:
         self.specs: dict[str, RoleSpec] = {}
         self._processes: dict[str, subprocess.Popen[bytes]] = {}

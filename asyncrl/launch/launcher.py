@@ -1,8 +1,8 @@
-"""What the supervisor needs from whatever starts the roles."""
+"""What the driver needs from whatever starts the roles."""
 
 from typing import Protocol
 
-from asyncrl.launch.host import ProcessState
+from asyncrl.launch.fleet import ProcessState
 from asyncrl.role import RoleSpec
 
 
@@ -17,7 +17,7 @@ class Launcher(Protocol):
     def start(self, spec: RoleSpec) -> None: ...
 
     def states(self) -> dict[str, ProcessState]:
-        """Of every role that is started and not killed, by name. Never waits."""
+        """Report on every role that is started and not killed, by name, without waiting."""
 
     def kill(self, names: list[str]) -> None: ...
 

@@ -13,7 +13,7 @@ from asyncrl.records.folder import RunFolder
 
 
 def ask(folder: RunFolder, changes: dict[str, Any], timeout_s: float) -> None:
-    """Returns once the run has accepted the changes. Raises if it has not."""
+    """Wait until the run has accepted the changes, and raise if it does not."""
     request = folder.requests / f"{time.time_ns()}-{secrets.token_hex(4)}.json"
     answer = request.with_suffix(".answer")
     try:
@@ -35,6 +35,7 @@ def ask(folder: RunFolder, changes: dict[str, Any], timeout_s: float) -> None:
 
 
 def answer_all(folder: RunFolder, apply: Callable[[dict[str, Any]], None]) -> None:
+    """Apply each waiting request, and answer it with the error that refused it, if any did."""
     for request in sorted(folder.requests.glob("*.json")):
         with contextlib.suppress(OSError):  # withdrawn, or the disk is full: the asker times out
             changes, refusal = json.loads(request.read_text()), ""

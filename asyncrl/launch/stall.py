@@ -8,11 +8,13 @@ from asyncrl.launch.fleet import Fleet
 STACK_LINES_SHOWN = 8
 
 
-def explain_stall(fleet: Fleet, stall_s: float, groups: dict[str, int], stacks_file: Path) -> str:
+def explain_stall(
+    fleet: Fleet, stall_s: float, groups: dict[str, int], stacks: dict[str, str], stacks_file: Path
+) -> str:
+    """Write every role's stacks to `stacks_file`, and return a message with the main threads'."""
     lines = [f"The run stalled: no progress for faults.stall_s={stall_s:g}."]
-    lines += [f"  {name} is {member.doing}" for name, member in fleet.members.items()]
+    lines += [f"  {name} is {role.doing}" for name, role in fleet.roles.items()]
     lines.append(f"Groups: {', '.join(f'{count} {state}' for state, count in groups.items())}.")
-    stacks = fleet.launcher.stacks()
     for name, stack in stacks.items():
         main_thread = stack.strip().split("\n\n")[-1].splitlines()[1:]
         lines += [f"The stack of {name}, innermost first:", *main_thread[:STACK_LINES_SHOWN]]

@@ -1,266 +1,188 @@
-"""The driver's loop: start the roles, restart what dies, and end the run or say why it failed."""
+"""The driver's decisions: which roles to start, what to restart, and when the run is over.
 
-import contextlib
-import json
-import os
-import secrets
-import socket
-import threading
-import time
+The supervisor reads a `Fleet` and returns orders, which `driver.py` carries out. It touches no
+process, socket or clock itself.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from asyncrl.config import Config, dump_config
+from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
-from asyncrl.errors import RunError
-from asyncrl.launch import requests
-from asyncrl.launch.fleet import Fault, Fleet
-from asyncrl.launch.launcher import Launcher
-from asyncrl.launch.stall import explain_stall
-from asyncrl.queue.workload import Trial
-from asyncrl.records import changes, checkpoints
-from asyncrl.records.files import append_rows, write_atomically
-from asyncrl.records.folder import RunFolder
-from asyncrl.records.metrics.display import Display
-from asyncrl.role import ModelFacts, RoleSpec, role_name
+from asyncrl.config.schema import Mode
+from asyncrl.launch import orders
+from asyncrl.launch.fleet import Fault, Fleet, RoleId
+from asyncrl.launch.orders import Order
 from asyncrl.wire import messages as m
-from asyncrl.wire.sockets import Connection
-
-STATUS_EVERY_S = 0.25
-SHARED_MEMORY = Path("/dev/shm")
-MODULES = {
-    "queue": "asyncrl.queue.server",
-    "rollout": "asyncrl.rollout.main",
-    "learner": "asyncrl.learner.main",
-    "weights": "asyncrl.weights.file_publisher",
-}
-
-
-def new_staging_dir() -> Path:
-    return SHARED_MEMORY / f"asyncrl-{secrets.token_hex(8)}"
+from asyncrl.wire.status import Phase, QueueStatus
 
 
 class Supervisor:
     def __init__(
         self,
         config: Config,
-        model: ModelFacts,
-        folder: RunFolder,
-        launcher: Launcher,
-        display: Display,
-        stop_signal: threading.Event,
-        trial: Trial | None,
+        fleet: Fleet,
+        nodes_per_replica: int,
+        logs: Path,  # only to name in messages
+        latest_checkpoint: Callable[[], int | None],
     ) -> None:
-        self.config, self.model, self.folder = config, model, folder
-        self.config_at_start = config
-        self.trial = trial
-        self.launcher = launcher
-        self.display = display
-        self.stop_signal = stop_signal
-        self.key = folder.key.read_bytes()
-        self.fleet = Fleet(launcher, self.key, config.faults, display.show)
-        self.queue: Connection | None = None
-        self.queue_details: dict[str, Any] = {}
+        self.config, self.fleet = config, fleet
+        self.wanted = LiveSettings.of(config)
+        self.reserved = self.wanted.replicas
         self.resume_step: int | None = None
-        self.unscored: list[int] = []
         self.restarts = 0
-        self.attempt = 0
-        self.reserved = config.rollout.replicas
-        self.news: list[m.Message] = []  # that the queue has yet to be told
-        self.first_error: str | None = None
         self.stopping = False
-        self.status_written_at = 0.0
+        self.queue: QueueStatus | None = None  # None until the queue that runs now is ready
+        self._nodes_per_replica = nodes_per_replica
+        self._logs = logs
+        self._latest_checkpoint = latest_checkpoint
+        self._attempt = 0
+        self._queue_was_told = self.wanted
+        self._first_error: str | None = None
+        self._orders: list[Order] = []
 
-    def run(self) -> bool:
-        """True if the run finished, and False if it was stopped. Raises if it failed."""
-        outcome = "failed"
-        try:
-            self.launcher.reserve(self.reserved)
-            self._start_queue()
-            while not self._is_over():
-                self._tick()
-            beat = self.fleet.members["queue"].beat
-            was_too_late = beat is not None and beat.details.get("finished")
-            outcome = "stopped" if self.stopping and not was_too_late else "finished"
-        finally:
-            self._end_roles()
-            self.fleet.listener.close(flush=False)
-            self._write_status(outcome)
-        return outcome == "finished"
+    @property
+    def step(self) -> int:
+        """The last step that the run has made."""
+        return self.queue.step if self.queue else self.resume_step or 0
 
-    def _is_over(self) -> bool:
-        if self.fleet.members["queue"].process.exit_code == 0:
-            self.fleet.listen()  # for its last reports
-            return True
-        if self.trial and self._step() >= self.trial.steps and not self.stopping:
-            return self.folder.metrics.read_bytes().count(b"\n") >= self.trial.steps
-        return self.stopping and self.queue is None  # nothing has run yet
+    @property
+    def outcome(self) -> Literal["finished", "stopped"] | None:
+        """How the run has ended, or None while it goes on."""
+        queue = self.fleet.roles["queue"]
+        if queue.process.exit_code == 0:
+            status = queue.beat and queue.beat.status
+            stop_came_too_late = status and status.phase is Phase.FINISHED
+            return "stopped" if self.stopping and not stop_came_too_late else "finished"
+        return "stopped" if self.stopping and self.queue is None else None  # nothing has run yet
 
-    def _tick(self) -> None:
-        self.fleet.listen()
-        if beat := self.fleet.members["queue"].beat:
-            self.queue_details = beat.details
-        if self.queue is None and self.fleet.members["queue"].ready:
-            self.queue = Connection(self.queue_details["address"], self.key)
-            for rank in range(self.config.learner_ranks):
-                self._start("learner", rank)
-            if not self.config.learner_ranks:
-                self._start("weights", 0)
-        if self.queue is not None and not self.stopping:
-            while self.news:
-                self.queue.send(self.news.pop(0))
+    def begin(self) -> list[Order]:
+        self._orders = [orders.ReserveReplicas(self.reserved)]
+        self._start_queue()
+        return self._orders
+
+    def end(self) -> None:
+        """Keep the queue's last status, and forget all roles. The caller ends their processes."""
+        if (queue := self.fleet.roles.get("queue")) and queue.beat:
+            self.queue = queue.beat.status
+        self.fleet.remove(list(self.fleet.roles))
+
+    def retune(self, wanted: LiveSettings) -> None:
+        """Take note of a user's change. The caller has reserved devices for any new replicas."""
+        if wanted.replicas != self.wanted.replicas:
+            self._attempt += 1  # so that a new replica that fails is no mistake in the first set-up
+        self.wanted, self.reserved = wanted, max(self.reserved, wanted.replicas)
+
+    def decide(self, is_asked_to_stop: bool = False) -> list[Order]:
+        """Act on what the fleet has observed since the last call."""
+        self._orders = []
+        self._follow_queue()
+        # A broken replica must be counted as a fault before anything can replace it.
+        if self.queue is not None and not self.stopping and not self.fleet.has_broken_role:
+            if self._queue_was_told != self.wanted:
+                self._queue_was_told = self.wanted
+                self._orders.append(orders.TellQueue(m.Retune(self.wanted)))
             self._match_replicas(self.queue)
-        if not self.stopping and self._is_asked_to_stop():
-            self.stopping = True
-            self.display.say("Stopping: saving a checkpoint. Ctrl-C again exits at once.")
-            if self.queue is not None:
-                self.queue.send(m.Halt())
+        by_role = any(role.beat and role.beat.wants_stop for role in self.fleet.roles.values())
+        if (is_asked_to_stop or by_role) and not self.stopping:
+            self._stop()
         if fault := self.fleet.first_fault():
             self._recover(fault)
-        elif self.fleet.is_stalled():
-            stall_s, groups = self.config.faults.stall_s, self.queue_details["groups"]
-            stacks_file = self.folder.logs / "stall.txt"
-            raise RunError(explain_stall(self.fleet, stall_s, groups, stacks_file))
-        if time.monotonic() - self.status_written_at > STATUS_EVERY_S:
-            requests.answer_all(self.folder, self._change)
-            self._write_status("stopping" if self.stopping else "running")
-
-    def _is_asked_to_stop(self) -> bool:
-        by_role = any(x.beat and x.beat.wants_stop for x in self.fleet.members.values())
-        return by_role or self.stop_signal.is_set() or self.folder.stop_request.exists()
+        elif self.queue is not None and not self.fleet.has_broken_role and self.fleet.is_stalled():
+            self._orders.append(orders.ExplainStall(self.queue.groups))
+        return self._orders
 
     def _start_queue(self) -> None:
         """The queue takes the folder back to the checkpoint, and the others follow once it's up."""
-        self.resume_step = checkpoints.latest_step(self.folder)
-        self.unscored = checkpoints.unscored_versions(self.folder, self.config, self.resume_step)
-        self.queue_details = {}
+        self.resume_step, self.queue = self._latest_checkpoint(), None
+        self._queue_was_told = self.wanted  # a role starts with the settings as they are now
         self._start("queue", 0)
 
-    def _start(self, kind: str, index: int) -> None:
-        nodes = self.launcher.nodes_per_replica if kind == "rollout" else 1
-        team = role_name(kind, index) if kind == "rollout" else kind
-        staging = new_staging_dir()
-        modules = MODULES | (self.trial.modules if self.trial else {})
-        for node in range(nodes):
-            spec = RoleSpec(
-                kind=kind,
-                module=modules[kind],
-                index=index,
-                attempt=self.attempt,
-                settings=self.config.model_dump(mode="json"),
-                run_dir=str(self.folder.root),
-                staging_dir=str(staging),
-                model=self.model,
-                resume_step=self.resume_step,
-                unscored=self.unscored,
-                mode=self.config.mode,
-                driver=self.fleet.listener.address,
-                queue=self.queue_details.get("address", ""),
-                rendezvous=str(self.folder.live / f"{team}-{self.attempt}"),
-                ip=self.launcher.ip,
-                node=node,
-                nodes=nodes,
-            )
-            self.fleet.start(spec)
+    def _follow_queue(self) -> None:
+        beat, was_up = self.fleet.roles["queue"].beat, self.queue is not None
+        self.queue = beat.status if beat and beat.ready else None
+        if self.queue is None or was_up:
+            return
+        if self.config.mode is Mode.EVALUATE:
+            self._start("weights", 0)
+        for rank in range(self.config.learner_ranks):
+            self._start("learner", rank)
 
-    def _change(self, values: dict[str, Any]) -> None:
-        wanted = changes.changed(self.config, values)
-        if "rollout.replicas" in values:
-            self._resize(wanted.rollout.replicas)
-        self.config = wanted.freeze()
-        self.news.append(m.Retune(LiveSettings.of(wanted)))
-        for key, value in values.items():
-            self.display.say(f"{key} is now {value}.")
-        changes.record(self.folder, self._step(), values, self.config_at_start)
-        write_atomically(self.folder.config, dump_config(self.config).encode())
+    def _start(self, kind: str, number: int) -> None:
+        nodes = self._nodes_per_replica if kind == "rollout" else 1
+        roles = [RoleId(kind, number, self._attempt, node) for node in range(nodes)]
+        for role in roles:
+            self.fleet.add(role)
+        self._orders.append(orders.StartRoles(roles))
 
-    def _resize(self, replicas: int) -> None:
-        if replicas > self.reserved:
-            self.launcher.reserve(replicas)
-            self.reserved = replicas
-        self.attempt += 1  # so that a new replica that fails is no mistake in the first set-up
+    def _kill(self, names: list[str]) -> None:
+        self.fleet.remove(names)
+        self._orders.append(orders.KillRoles(names))
 
-    def _match_replicas(self, queue: Connection) -> None:
+    def _stop(self) -> None:
+        self.stopping = True
+        self._orders.append(
+            orders.Say("Stopping: saving a checkpoint. Ctrl-C again exits at once.")
+        )
+        if self.queue is not None:
+            self._orders.append(orders.TellQueue(m.Halt()))
+
+    def _match_replicas(self, queue: QueueStatus) -> None:
         """End the replicas that the queue has drained, and start those that are missing."""
-        wanted = self.config.rollout.replicas
-        evicted = self.queue_details["evicted"]
-        for index, names in self.fleet.replicas().items():
-            leader = self.fleet.members[names[0]]
-            is_drained = evicted.get(names[0], -1) >= leader.spec.attempt
-            if is_drained or (index >= wanted and not leader.ready):
-                self._evict(index, queue)
+        for number, names in self.fleet.replicas().items():
+            leader = self.fleet.roles[names[0]]
+            is_drained = queue.evicted.get(names[0], -1) >= leader.id.attempt
+            if is_drained or (number >= self.wanted.replicas and not leader.ready):
+                self._evict(number)
         running = self.fleet.replicas()
-        for index in range(wanted):
-            if index not in running:
-                self._start("rollout", index)
+        for number in range(self.wanted.replicas):
+            if number not in running:
+                self._start("rollout", number)
         in_use = max(self.fleet.replicas()) + 1
         if in_use < self.reserved:
-            self.launcher.reserve(in_use)
             self.reserved = in_use
+            self._orders.append(orders.ReserveReplicas(in_use))
 
-    def _evict(self, replica: int, queue: Connection) -> None:
+    def _evict(self, replica: int) -> None:
         names = self.fleet.replicas()[replica]
-        queue.send(m.Evict(names[0], self.fleet.members[names[0]].spec.attempt))
-        self.fleet.kill(names)
-        self.attempt += 1
-
-    def _end_roles(self) -> None:
-        self.fleet.kill(list(self.fleet.members))
-        if self.queue is not None:
-            self.queue.close(flush=False)
-            self.queue = None
+        attempt = self.fleet.roles[names[0]].id.attempt
+        self._orders.append(orders.TellQueue(m.Evict(names[0], attempt)))
+        self._kill(names)
+        self._attempt += 1
 
     def _recover(self, fault: Fault) -> None:
-        spec = fault.member.spec
-        if self.stopping and spec.kind == "rollout":
-            self.fleet.kill(self.fleet.replicas()[spec.index])  # the checkpoint does not need it
+        role = fault.role.id
+        if self.stopping and role.kind == "rollout":
+            self._kill(self.fleet.replicas()[role.number])  # the checkpoint does not need it
             return
-        error = f"{spec.name} {fault.reason}"
-        self._give_up_if_hopeless(fault, f"{error}\nIts log is {self.folder.logs / spec.name}.log")
+        error = f"{role.name} {fault.reason}"
+        with_log = f"{error}\nIts log is {self._logs / role.name}.log"
+        if reason := self._reason_to_give_up(fault, with_log):
+            self._orders.append(orders.FailRun(reason))
+            return
+        self._first_error = self._first_error or with_log
         self.restarts += 1
-        self.attempt += 1
-        row = {"time": time.time(), "step": self._step(), "role": spec.name, "error": error}
-        with contextlib.suppress(OSError):
-            append_rows(self.folder.restarts, [row])
-        count = f"Restart {self.restarts} of {self.config.faults.max_restarts}"
-        if spec.kind == "rollout" and self.queue is not None:
-            self.display.say(f"{error}\n{count}: its responses go on from their last chunks.")
-            for index in self.fleet.replicas_lost_with(fault.member):
-                self._evict(index, self.queue)
+        self._attempt += 1
+        self._orders.append(orders.RecordRestart(self.step, role.name, error))
+        if role.kind == "rollout" and self.queue is not None:
+            for number in self.fleet.replicas_lost_with(fault.role):
+                self._evict(number)
             self._match_replicas(self.queue)
+            result = "its responses go on from their last chunks"
         else:
-            self._end_roles()
+            self._kill(list(self.fleet.roles))
             self._start_queue()
-            self.display.say(f"{error}\n{count}: the run goes back to step {self._step()}.")
+            result = f"the run goes back to step {self.step}"
+        count = f"Restart {self.restarts} of {self.config.faults.max_restarts}"
+        self._orders.append(orders.Say(f"{error}\n{count}: {result}."))
 
-    def _give_up_if_hopeless(self, fault: Fault, error: str) -> None:
-        self.first_error = self.first_error or error
+    def _reason_to_give_up(self, fault: Fault, error: str) -> str | None:
         if fault.fatal:
-            raise RunError(error)
+            return error
         if self.stopping:
-            raise RunError(f"The run could not checkpoint as it stopped, because {error}")
+            return f"The run could not checkpoint as it stopped, because {error}"
         if self.restarts == self.config.faults.max_restarts:
-            first = f"The first error: {self.first_error}\nThe last: " if self.restarts else ""
-            raise RunError(f"{first}{error}\nfaults.max_restarts={self.restarts} is used up.")
-
-    def _step(self) -> int:
-        return self.queue_details.get("step", self.resume_step or 0)
-
-    def _write_status(self, state: str) -> None:
-        status = {
-            "state": state,
-            "step": self._step(),
-            "steps": self.config.run.steps,
-            "restarts": self.restarts,
-            "replicas": self.config.rollout.replicas,
-            "groups": self.queue_details.get("groups", {}),
-            "refused": self.queue_details.get("refused", {}),
-            "asked_to_stop": self.folder.stop_request.exists(),
-            "time": time.time(),
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "roles": self.fleet.describe(),
-        }
-        self.status_written_at = time.monotonic()
-        with contextlib.suppress(OSError):  # a full disk is the roles' to report
-            write_atomically(self.folder.status, json.dumps(status).encode(), durable=False)
+            first = f"The first error: {self._first_error}\nThe last: " if self.restarts else ""
+            return f"{first}{error}\nfaults.max_restarts={self.restarts} is used up."
+        return None

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
+from asyncrl.learner.bound import check_bound
 from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint, load_model_only
 from asyncrl.learner.mapping import speaks_for_experts, speaks_for_stage
 from asyncrl.learner.rounds import Round, RoundCollector, share_round
@@ -27,6 +28,8 @@ from asyncrl.wire.sockets import Connection
 
 
 class Learner:
+    """One rank of the learner. Only rank 0 talks to the queue."""
+
     def __init__(self, role: Role) -> None:
         config, spec = role.config, role.spec
         self.config, self.folder, self.heartbeat = config, role.folder, role.heartbeat
@@ -68,7 +71,7 @@ class Learner:
         return self.trainer.version
 
     def record_open_step(self) -> None:
-        """After an error, for `asyncrl replay`: the queue records only steps that have closed."""
+        """Save the open step's groups for `asyncrl replay`. The queue saves only closed steps."""
         if groups := [group for groups in self.trainer.rounds for group in groups]:
             draft = self.folder.drafts / f"crash-{dist.get_rank()}"  # several ranks may fail
             write_samples(draft, self.version + 1, groups)
@@ -104,6 +107,8 @@ class Learner:
             self.trainer.live = this_round.retune.settings
             self._publish()  # a lower bound may admit nothing at the last version published
         if this_round.groups:
+            if self.collector:  # one rank is enough, as its error ends the run
+                check_bound(this_round.groups, self.version)
             self.heartbeat.doing = f"training step {self.version + 1}"
             sizes = list(map(self.collector.size_of, this_round.groups)) if self.collector else []
             tokens, pairs = sum(size[0] for size in sizes), sum(size[1] for size in sizes)

@@ -19,6 +19,8 @@ IDLE_S = 0.1  # even an idle rank 0 sends rounds, so that no rank waits in a col
 
 
 class Round(Struct):
+    """One turn of every rank's loop: the groups to train on, and what else to do."""
+
     groups: list[Group] = []
     closes_step: bool = False
     seconds_since_save: float = 0.0  # on rank 0's clock, so that all ranks decide alike
@@ -28,6 +30,8 @@ class Round(Struct):
 
 
 class RoundCollector:
+    """Collects the queue's messages on rank 0, and cuts the groups among them into rounds."""
+
     def __init__(self, config: Config, queue: Connection) -> None:
         settings = config.learner
         self.last_save = time.monotonic()
@@ -52,7 +56,9 @@ class RoundCollector:
             elif isinstance(message, m.Retune):
                 this_round.retune = message
             elif isinstance(message, m.Halt):
-                return Round(halt=message)
+                this_round.halt = message  # a later one names a model to write, so it wins
+        if this_round.halt:
+            return Round(halt=this_round.halt)
         count = self._ready_count()
         this_round.groups, self._backlog = self._backlog[:count], self._backlog[count:]
         self._free_seats -= sum(group.takes_seat for group in this_round.groups)
@@ -63,6 +69,7 @@ class RoundCollector:
         return this_round
 
     def size_of(self, group: Group) -> tuple[int, float]:
+        """Count the tokens that a group's pass computes, and the pairs of them that attend."""
         lengths = [len(x.tokens) for x in group.trajectories if x.advantage or self._passes_all]
         return pass_size(len(group.prompt.tokens), lengths, self._shares)
 

@@ -1,36 +1,45 @@
 """Evaluation, one version at a time, on one replica that stays at that version."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from asyncrl.config import Config
 from asyncrl.queue.scheduler import Scheduler
 from asyncrl.records.metrics.scores import eval_metrics
-from asyncrl.tasks.data.table import PromptTable
 from asyncrl.trajectory import Prompt, Trajectory
 from asyncrl.wire.messages import Begin, Chunk, Sampling, Scored, Task
 
 EvalSample = tuple[int, int, int]  # the set, the place in it, and which of that prompt's samples
 
 
+class PromptSet(Protocol):
+    """The prompts of one evaluation set, which need not all be in memory."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, place: int, /) -> Prompt: ...
+
+
 @dataclass(frozen=True)
 class Evaluated:
+    """The result of one version's evaluation."""
+
     version: int
     rows: list[dict[str, Any]]  # for evals.jsonl, one for each set
     responses: list[tuple[Prompt, Trajectory]]
 
 
 class Evaluator:
-    def __init__(self, config: Config, tables: list[PromptTable], scheduler: Scheduler) -> None:
+    def __init__(self, config: Config, tables: Sequence[PromptSet], scheduler: Scheduler) -> None:
         self.replica = ""
         self.pending: deque[int] = deque()  # versions; the first is being evaluated
         self._config, self._tables, self._scheduler = config, tables, scheduler
         self._sets = config.data.eval_sets(config.eval)
-        self._todo = self._all_jobs()
+        self._todo = self._all_samples()
         self._running: dict[int, tuple[EvalSample, Task]] = {}  # by lease
         self._done: dict[EvalSample, Task] = {}
-        self._last_lease = 0  # counts down, so that no lease here is one of the scheduler's
 
     def dispatch(self) -> list[tuple[str, Task]]:
         """Fill the room that training leaves on the replica."""
@@ -39,12 +48,11 @@ class Evaluator:
             return []
         tasks = []
         while self._todo and self._scheduler.room(self.replica) > 0:
-            self._last_lease -= 1
-            job = self._todo.popleft()
-            prompt, sampling = self._tables[job[0]][job[1]], self._sampling(job[0])
-            task = Task(self._last_lease, prompt, Trajectory(), sampling, None, self.pending[0])
-            self._running[task.lease] = job, task
-            replica.reserved += 1
+            lease = self._scheduler.reserve_slot(self.replica)
+            sample = self._todo.popleft()
+            prompt, sampling = self._tables[sample[0]][sample[1]], self._sampling(sample[0])
+            task = Task(lease, prompt, Trajectory(), sampling, None, self.pending[0])
+            self._running[task.lease] = sample, task
             tasks.append((self.replica, task))
         return tasks
 
@@ -58,33 +66,33 @@ class Evaluator:
         return lease in self._running
 
     def hear(self, message: Begin | Chunk | Scored) -> Evaluated | None:
-        """The result, if this was the version's last score."""
-        job, task = self._running[message.lease]
+        """Take in a replica's message, and return the result if it was the version's last score."""
+        sample, task = self._running[message.lease]
         if isinstance(message, Begin):
             task.so_far = Trajectory(prompt=message.prompt)
         elif isinstance(message, Chunk):
             message.add_to(task.so_far)
         else:
             del self._running[message.lease]
-            self._scheduler.replicas[self.replica].reserved -= 1
+            self._scheduler.free_slot(self.replica)
             message.add_to(task.so_far)
             if set(task.so_far.versions) <= {self.pending[0]}:
-                self._done[job] = task
+                self._done[sample] = task
             else:  # the replica was already fetching a newer version when it was chosen
-                self._todo.append(job)
+                self._todo.append(sample)
         return None if self._todo or self._running else self._conclude()
 
     def replica_lost(self, name: str) -> None:
         if name == self.replica:
-            self._todo.extend(job for job, _ in self._running.values())
+            self._todo.extend(sample for sample, _ in self._running.values())
             self._running.clear()
 
-    def _all_jobs(self) -> deque[EvalSample]:
+    def _all_samples(self) -> deque[EvalSample]:
         return deque(
-            (number, place, sample)
+            (number, place, index)
             for number, table in enumerate(self._tables)
             for place in range(len(table))
-            for sample in range(self._sets[number].samples or 1)
+            for index in range(self._sets[number].samples or 1)
         )
 
     def _sampling(self, number: int) -> Sampling:
@@ -94,10 +102,10 @@ class Evaluator:
 
     def _conclude(self) -> Evaluated:
         version, done = self.pending.popleft(), sorted(self._done.items())
-        self._todo, self._done = self._all_jobs(), {}
+        self._todo, self._done = self._all_samples(), {}
         rows = []
         for number, chosen in enumerate(self._sets):
-            responses = [task.so_far for job, task in done if job[0] == number]
+            responses = [task.so_far for sample, task in done if sample[0] == number]
             figures = eval_metrics(responses, chosen.samples or 1, self._config.eval.pass_score)
             rows.append({"version": version, "set": chosen.label} | figures)
         return Evaluated(version, rows, [(task.prompt, task.so_far) for _, task in done])

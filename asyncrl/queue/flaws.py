@@ -9,13 +9,18 @@ from asyncrl.algo.filters import passes
 from asyncrl.config.task import FilterSettings
 from asyncrl.trajectory import Trajectory
 
+BY_CHOICE = ("filtered", "overdue")  # reasons to set a group aside that are common, and no fault
+
 
 class Flaw(NamedTuple):
+    """Why a group is set aside."""
+
     reason: str  # as in the ledger
     detail: str
 
 
 def first_flaw(responses: list[Trajectory], settings: FilterSettings) -> Flaw | None:
+    """Find a number that cannot be trained on, or else see whether the filter keeps the group."""
     rewards = []
     for response in responses:
         if not np.isfinite(response.logprobs).all():

@@ -3,16 +3,18 @@
 import functools
 
 from asyncrl.config.schema import Mode
+from asyncrl.queue.flaws import Flaw
+from asyncrl.queue.workload import DrawnPrompt
 from asyncrl.role import Role
 from asyncrl.tasks.data.mixture import Mixture
 from asyncrl.tasks.data.render import Renderer, load_renderer
 from asyncrl.tasks.data.table import BadPrompt, PromptTable
-from asyncrl.trajectory import Prompt
-
-Drawn = tuple[int, Prompt | BadPrompt]  # with its epoch
+from asyncrl.wire.messages import Sampling
 
 
-class Prompts:
+class DataWorkload:
+    """The work of a real run: its data, sampled as the settings say, with the real rewards."""
+
     def __init__(self, role: Role) -> None:
         config, folder, model = role.config, role.folder, role.spec.model
 
@@ -24,15 +26,22 @@ class Prompts:
             stems = [folder.prompts / f"{kind}-{number}" for number in range(count)]
             return [PromptTable(stem, get_renderer, model.prompt_limit) for stem in stems]
 
-        self.eval = open_tables("eval", len(config.data.eval_sets(config.eval)))
+        self.eval_sets = open_tables("eval", len(config.data.eval_sets(config.eval)))
+        self._sampling = Sampling(config.rollout.max_new_tokens, config.rollout.temperature)
         if config.mode is Mode.TRAIN:
             weights = [source.weight for source in config.data.train_sources()]
             self._train = open_tables("train", len(weights))
             self._mixture = Mixture(list(map(len, self._train)), weights, config.run.seed)
 
-    def draw(self, count: int) -> Drawn:
-        source, epoch, place = self._mixture.draw(count)
+    def draw(self, group: int) -> DrawnPrompt:
+        source, epoch, place = self._mixture.draw(group)
         try:
-            return epoch, self._train[source][place]
+            return DrawnPrompt(epoch, self._train[source][place])
         except BadPrompt as bad:
-            return epoch, bad
+            return DrawnPrompt(epoch, bad.prompt, Flaw(bad.reason, bad.detail))
+
+    def sampling_for(self, group: int, index: int) -> Sampling:
+        return self._sampling
+
+    def reward_for(self, group: int, index: int, scored: float) -> float:
+        return scored

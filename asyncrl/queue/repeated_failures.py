@@ -16,58 +16,64 @@ BAR = 40
 
 
 class RepeatedFailures:
+    """Each public method hears of one event, and returns why the run must end, if it must."""
+
     def __init__(self, config: Config, decode: Callable[[Ints], str]) -> None:
-        self.failure: str | None = None
         self._config, self._decode = config, decode
-        self._set_aside = self._skipped = self._filtered = 0
+        self._set_aside = self._skipped = self._filtered = 0  # each counts those in a row
         self._filtered_rewards: list[float] = []
         self._examples: deque[Group] = deque(maxlen=EXAMPLES)
 
-    def group_ended(self, finished: Finished) -> None:
+    def group_ended(self, finished: Finished) -> str | None:
         if finished.reason is None:
             self._set_aside = self._filtered = 0
             self._filtered_rewards.clear()
         elif finished.reason == "filtered":
             self._set_aside = 0
-            self._filter(finished.group)
+            return self._group_filtered(finished.group)
         elif finished.reason not in ("prompt_too_long", "overdue"):  # which the user chose
             self._set_aside += 1
             if self._set_aside == self._config.faults.max_repeats:
-                self.failure = (
+                return (
                     f"{self._set_aside} groups in a row were set aside, and are saved under "
                     f"rejected/. The last, for {finished.reason}:\n{finished.detail}"
                 )
+        return None
 
-    def step_ended(self, skipped: bool) -> None:
+    def step_ended(self, skipped: bool) -> str | None:
         self._skipped = self._skipped + 1 if skipped else 0
-        if self._skipped == self._config.faults.max_repeats:
-            self.failure = (
-                f"The gradient was not finite in {self._skipped} steps in a row. "
-                "None of them changed the weights; their batches are saved under rejected/."
-            )
+        if self._skipped < self._config.faults.max_repeats:
+            return None
+        return (
+            f"The gradient was not finite in {self._skipped} steps in a row. "
+            "None of them changed the weights; their batches are saved under rejected/."
+        )
 
-    def evaluation_ended(self, result: Evaluated) -> None:
-        for name in [row["set"] for row in result.rows if row["reward/mean"] is None]:
-            first = next(response for prompt, response in result.responses if prompt.source == name)
-            self.failure = (
-                f"No response of the evaluation on {name} could be scored. The first:\n"
-                f"{first.reward_error or f'The reward was {first.reward}.'}"
-            )
+    def evaluation_ended(self, result: Evaluated) -> str | None:
+        name = next((row["set"] for row in result.rows if row["reward/mean"] is None), None)
+        if name is None:
+            return None
+        first = next(response for prompt, response in result.responses if prompt.source == name)
+        return (
+            f"No response of the evaluation on {name} could be scored. The first:\n"
+            f"{first.reward_error or f'The reward was {first.reward}.'}"
+        )
 
-    def _filter(self, group: Group) -> None:
+    def _group_filtered(self, group: Group) -> str | None:
         self._filtered += 1
         self._filtered_rewards += [response.reward or 0.0 for response in group.trajectories]
         self._examples.append(group)
         settings = self._config.filter
-        if self._filtered == settings.patience_steps * self._config.batch.prompts:
-            lines = [
-                f"filter.keep={settings.keep} kept none of the last {self._filtered} groups "
-                f"(filter.patience_steps={settings.patience_steps}). Their rewards:",
-                *_histogram(self._filtered_rewards),
-                "Examples:",
-                *map(self._example, self._examples),
-            ]
-            self.failure = "\n".join(lines)
+        if self._filtered != settings.patience_steps * self._config.batch.prompts:
+            return None
+        lines = [
+            f"filter.keep={settings.keep} kept none of the last {self._filtered} groups "
+            f"(filter.patience_steps={settings.patience_steps}). Their rewards:",
+            *_histogram(self._filtered_rewards),
+            "Examples:",
+            *map(self._example, self._examples),
+        ]
+        return "\n".join(lines)
 
     def _example(self, group: Group) -> str:
         response = group.trajectories[0]

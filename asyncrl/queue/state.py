@@ -1,38 +1,42 @@
-"""The queue's part of a checkpoint, and taking the run's records back to it."""
+"""The queue's part of a checkpoint, and its form as bytes."""
 
-import json
-import os
-import shutil
-from pathlib import Path
+from typing import Any
 
 import msgspec
 import xxhash
 from msgspec import Struct
 
-from asyncrl.errors import ConfigError
+from asyncrl.config.live import LiveSettings
 from asyncrl.queue.scheduler import SchedulerState
-from asyncrl.records import checkpoints
-from asyncrl.records.files import read_rows, write_atomically
-from asyncrl.records.folder import RunFolder
 from asyncrl.trajectory import Group
 from asyncrl.wire.codec import pack, unpack
 
 CHECKSUM_BYTES = 8
 
+PackedState = dict[str, msgspec.Raw]  # each field of a `QueueState` as bytes, by its stored name
+
 
 class QueueState(Struct):
-    """Stored by field name. A new field needs a default, so that older checkpoints still load."""
+    """Fields are stored by name. A new one needs a default, so that older checkpoints load."""
 
-    books: SchedulerState = msgspec.field(default_factory=SchedulerState)
+    scheduler: SchedulerState = msgspec.field(default_factory=SchedulerState, name="books")
     groups: list[Group] = []  # every admitted group that is not yet trained, tokens and all
     time_s: float = 0.0
+    live: LiveSettings | None = None
     metrics_bytes: int = 0  # how much of these files belongs to the checkpoint's history
     ledger_bytes: int = 0
     timeline_bytes: int = 0
 
 
-def encode_state(state: QueueState) -> bytes:
-    body = pack(state)
+def pack_state(state: QueueState) -> PackedState:
+    """Copy the state as it is now, because trajectories grow while a write waits for its turn."""
+    fields = msgspec.structs.fields(state)
+    return {x.encode_name: msgspec.Raw(pack(getattr(state, x.name))) for x in fields}
+
+
+def encode_state(packed: PackedState, **file_sizes: int) -> bytes:
+    """Add the fields that only the writer knows, and put a checksum in front."""
+    body = pack({**packed, **file_sizes})
     return xxhash.xxh3_64_digest(body) + body
 
 
@@ -40,44 +44,19 @@ def decode_state(data: bytes) -> QueueState:
     checksum, body = data[:CHECKSUM_BYTES], data[CHECKSUM_BYTES:]
     if checksum != xxhash.xxh3_64_digest(body):
         raise ValueError("its checksum is wrong")
-    return unpack(body, QueueState)
-
-
-def read_state(folder: RunFolder, step: int | None) -> QueueState:
-    """The state in a checkpoint, or without one, the state before the first step."""
-    if step is None:
-        return QueueState()
-    path = checkpoints.path_of(folder, step)
-    try:
-        state = decode_state((path / checkpoints.QUEUE).read_bytes())
-        if not (path / checkpoints.LEARNER / ".metadata").is_file():
-            raise ValueError("the learner's part is missing")
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"The checkpoint {path} is damaged: {error}. Move it away to resume from the one "
-            "before it, or choose another run.dir."
-        ) from None
+    state = unpack(body, QueueState)
+    if state.live is None:
+        _migrate(state, msgspec.msgpack.decode(body))
     return state
 
 
-def rewind(folder: RunFolder, state: QueueState, has_checkpoint: bool) -> None:
-    """Remove all that was recorded after `state`. Safe to repeat if it is cut off."""
-    last_step = state.books.step - 1
-    _truncate(folder.metrics, state.metrics_bytes)
-    _truncate(folder.ledger, state.ledger_bytes)
-    _truncate(folder.timeline, state.timeline_bytes)
-    for file in [*folder.samples.glob("step-*.parquet"), *folder.eval_samples.glob("*.parquet")]:
-        if int(file.stem.rpartition("-")[2]) > last_step:
-            file.unlink()
-    for file in folder.samples.glob(".*.draft"):
-        file.unlink()
-    evals = read_rows(folder.evals) if has_checkpoint else []
-    kept = "".join(json.dumps(row) + "\n" for row in evals if row["version"] <= last_step)
-    write_atomically(folder.evals, kept.encode())
-    shutil.rmtree(folder.drafts, ignore_errors=True)
-    folder.drafts.mkdir()
-
-
-def _truncate(path: Path, size: int) -> None:
-    path.touch()
-    os.truncate(path, min(size, path.stat().st_size))
+def _migrate(state: QueueState, stored: dict[str, Any]) -> None:
+    """Checkpoints without live settings also lack trajectories' streams and groups' `excused`."""
+    for group, stored_group in zip(state.groups, stored["groups"], strict=True):
+        admission = state.scheduler.admissions.get(group.id)
+        group.excused = admission is not None and admission.excused
+        for trajectory, fields in zip(
+            group.trajectories, stored_group["trajectories"], strict=True
+        ):
+            if fields.get("routes"):
+                trajectory.streams["routes"] = fields["routes"]

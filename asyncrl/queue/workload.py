@@ -1,25 +1,24 @@
-"""A run that is only measured. It ends after some steps, and saves no checkpoint."""
+"""The interface through which the queue gets its work. `asyncrl bench` has one of its own."""
 
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-import msgspec
-from msgspec import Struct
-
-
-class GroupShape(NamedTuple):
-    """Of one group."""
-
-    prompt: int
-    lengths: list[int]
-    has_signal: bool = True  # without it, the learner makes no pass
+from asyncrl.queue.flaws import Flaw
+from asyncrl.trajectory import Prompt
+from asyncrl.wire.messages import Sampling
 
 
-class Trial(Struct, frozen=True):
-    steps: int
-    replayed: list[GroupShape] = []  # group n takes the nth, and they start over when they run out
-    modules: dict[str, str] = {}  # by kind of role: what runs in its place, in an emulation
+class DrawnPrompt(NamedTuple):
+    epoch: int
+    prompt: Prompt
+    flaw: Flaw | None = None  # what makes the prompt unusable, if anything does
 
 
-def read_replayed(file: Path) -> list[GroupShape]:
-    return msgspec.json.decode(file.read_bytes(), type=list[GroupShape]) if file.exists() else []
+class Workload(Protocol):
+    """Says what is sampled for each group, by the group's number and the response's index."""
+
+    def draw(self, group: int) -> DrawnPrompt: ...
+
+    def sampling_for(self, group: int, index: int) -> Sampling: ...
+
+    def reward_for(self, group: int, index: int, scored: float) -> float:
+        """Return the reward to train on, given the one that the reward function gave."""

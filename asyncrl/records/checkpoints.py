@@ -2,20 +2,18 @@
 
 import re
 import shutil
-import statistics
 from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.config.schedule import is_evaluated
 from asyncrl.records.files import read_rows, replace_folder, sync
 from asyncrl.records.folder import RunFolder
+from asyncrl.records.metrics.scores import score_of
 
 LEARNER = "learner"  # Megatron's distributed checkpoint
 QUEUE = "queue.msgpack"
-MOST_ERRORS = 0.1  # of a set's responses
 
 
 def path_of(folder: RunFolder, step: int) -> Path:
@@ -35,14 +33,6 @@ def latest_step(folder: RunFolder) -> int | None:
     return max(saved_steps(folder), default=None)
 
 
-def score_of(rows: list[dict[str, Any]]) -> float | None:
-    """One version's score: the mean over its evaluation sets, unless much went unscored."""
-    for row in rows:
-        if row["reward/errors"] > MOST_ERRORS * row["prompts"] * row["samples"]:
-            return None
-    return statistics.fmean(row["reward/mean"] for row in rows)
-
-
 def scores_by_version(folder: RunFolder) -> dict[int, float | None]:
     rows = defaultdict(list)
     for row in read_rows(folder.evals):
@@ -51,20 +41,21 @@ def scores_by_version(folder: RunFolder) -> dict[int, float | None]:
 
 
 def best_step(folder: RunFolder) -> int | None:
-    """The checkpoint with the highest evaluation; of equals, the latest."""
+    """Find the checkpoint with the highest evaluation. Of equals, the latest wins."""
     scores = scores_by_version(folder)
     ranked = [(scores[step], step) for step in saved_steps(folder) if scores.get(step) is not None]
     return max(ranked)[1] if ranked else None
 
 
 def unscored_versions(folder: RunFolder, config: Config, resume_step: int | None) -> list[int]:
-    """Earlier versions that were due an evaluation and got none, and whose weights we have."""
+    """List the earlier versions that were due an evaluation and got none, and are still saved."""
     scored = scores_by_version(folder)
     earlier = {step for step in [0, *saved_steps(folder)] if step < (resume_step or 0)}
     return sorted(step for step in earlier - scored.keys() if is_evaluated(config, step))
 
 
 def commit(folder: RunFolder, step: int) -> None:
+    """Make a whole draft durable, and move it to `checkpoints/`."""
     draft, target = draft_of(folder, step), path_of(folder, step)
     if target.exists():
         # No step has closed since it was saved, so only the queue has anything new.

@@ -17,6 +17,8 @@ LOCK_WAIT_S = 3.0  # `status` holds the lock for an instant, and a killed run's 
 
 
 class RunFolder:
+    """Each attribute is the path of one thing in the folder. docs/run-folder.md describes them."""
+
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root)
         self.marker = self.root / "run.json"
@@ -47,7 +49,6 @@ class RunFolder:
         self.requests = self.live / "requests"
         self.prompts = self.live / "prompts"
         self.drafts = self.live / "drafts"
-        self.replayed = self.live / "replayed.json"
 
     def samples_of(self, step: int) -> Path:
         return self.samples / f"step-{step:06d}.parquet"
@@ -124,7 +125,7 @@ class RunFolder:
 
 
 class BenchFolder:
-    """Of `asyncrl bench`: two runs, and what came of them."""
+    """The folder of `asyncrl bench`, which holds two runs and their result."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -140,7 +141,7 @@ class BenchFolder:
 
 
 def runs_at(path: Path) -> list[RunFolder]:
-    """The run in this folder, or those of a benchmark's folder or result. None for other files."""
+    """List the run in this folder, or the runs of a benchmark's folder or result file."""
     bench = BenchFolder(path if path.is_dir() else path.parent)
     if path.is_dir() and RunFolder(path).marker.exists():
         runs = [RunFolder(path)]

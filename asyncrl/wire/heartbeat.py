@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncrl.wire.messages import Failed, Heartbeat, Report
 from asyncrl.wire.sockets import Connection
+from asyncrl.wire.status import QueueStatus
 
 INTERVAL_S = 0.25
 
@@ -17,14 +18,14 @@ class HeartbeatSender:
         self.ready = False
         self.doing = "starting"
         self.wants_stop = False
-        self.details: dict[str, Any] = {}
+        self.status: QueueStatus | None = None
         self._name = name
         self._attempt = attempt
         self._progress = 0
         self._driver = Connection(driver, key)
         self._lock = threading.Lock()  # a ZeroMQ socket is not thread-safe
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep_beating, name="pulse", daemon=True)
+        self._thread = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
         self._thread.start()
 
     def announce_ready(self) -> None:
@@ -32,10 +33,11 @@ class HeartbeatSender:
         gc.enable()  # the role's entry point turned it off
 
     def advance(self) -> None:
+        """Note that the role got something done, so that the run does not count as stalled."""
         self._progress += 1
 
     def beat(self) -> None:
-        state = (self.ready, self._progress, self.doing, self.wants_stop, self.details)
+        state = (self.ready, self._progress, self.doing, self.wants_stop, self.status)
         self._send(Heartbeat(self._name, self._attempt, *state))
 
     def report(self, kind: str, row: dict[str, Any]) -> None:

@@ -6,16 +6,19 @@ from msgspec import Meta, Struct
 
 from asyncrl.config.live import LiveSettings
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
+from asyncrl.wire.status import QueueStatus
 
 
 class Base(Struct, tag=True, array_like=True):
-    pass
+    """A message travels as the name of its class, followed by its fields in order."""
 
 
 # Rollouter to queue
 
 
 class ReplicaHello(Base):
+    """The first message of a replica that has started."""
+
     name: str
     attempt: int  # grows with each start, so that a dead replica's late messages are told apart
     host: str = ""
@@ -23,6 +26,8 @@ class ReplicaHello(Base):
 
 
 class Serving(Base):
+    """The replica has loaded this version, for which its engine paused this long."""
+
     version: int
     pause_s: float = 0.0
 
@@ -64,7 +69,7 @@ class Chunk(Struct, array_like=True, gc=False):
 
 
 class Chunks(Base):
-    """Those that were ready together. A message costs the queue more than a chunk does."""
+    """Chunks that were ready together. A message costs the queue more than a chunk does."""
 
     chunks: list[Chunk]
 
@@ -85,6 +90,8 @@ class StreamPart(Base):
 
 
 class Scored(Base):
+    """The reward of a finished response, or the error that kept it from having one."""
+
     lease: int
     length: int  # of the response that was scored
     reward: float | None
@@ -109,10 +116,12 @@ class Span(Base):
 
 
 class Sampling(Struct, array_like=True, frozen=True):
+    """How one response is to be sampled."""
+
     max_new_tokens: int
     temperature: float  # 0 is greedy
     top_p: float = 1.0
-    may_stop: bool = True  # False where a length is replayed
+    may_stop: bool = True  # False where a benchmark fixes the length
 
 
 class Task(Struct, array_like=True):
@@ -127,10 +136,14 @@ class Task(Struct, array_like=True):
 
 
 class Sample(Base):
+    """Start on these tasks."""
+
     tasks: list[Task]
 
 
 class Cancel(Base):
+    """Stop sampling under this lease, which is void."""
+
     lease: int
 
 
@@ -146,19 +159,25 @@ class Serve(Base):
 
 
 class LearnerHello(Base):
-    pass
+    """The first message of the learner, once all of its ranks are ready."""
 
 
 class Published(Base):
+    """Replicas can fetch this version from these addresses, one for each learner stage."""
+
     version: int
     sources: list[str]
 
 
 class Busy(Base):
+    """The learner has started or stopped computing."""
+
     busy: bool
 
 
 class StepDone(Base):
+    """The learner has closed this step. It skips the update if the gradient is not finite."""
+
     step: int
     skipped: bool
     metrics: dict[str, float | None]
@@ -171,10 +190,14 @@ class Saving(Base):
 
 
 class Saved(Base):
+    """The learner's part of this checkpoint is on the disk."""
+
     step: int
 
 
 class LearnerDone(Base):
+    """The learner has saved, and will train no more."""
+
     model_version: int | None = None  # that it wrote as the final model
 
 
@@ -199,6 +222,8 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class FetchBucket(Base):
+    """Send one bucket of a version's weights, from this offset on."""
+
     version: int
     stage: Count
     index: Count
@@ -208,7 +233,7 @@ class FetchBucket(Base):
 
 
 class Bucket(Base):
-    """A piece of it, or of its delta, is attached. Or it is at `path`."""
+    """A piece of the bucket, or of its delta, is attached. Or the whole bucket is at `path`."""
 
     count: int  # of buckets in its stage
     checksum: str  # of the whole bucket
@@ -218,10 +243,12 @@ class Bucket(Base):
 
 
 class NotYet(Base):
-    pass
+    """The bucket is not ready, so the replica should ask again."""
 
 
 class AskManifest(Base):
+    """A replica asks for the `Manifest` of a version that it wants by the collective transport."""
+
     replica: str
     attempt: int
     version: int
@@ -236,11 +263,15 @@ class Manifest(Base):
 
 
 class SendNext(Base):
+    """The replica's engine is ready for the broadcast of the next bucket."""
+
     replica: str
     group: str
 
 
 class Gone(Base):
+    """The sender no longer holds this version."""
+
     version: int
 
 
@@ -248,16 +279,20 @@ class Gone(Base):
 
 
 class Heartbeat(Base):
+    """A role is alive. It says so four times a second."""
+
     name: str
     attempt: int
     ready: bool
     progress: int  # grows whenever the role gets something done
     doing: str
     wants_stop: bool
-    details: dict[str, Any]
+    status: QueueStatus | None  # only the queue has one
 
 
 class Failed(Base):
+    """A role's last message, which says why it ends."""
+
     name: str
     attempt: int
     summary: str
@@ -275,7 +310,7 @@ class Report(Base):
 
 
 class Evict(Base):
-    """The queue also answers a replica that has lost its connection with this."""
+    """Give up on this attempt of a replica. The queue also sends it to one that reconnected."""
 
     name: str
     attempt: int

@@ -46,7 +46,17 @@ def audit(run: Path, rows: int) -> dict[str, int]:
     seats = Counter(entry["step"] for entry in seated)
     lags = [sample["step"] - 1 - version for sample in samples for version in sample["versions"]]
     metrics = read_jsonl(run / "metrics.jsonl")
-    allows = any(row.get("staleness/overdue") == "allow" for row in metrics)
+    allowing = [row["step"] for row in metrics if row.get("staleness/overdue") == "allow"]
+    first_version: dict[int, int] = {}  # by group
+    for sample in samples:
+        known = first_version.get(sample["group"], sample["step"])
+        first_version[sample["group"]] = min([known, *sample["versions"]])
+    # Only a group that was in flight in a step with `overdue: allow` can have been excused.
+    bounded = [
+        sample
+        for sample in samples
+        if not any(first_version[sample["group"]] < step <= sample["step"] for step in allowing)
+    ]
     logged = [row["step"] for row in metrics]
     if any(row.get("staleness/overdue") == "split" for row in metrics):
         missing = Counter(
@@ -57,7 +67,7 @@ def audit(run: Path, rows: int) -> dict[str, int]:
         "rows with two fates in an epoch": sum(count > 1 for count in fates.values()),
         "samples that differ from the ledger": ((found - expected) + missing).total(),
         "steps without their groups": sum(seats[n + 1] != batch["prompts"] for n in range(steps)),
-        "tokens over the bound": 0 if allows else sum(map(_over_the_bound, samples)),
+        "tokens over the bound": sum(map(_over_the_bound, bounded)),
         "tokens from a rolled-back version": sum(lag < 0 for lag in lags),
         "malformed responses": sum(not _is_well_formed(sample) for sample in samples),
         "metrics out of order": int(logged != list(range(1, steps + 1))),

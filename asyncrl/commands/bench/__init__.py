@@ -2,41 +2,46 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from asyncrl.commands.bench import fixed_workload
 from asyncrl.commands.bench.matmul import device_rate
 from asyncrl.commands.bench.measure import measure
 from asyncrl.commands.plan.fit import fit_costs
-from asyncrl.commands.plan.workload import shapes_of_run
+from asyncrl.commands.plan.workload import GroupShape, shapes_of_run
 from asyncrl.config import Config
 from asyncrl.config.schedule import round_up
 from asyncrl.errors import ConfigError, RunError
+from asyncrl.launch.driver import PROGRAMS, Program
 from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.launch.preflight.resolve import new_name
-from asyncrl.queue.workload import GroupShape, Trial
 from asyncrl.records.files import write_atomically
 from asyncrl.records.folder import BenchFolder, RunFolder
 from asyncrl.run import open_display, run_roles
 
 
 class BenchOptions(Struct, frozen=True):
+    """The command line's options, which a Slurm job reads from a file."""
+
     steps: int  # that are measured
     warmup: int
     peak_flops: float | None  # of one device. None: measure it
-    replayed: list[GroupShape]  # empty: what the synchronous run samples
+    # The groups to sample, or if it is empty, those of the synchronous run. A queued Slurm job's
+    # request may have been written by an earlier release, so the stored name stays.
+    shapes: list[GroupShape] = msgspec.field(name="replayed")
 
 
 def for_benchmark(given: Config) -> Config:
-    """A copy in which time goes to sampling and training alone, with a folder that is free."""
+    """Return settings with a free folder, in which time goes to sampling and training alone."""
     if given.env.has_episodes:
         raise ConfigError(
-            "bench replays single responses, not episodes: unset env.fn and env.tools."
+            "bench measures single responses, not episodes: unset env.fn and env.tools."
         )
     config = given.model_copy(deep=True)
     config.eval.every_steps, config.eval.target, config.data.eval = 0, None, None
@@ -52,32 +57,35 @@ def for_benchmark(given: Config) -> Config:
 
 
 def window_of(config: Config, steps: int, warmup: int | None) -> tuple[int, int]:
-    """Whole periods of publishing. By default, warm-up lasts while the first groups may."""
+    """Round the measured steps and the warm-up up to whole periods of publishing.
+
+    By default, the warm-up lasts for as long as the first groups may wait to be trained.
+    """
     every = config.staleness.publish_every
     return round_up(steps, every), round_up(warmup or config.staleness.max_lag + 2, every)
 
 
-def bench(config: Config, request: BenchOptions) -> dict[str, Any]:
-    """`config` is from `for_benchmark`. Progress goes to standard error."""
+def bench(config: Config, options: BenchOptions) -> dict[str, Any]:
+    """Measure both runs of a config from `for_benchmark`. Progress goes to standard error."""
     folder = BenchFolder(Path(str(config.run.dir)))
     synchronous = config.model_copy(deep=True)
     staleness = synchronous.staleness
     staleness.publish_every, staleness.max_lag, staleness.overdue = 1, 0, "wait"
     with redirect_stdout(sys.stderr):
-        first = check_trial(synchronous, folder.synchronous, request)
-        peak = request.peak_flops or device_rate(first.config)
-        run_trial(first)
-        replayed = request.replayed or shapes_of_run(first.folder, last_steps=None)
-        request = msgspec.structs.replace(request, replayed=replayed)
-        second = check_trial(config, folder.configured, request)
-        run_trial(second)
+        first = check_trial(synchronous, folder.synchronous, options)
+        peak = options.peak_flops or device_rate(first.config)
+        run_trial(first, options)
+        shapes = options.shapes or shapes_of_run(first.folder, last_steps=None)
+        options = msgspec.structs.replace(options, shapes=shapes)
+        second = check_trial(config, folder.configured, options)
+        run_trial(second, options)
 
-    before, after = (measure(x, request.warmup, request.steps, peak) for x in (first, second))
+    before, after = (measure(x, options.warmup, options.steps, peak) for x in (first, second))
     result = {
         "folder": str(folder.root),
         "device": first.config.run.device,
-        "steps": request.steps,
-        "warmup": request.warmup,
+        "steps": options.steps,
+        "warmup": options.warmup,
         "peak_flops": peak,
         "synchronous": before,
         "configured": after,
@@ -88,15 +96,21 @@ def bench(config: Config, request: BenchOptions) -> dict[str, Any]:
     return result
 
 
-def check_trial(given: Config, folder: RunFolder, request: BenchOptions) -> CheckedRun:
-    config, steps = given.model_copy(deep=True), request.warmup + request.steps
+def check_trial(given: Config, folder: RunFolder, options: BenchOptions) -> CheckedRun:
+    """Run the checks for one of the benchmark's two runs."""
+    config, steps = given.model_copy(deep=True), options.warmup + options.steps
     config.run.dir = str(folder.root)
     # So that the learner does not have the last steps to itself, with nothing left to sample.
     config.run.steps = max(config.run.steps, steps + config.staleness.max_lag + 2)
-    return replace(preflight(config), trial=Trial(steps, request.replayed))
+    return preflight(config)
 
 
-def run_trial(checked: CheckedRun) -> None:
-    with open_display(checked) as display:
-        if not run_roles(checked, display):
+def run_trial(
+    checked: CheckedRun, options: BenchOptions, programs: Mapping[str, Program] = PROGRAMS
+) -> None:
+    """Run the roles, with the benchmark's own queue in the place of the usual one."""
+    trial = fixed_workload.Trial(options.warmup + options.steps, options.shapes)
+    queue = Program(fixed_workload.__name__, trial)
+    with open_display(checked, trial.steps) as display:
+        if not run_roles(checked, display, {**programs, "queue": queue}):
             raise RunError("Stopped before the benchmark was complete.")

@@ -10,18 +10,19 @@ from asyncrl.commands.doctor.findings import Finding, attempt, size_of
 from asyncrl.config import Config
 from asyncrl.config.schema import LearnerSettings
 from asyncrl.errors import ConfigError, RunError
-from asyncrl.launch.fleet import Fleet
+from asyncrl.launch.driver import listen, new_staging_dir
+from asyncrl.launch.fleet import Fleet, RoleId
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.local import visible_gpus
 from asyncrl.launch.placement import devices_of
 from asyncrl.launch.preflight.hosts import USUAL_PROMPT
 from asyncrl.launch.preflight.memory import check_gpu_memory, estimate_memory
 from asyncrl.launch.slurm.script import allocation_of
-from asyncrl.launch.supervisor import new_staging_dir
 from asyncrl.models.architecture import Architecture
 from asyncrl.records.folder import RunFolder
 from asyncrl.role import ModelFacts, RoleSpec
 from asyncrl.run import make_live, open_launcher
+from asyncrl.wire.sockets import Listener
 
 ANSWER_S = 600
 SLOWEST_LINK = 1e9  # bytes a second, at which reducing a 7B model's gradient takes a minute
@@ -129,24 +130,25 @@ def _run_probes(
     make_live(folder)
     with closing(Janitor()) as janitor, open_launcher(config, folder, janitor) as launcher:
         launcher.reserve(replicas=0)
-        key, ranks = folder.key.read_bytes(), config.learner.ranks
-        fleet = Fleet(launcher, key, config.faults, lambda kind, row: reports[kind].append(row))
+        listener, ranks = Listener(folder.key.read_bytes(), launcher.ip), config.learner.ranks
+        fleet = Fleet(config.faults, launcher.news_delay_s)
         try:
             for rank in range(ranks):
-                fleet.start(_spec_of(rank, config, model, folder, fleet))
+                launcher.start(spec := _spec_of(rank, config, model, folder, listener, launcher.ip))
+                fleet.add(RoleId(spec.kind, spec.index, spec.attempt))
             while len(reports["link"]) < ranks:
-                fleet.listen()
+                listen(fleet, listener, launcher, lambda kind, row: reports[kind].append(row))
                 if fault := fleet.first_fault():
-                    name, host = fault.member.spec.name, fault.member.process.host
+                    name, host = fault.role.id.name, fault.role.process.host
                     log = folder.logs / f"{name}.log"
                     raise RunError(f"The probe on {host} {fault.reason}\nIts log is {log}")
         finally:
-            fleet.kill(list(fleet.members))
-            fleet.listener.close(flush=False)
+            launcher.kill(list(fleet.roles))
+            listener.close(flush=False)
 
 
 def _spec_of(
-    rank: int, config: Config, model: Architecture, folder: RunFolder, fleet: Fleet
+    rank: int, config: Config, model: Architecture, folder: RunFolder, listener: Listener, ip: str
 ) -> RoleSpec:
     return RoleSpec(
         kind="learner",
@@ -160,8 +162,8 @@ def _spec_of(
         resume_step=None,
         unscored=[],
         mode=config.mode,
-        driver=fleet.listener.address,
+        driver=listener.address,
         queue="",
         rendezvous=str(folder.live / "probes"),
-        ip=fleet.launcher.ip,
+        ip=ip,
     )

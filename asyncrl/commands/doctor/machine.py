@@ -18,10 +18,10 @@ import psutil
 from asyncrl.commands.doctor.findings import Finding, attempt, size_of
 from asyncrl.config import Config
 from asyncrl.errors import RunError
+from asyncrl.launch.driver import SHARED_MEMORY
 from asyncrl.launch.placement import planned_nodes
 from asyncrl.launch.preflight.hosts import HostNeeds
 from asyncrl.launch.preflight.versions import check_versions, import_error
-from asyncrl.launch.supervisor import SHARED_MEMORY
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import RunFolder
 from asyncrl.rollout.engines.sglang.options import check_sglang, interpreter

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from asyncrl.commands.plan.costs import Costs
 from asyncrl.commands.plan.outcome import Choice, Outcome
 from asyncrl.commands.plan.simulate import simulate
+from asyncrl.commands.plan.workload import GroupShape
 from asyncrl.config import Config
 from asyncrl.config.schema import Overdue, obstacle_to_split
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import devices_of
-from asyncrl.queue.workload import GroupShape
 
 LEARNER_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 EXTRA_LAGS = (0, 1, 2, 4, 8)

@@ -1,4 +1,4 @@
-"""One run in simulated time. It does with the scheduler what the queue does."""
+"""One run in simulated time, under the real scheduler's rules for seats, overdue and rounds."""
 
 import heapq
 import itertools
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from asyncrl.commands.plan.costs import Costs, pipeline_factor
 from asyncrl.commands.plan.engine import SimulatedEngine, SimulatedResponse
 from asyncrl.commands.plan.outcome import Choice, Outcome, Tally
+from asyncrl.commands.plan.workload import GroupShape
 from asyncrl.config import Config
 from asyncrl.config.schedule import round_up
 from asyncrl.queue.scheduler import Limits, Scheduler
 from asyncrl.queue.scheduler.rounds import RoundRule
-from asyncrl.queue.workload import GroupShape
 from asyncrl.records.metrics.spans import pass_size
 
 MEASURED_RESPONSES = 30_000
@@ -22,7 +22,7 @@ MOST_MEASURED_STEPS = 200
 
 
 class LearnerWork(NamedTuple):
-    """For the learner: a group, or a straggler."""
+    """What one group, or one straggler, costs the learner."""
 
     seats: int
     tokens: int
@@ -37,7 +37,7 @@ def simulate(
     choice: Choice,
     steps: int | None = None,
 ) -> Outcome:
-    """The steady state: `steps` steps, after those in which the queue first fills and drains."""
+    """Measure `steps` steps of the steady state, once the queue has filled and drained."""
     batch, every = config.batch, config.staleness.publish_every
     wanted = min(
         MEASURED_RESPONSES // (batch.prompts * batch.samples_per_prompt), MOST_MEASURED_STEPS
@@ -56,7 +56,8 @@ class Simulation:
         self.learner = config.learner.model_copy(update={"data_parallel": choice.data_parallel})
         self.round_rule = RoundRule.of(self.learner)
         sizes = (config.batch.prompts, config.batch.samples_per_prompt)
-        limits = Limits(sys.maxsize, *sizes, choice.max_lag, config.rollout.max_running)
+        max_running = config.rollout.max_running
+        limits = Limits(sys.maxsize, *sizes, choice.max_lag, max_running, choice.overdue)
         self.scheduler = Scheduler(limits)
         self.engines = {str(number): SimulatedEngine(costs) for number in range(choice.replicas)}
         self.now, self.tally = 0.0, Tally()
@@ -115,9 +116,12 @@ class Simulation:
         for name, its_leases in itertools.groupby(leases, lambda lease: lease.replica):
             engine = self._engine(name)
             for lease in its_leases:
-                shape, ticket = self._shape(lease.group), self.scheduler.ticket_of(lease.group)
+                shape, admission = (
+                    self._shape(lease.group),
+                    self.scheduler.admission_of(lease.group),
+                )
                 response = SimulatedResponse(
-                    lease, ticket.deadline, shape.prompt, shape.lengths[lease.index]
+                    lease, admission.deadline, shape.prompt, shape.lengths[lease.index]
                 )
                 self.responses[lease.group][lease.index] = response
                 engine.submit(response)
@@ -139,12 +143,12 @@ class Simulation:
         for response in responses:
             lease = response.lease
             if lease.id in scheduler.leases:
-                if lease.group in scheduler.books.stragglers:
+                if lease.group in scheduler.state.stragglers:
                     scheduler.make_straggler_ready(lease.group, lease.index)
                 if scheduler.trajectory_done(lease.id):
                     scheduler.make_ready(lease.group)
                     may_matter = True
-                elif self.choice.overdue == "split" and response.deadline <= scheduler.books.step:
+                elif self.choice.overdue == "split" and response.deadline <= scheduler.state.step:
                     may_matter = True
         backlog = len(self.backlog)
         if may_matter:
@@ -156,35 +160,24 @@ class Simulation:
     # The queue
 
     def _hand_out(self) -> None:
-        scheduler = self.scheduler
-        for group, index in scheduler.take_stragglers():
-            self._train_on(group, [index], seats=0)
-        seated = scheduler.take_seats()
-        for group in scheduler.overdue():
-            self.tally.overdue.add(group)
-            if self.choice.overdue == "allow":
-                scheduler.excuse(group)
-            elif self.choice.overdue == "drop":
-                self._drop(group)
-            elif self.choice.overdue == "split" and scheduler.can_split(group):
-                scheduler.split(group)
-                scheduler.make_ready(group)
-        for group in seated + scheduler.take_seats():
-            late = scheduler.ticket_of(group).unfinished
-            self._train_on(group, [x for x in self.responses[group] if x not in late], seats=1)
-
-    def _drop(self, group: int) -> None:
-        responses = self.responses.pop(group, {})
-        for lease in self.scheduler.withdraw(group):
-            self._engine(lease.replica).cancel(responses[lease.index])
+        decided = self.scheduler.hand_out(on_split=lambda group, stragglers: True)
+        self.tally.overdue.update(decided.overdue)
+        for lease in decided.void_leases:
+            self._engine(lease.replica).cancel(self.responses[lease.group][lease.index])
             self._await(lease.replica)
-        self.tally.groups_dropped += 1
-        self.tally.dropped_lengths += self._shape(group).lengths
-        self.tally.tokens_wasted += sum(response.done for response in responses.values())
+        for group in decided.dropped:
+            self.tally.groups_dropped += 1
+            self.tally.dropped_lengths += self._shape(group).lengths
+            self.tally.tokens_wasted += sum(x.done for x in self.responses.pop(group, {}).values())
+        for group, index in decided.stragglers:
+            self._train_on(group, [index], seats=0)
+        for group in decided.seated:
+            late = self.scheduler.admission_of(group).unfinished
+            self._train_on(group, [x for x in self.responses[group] if x not in late], seats=1)
 
     def _train_on(self, group: int, indices: list[int], seats: int) -> None:
         tally, costs, shape = self.tally, self.costs, self._shape(group)
-        newest = self.scheduler.books.step - 1
+        newest = self.scheduler.state.step - 1
         for index in indices:
             for version, count in self.responses[group].pop(index).tokens:
                 if seats == 0 and newest - version > self.choice.max_lag:
@@ -235,7 +228,7 @@ class Simulation:
         self._start_round()
 
     def _close_step(self, _: None) -> None:
-        version, self.seats_trained = self.scheduler.books.step, 0
+        version, self.seats_trained = self.scheduler.state.step, 0
         self.scheduler.commit_step()
         self.tally.steps += 1
         self._at(self.now, self._open_step, version)  # so that it counts for the next step
@@ -249,7 +242,7 @@ class Simulation:
             self._keep_learner_busy(self.costs.publish_s, self._publish)
 
     def _publish(self, _: None) -> None:
-        self.published = self.scheduler.books.step - 1
+        self.published = self.scheduler.state.step - 1
         fetch_s = 0.0 if self.choice.colocated else self.costs.fetch_s
         self._at(self.now + fetch_s, self._serve, self.published)
         self._free_learner(None)

@@ -4,13 +4,13 @@ import itertools
 import re
 from pathlib import Path
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
 from asyncrl.config import Config
 from asyncrl.config.algo import needs_every_response
 from asyncrl.errors import ConfigError
-from asyncrl.queue.workload import GroupShape
 from asyncrl.records.folder import RunFolder, runs_at
 from asyncrl.records.samples import read_groups
 
@@ -20,7 +20,16 @@ USUAL_BETWEEN = 0.5
 EXAMPLE = "p10=170,p50=470,p90=1000,p99=2700,max=10000"
 
 
+class GroupShape(NamedTuple):
+    """The sizes of one group in tokens, which are all that a simulation or a benchmark needs."""
+
+    prompt: int
+    lengths: list[int]
+    has_signal: bool = True  # without it, the learner makes no pass
+
+
 def draw_workload(config: Config, source: str, prompt_tokens: int) -> list[GroupShape]:
+    """Draw groups of the configured size from the source that `--lengths` names."""
     chance, path = np.random.default_rng(config.run.seed), Path(source).expanduser()
     size = config.batch.samples_per_prompt
     if re.match(r"(p[\d.]+|max|between)\s*=", source):
@@ -52,7 +61,7 @@ def _resample(known: list[GroupShape], size: int, chance: np.random.Generator) -
 
 
 def shapes_of_run(folder: RunFolder, last_steps: int | None = STEPS_READ) -> list[GroupShape]:
-    """In the order of the groups' numbers."""
+    """Read the shapes of a run's trained groups, in the order of the groups' numbers."""
     shapes: dict[int, GroupShape] = {}
     for file in sorted(folder.samples.glob("step-*.parquet"))[-(last_steps or 0) :]:
         for group in read_groups(file):

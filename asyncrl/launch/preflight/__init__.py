@@ -30,7 +30,6 @@ from asyncrl.models.source import (
     has_weights,
     open_source,
 )
-from asyncrl.queue.workload import Trial
 from asyncrl.records import changes
 from asyncrl.records.folder import RunFolder
 from asyncrl.role import ModelFacts
@@ -54,7 +53,6 @@ class CheckedRun:
     resume_step: int | None
     warnings: list[str]
     memory: Memory
-    trial: Trial | None = None
 
 
 def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:

@@ -10,7 +10,7 @@ from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 from asyncrl.models.folder import weight_files
 from asyncrl.models.source import ModelSource, has_weights
-from asyncrl.queue.state import read_state
+from asyncrl.queue.resume import read_state
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import RunFolder
 from asyncrl.tasks.data.prepare import Prepared
@@ -80,8 +80,8 @@ def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) ->
             )
         return None
     check_same(folder, identity)
-    books = read_state(folder, step).books
-    claimed_steps = -(-(books.admitted - books.set_aside) // config.batch.prompts)
+    counts = read_state(folder, step).scheduler
+    claimed_steps = -(-(counts.admitted - counts.set_aside) // config.batch.prompts)
     if config.run.steps < claimed_steps:
         raise ConfigError(
             f"Cannot resume {folder.root} with run.steps={config.run.steps}: it has taken on "

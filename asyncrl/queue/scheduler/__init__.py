@@ -1,50 +1,58 @@
-"""Who samples what, and which groups each step trains on.
+"""The scheduler decides who samples what, and which groups each step trains on.
 
-A pure state machine: events in, decisions out. A group goes
+It is a pure state machine: events go in, and decisions come out. A group goes
 
     running -> ready -> seated -> trained
        `-> set aside                `-> skipped with its step
 
 Steps count from 1, and version v is the weights after v steps. A group admitted at version v is
 due in step v + max_lag + 1, and none of its tokens is older than v. So the staleness bound holds
-as long as every group is seated by its deadline, and the rule in `take_seats` sees to that.
+as long as every group is seated by its deadline, and the rule in `_take_seats` sees to that.
 
-A step waits for a group that is `overdue`, unless the caller has it `split`, `withdraw`n or
-`excuse`d.
+A group is overdue if it is due in the open step and still runs, while ready groups could fill that
+step. `hand_out` has the four rules for that case. The queue and the planner both call it.
 """
 
 import heapq
+import itertools
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 
-from asyncrl.queue.scheduler.state import Admission, Lease, Limits, Replica, SchedulerState
+from asyncrl.queue.scheduler.state import (
+    Admission,
+    HandOut,
+    Lease,
+    Limits,
+    Replica,
+    ResponseId,
+    SchedulerState,
+)
 
 __all__ = ["Lease", "Limits", "Scheduler", "SchedulerState"]
 
-ResponseId = tuple[int, int]  # a trajectory's group, and its index there
-
 
 class Scheduler:
-    def __init__(self, limits: Limits, books: SchedulerState | None = None) -> None:
+    def __init__(self, limits: Limits, state: SchedulerState | None = None) -> None:
         self.limits = limits  # may be replaced at any time
-        self.books = books or SchedulerState()
+        self.state = state or SchedulerState()
         self.replicas: dict[str, Replica] = {}
         self.leases: dict[int, Lease] = {}
         self.seated: list[int] = []
-        self.joined: list[ResponseId] = []  # the open step's stragglers, the first of books.joining
-        self._leases_issued = 0
+        self.joined: list[ResponseId] = []  # the open step's stragglers, the first of state.joining
+        self._lease_ids = itertools.count()
         self._newest_version = 0
         self._leased: dict[ResponseId, Lease] = {}
         self._unleased: list[ResponseId] = []
         self._ready: list[tuple[int, int]] = []  # a heap of deadline and group
         self._ready_late: deque[int] = deque()  # those that were excused
         self._due: dict[int, set[int]] = defaultdict(set)  # groups without a seat, by deadline
-        for group, ticket in [*self.books.tickets.items(), *self.books.stragglers.items()]:
-            self._unleased.extend((group, index) for index in ticket.unfinished)
-        for group, ticket in self.books.tickets.items():
-            if not ticket.excused:
-                self._due[ticket.deadline].add(group)
-            if not ticket.unfinished:
+        for group, admission in [*self.state.admissions.items(), *self.state.stragglers.items()]:
+            self._unleased.extend((group, index) for index in admission.unfinished)
+        for group, admission in self.state.admissions.items():
+            if not admission.excused:
+                self._due[admission.deadline].add(group)
+            if not admission.unfinished:
                 self.make_ready(group)
 
     # Events
@@ -68,69 +76,62 @@ class Scheduler:
 
     def tokens_sampled(self, lease_id: int, version: int) -> None:
         lease = self.leases[lease_id]
-        unfinished = self.ticket_of(lease.group).unfinished
+        unfinished = self.admission_of(lease.group).unfinished
         unfinished[lease.index] = max(unfinished[lease.index], version)
 
     def trajectory_done(self, lease_id: int) -> bool:
-        """True if its group waited for it last; `make_ready` or `set_aside` must then follow."""
+        """Say whether it was its group's last. `make_ready` or `set_aside` must then follow."""
         lease = self._release(lease_id)
-        unfinished = self.ticket_of(lease.group).unfinished
+        unfinished = self.admission_of(lease.group).unfinished
         del unfinished[lease.index]
-        if lease.group not in self.books.stragglers:
+        if lease.group not in self.state.stragglers:
             return not unfinished
         if not unfinished:
-            del self.books.stragglers[lease.group]
+            del self.state.stragglers[lease.group]
         return False
 
     def make_ready(self, group: int) -> None:
-        ticket = self.books.tickets[group]
-        if ticket.excused:
+        admission = self.state.admissions[group]
+        if admission.excused:
             self._ready_late.append(group)
         else:
-            heapq.heappush(self._ready, (ticket.deadline, group))
+            heapq.heappush(self._ready, (admission.deadline, group))
 
     def make_straggler_ready(self, group: int, index: int) -> None:
-        self.books.joining.append((group, index))
+        self.state.joining.append((group, index))
 
-    def set_aside(self, group: int) -> None:
+    def set_aside(self, group: int) -> list[Lease]:
+        """Take a group's seat back, finished or not, and return its leases, which are now void."""
+        responses = [(group, index) for index in self.admission_of(group).unfinished]
+        void = [self._release(self._leased[x].id) for x in responses if x in self._leased]
+        self._unleased = [response for response in self._unleased if response[0] != group]
+        self.state.stragglers.pop(group, None)
         self._no_longer_due(group)
-        del self.books.tickets[group]
-        self.books.set_aside += 1
-
-    def withdraw(self, group: int) -> list[Lease]:
-        """Set aside a group that may not have finished. Returns the leases that are now void."""
-        places = [(group, index) for index in self.ticket_of(group).unfinished]
-        void = [self._release(self._leased[place].id) for place in places if place in self._leased]
-        self._unleased = [place for place in self._unleased if place[0] != group]
-        self.books.stragglers.pop(group, None)
-        self.set_aside(group)
+        del self.state.admissions[group]
+        self.state.set_aside += 1
         return void
 
-    def split(self, group: int) -> list[int]:
-        """Returns its stragglers. For the others, `make_ready` or `withdraw` must follow."""
-        ticket = self.books.tickets[group]
-        self.books.stragglers[group] = ticket
-        self.books.tickets[group] = Admission(ticket.deadline, {})
-        return list(ticket.unfinished)
+    def reserve_slot(self, name: str) -> int:
+        """Give an evaluation one slot of a replica, and return a lease id that no other has."""
+        self.replicas[name].reserved += 1
+        return next(self._lease_ids)
 
-    def excuse(self, group: int) -> None:
-        """Once it is ready, it takes the first seat that no deadline needs."""
-        self._no_longer_due(group)
-        self.books.tickets[group].excused = True
+    def free_slot(self, name: str) -> None:
+        self.replicas[name].reserved -= 1
 
     def commit_step(self, skipped: bool = False) -> list[int]:
         """Close the open step, and return the groups that had its seats."""
         assert self.free_seats == 0
         groups, self.seated = self.seated, []
         for group in groups:
-            del self.books.tickets[group]
-        del self.books.joining[: len(self.joined)]
+            del self.state.admissions[group]
+        del self.state.joining[: len(self.joined)]
         self.joined = []
         if skipped:
-            self.books.skipped += len(groups)
+            self.state.skipped += len(groups)
         else:
-            self.books.trained += len(groups)
-        self.books.step += 1
+            self.state.trained += len(groups)
+        self.state.step += 1
         return groups
 
     # Decisions
@@ -148,13 +149,66 @@ class Scheduler:
                     self._unleased.append((group, index))
         return leases
 
-    def take_stragglers(self) -> list[ResponseId]:
-        """Those that join the open step, which they can until its last seat is taken."""
-        places = self.books.joining[len(self.joined) :] if self.free_seats else []
-        self.joined += places
-        return places
+    def hand_out(self, on_split: Callable[[int, list[int]], bool]) -> HandOut:
+        """Fill the open step as far as possible, and apply the overdue rule if it is held up.
 
-    def take_seats(self) -> list[int]:
+        `on_split` gets a group that was split and the indices of its stragglers. It says whether
+        the other responses can be trained on. If they cannot, the whole group is set aside.
+        """
+        stragglers = self.state.joining[len(self.joined) :] if self.free_seats else []
+        self.joined += stragglers
+        decided = HandOut(stragglers, self._take_seats(), self._overdue())
+        for group in decided.overdue:
+            if self.limits.overdue == "allow":
+                # Once it is ready, it takes the first seat that no deadline needs.
+                self._no_longer_due(group)
+                self.state.admissions[group].excused = True
+                decided.excused.append(group)
+            elif self.limits.overdue == "drop":
+                decided.void_leases += self.set_aside(group)
+                decided.dropped.append(group)
+            elif self.limits.overdue == "split" and self._can_split(group):
+                late = self.state.stragglers[group] = self.state.admissions[group]
+                self.state.admissions[group] = Admission(late.deadline, {})
+                if on_split(group, list(late.unfinished)):
+                    self.make_ready(group)
+                else:
+                    decided.void_leases += self.set_aside(group)
+        decided.seated += self._take_seats()
+        return decided
+
+    # Questions
+
+    @property
+    def free_seats(self) -> int:
+        return self.limits.prompts - len(self.seated)
+
+    def room(self, name: str) -> int:
+        return self.limits.max_running - self.replicas[name].load
+
+    def admission_of(self, group: int) -> Admission:
+        return self.state.stragglers.get(group) or self.state.admissions[group]
+
+    def oldest_version_for(self, lease: Lease) -> int:
+        return self.admission_of(lease.group).unfinished[lease.index]
+
+    def live_groups(self) -> set[int]:
+        """Return the groups of which any part is still to be trained."""
+        state = self.state
+        return {*state.admissions, *state.stragglers, *(group for group, _ in state.joining)}
+
+    def counts(self) -> dict[str, int]:
+        """Count the groups. At every moment, admitted = running + ready + trained + set_aside."""
+        ready = len(self._ready) + len(self._ready_late) + len(self.seated)
+        return {
+            "admitted": self.state.admitted,
+            "running": len(self.state.admissions) - ready,
+            "ready": ready,
+            "trained": self.state.trained,
+            "set_aside": self.state.set_aside + self.state.skipped,
+        }
+
+    def _take_seats(self) -> list[int]:
         """Seat ready groups in the open step, earliest deadline first."""
         groups = []
         while self.free_seats > 0:
@@ -169,47 +223,15 @@ class Scheduler:
             groups.append(group)
         return groups
 
-    # Questions
-
-    @property
-    def free_seats(self) -> int:
-        return self.limits.prompts - len(self.seated)
-
-    def room(self, name: str) -> int:
-        return self.limits.max_running - self.replicas[name].load
-
-    def ticket_of(self, group: int) -> Admission:
-        return self.books.stragglers.get(group) or self.books.tickets[group]
-
-    def oldest_version_for(self, lease: Lease) -> int:
-        return self.ticket_of(lease.group).unfinished[lease.index]
-
-    def overdue(self) -> list[int]:
-        """After `take_seats`: the running groups due now, if ready ones could end the step."""
+    def _overdue(self) -> list[int]:
         if not 0 < self.free_seats <= len(self._ready) + len(self._ready_late):
             return []
-        due = self._due.get(self.books.step, ())
-        return sorted(group for group in due if self.books.tickets[group].unfinished)
+        due = self._due.get(self.state.step, ())
+        return sorted(group for group in due if self.state.admissions[group].unfinished)
 
-    def can_split(self, group: int) -> bool:
-        finished = self.limits.samples - len(self.books.tickets[group].unfinished)
+    def _can_split(self, group: int) -> bool:
+        finished = self.limits.samples - len(self.state.admissions[group].unfinished)
         return finished >= max(2, self.limits.samples / 2)
-
-    def live_groups(self) -> set[int]:
-        """Those of which any part is still to be trained."""
-        books = self.books
-        return {*books.tickets, *books.stragglers, *(group for group, _ in books.joining)}
-
-    def counts(self) -> dict[str, int]:
-        """admitted = running + ready + trained + set_aside, at every moment."""
-        ready = len(self._ready) + len(self._ready_late) + len(self.seated)
-        return {
-            "admitted": self.books.admitted,
-            "running": len(self.books.tickets) - ready,
-            "ready": ready,
-            "trained": self.books.trained,
-            "set_aside": self.books.set_aside + self.books.skipped,
-        }
 
     def _can_spare_seat(self, deadline: float) -> bool:
         """Would the groups that are due before `deadline` still fit with one seat less?"""
@@ -218,20 +240,20 @@ class Scheduler:
             if earlier >= deadline:
                 break
             due += len(self._due[earlier])
-            seats = self.free_seats + (earlier - self.books.step) * self.limits.prompts
+            seats = self.free_seats + (earlier - self.state.step) * self.limits.prompts
             if due >= seats:
                 return False
         return True
 
     def _no_longer_due(self, group: int) -> None:
-        deadline = self.books.tickets[group].deadline
+        deadline = self.state.admissions[group].deadline
         self._due[deadline].discard(group)
         if not self._due[deadline]:
             del self._due[deadline]
 
     def _replica_for_new_group(self) -> str | None:
         limits = self.limits
-        seats_claimed = self.books.admitted - self.books.set_aside
+        seats_claimed = self.state.admitted - self.state.set_aside
         # The next group needs a seat in this step, or in a later one.
         earliest_step = seats_claimed // limits.prompts + 1
         oldest_version = earliest_step - limits.max_lag - 1
@@ -249,19 +271,19 @@ class Scheduler:
         return chosen
 
     def _admit(self, version: int) -> int:
-        group = self.books.admitted
-        self.books.admitted += 1
+        group = self.state.admitted
+        self.state.admitted += 1
         deadline = version + self.limits.max_lag + 1
         unfinished = dict.fromkeys(range(self.limits.samples), version)
-        self.books.tickets[group] = Admission(deadline, unfinished)
+        self.state.admissions[group] = Admission(deadline, unfinished)
         self._due[deadline].add(group)
         return group
 
     def _lease_interrupted(self) -> list[Lease]:
         leases = []
         waiting, self._unleased = self._unleased, []
-        for group, index in sorted(waiting, key=lambda at: (self.ticket_of(at[0]).deadline, at)):
-            name = self._least_loaded(self.ticket_of(group).unfinished[index], room=1)
+        for group, index in sorted(waiting, key=lambda at: (self.admission_of(at[0]).deadline, at)):
+            name = self._least_loaded(self.admission_of(group).unfinished[index], room=1)
             if name is None:
                 self._unleased.append((group, index))
             else:
@@ -269,8 +291,7 @@ class Scheduler:
         return leases
 
     def _lease(self, group: int, index: int, name: str) -> Lease:
-        lease = Lease(self._leases_issued, group, index, name)
-        self._leases_issued += 1
+        lease = Lease(next(self._lease_ids), group, index, name)
         self.leases[lease.id] = self._leased[group, index] = lease
         self.replicas[name].leases.add(lease.id)
         return lease

@@ -1,21 +1,29 @@
-"""What the scheduler is told, what it hands out, and what it keeps."""
+"""The records that the scheduler is given, hands out and keeps."""
 
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec import Struct
+
+from asyncrl.config.schema import Overdue
+
+ResponseId = tuple[int, int]  # the number of a response's group, and its index in that group
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The settings that the scheduler obeys."""
+
     steps: int
     prompts: int  # seats in a step
     samples: int  # trajectories in a group
     max_lag: int
     max_running: int  # trajectories on one replica
+    overdue: Overdue = "wait"
 
 
 class Lease(Struct, frozen=True):
-    """One replica's sole right to extend one trajectory."""
+    """A lease is one replica's sole right to extend one trajectory."""
 
     id: int
     group: int
@@ -24,28 +32,32 @@ class Lease(Struct, frozen=True):
 
 
 class Admission(Struct):
-    """An admitted group that is not yet trained, or the stragglers of one that was split."""
+    """The terms of a group that is not yet trained, or of the stragglers of a split group."""
 
-    deadline: int
+    deadline: int  # the last step that may train on it
     unfinished: dict[int, int]  # by trajectory: the oldest version that may continue it
-    excused: bool = False  # from its deadline, so no seat is kept for it
+    excused: bool = False  # it may miss its deadline, so no seat is kept for it
 
 
 class SchedulerState(Struct):
-    """All that outlives a restart. Replicas, leases and seats do not."""
+    """All of the scheduler that outlives a restart. Replicas, leases and seats do not."""
 
-    step: int = 1  # the open one
+    step: int = 1  # the open step
+    # These four count groups.
     admitted: int = 0
     trained: int = 0
     skipped: int = 0  # had a seat in a step whose update was skipped
     set_aside: int = 0  # gave their seat back
-    tickets: dict[int, Admission] = {}
-    stragglers: dict[int, Admission] = {}  # that still run, by group
-    joining: list[tuple[int, int]] = []  # stragglers that have ended: group and index
+    # These two are by group. Checkpoints store the first under an older name.
+    admissions: dict[int, Admission] = msgspec.field(default_factory=dict, name="tickets")
+    stragglers: dict[int, Admission] = {}  # that still run
+    joining: list[ResponseId] = []  # stragglers that have ended, and wait to join a step
 
 
 @dataclass
 class Replica:
+    """The scheduler's view of one replica: the version that it serves, and its load."""
+
     version: int
     leases: set[int] = field(default_factory=set)
     reserved: int = 0  # slots that evaluation holds
@@ -54,3 +66,15 @@ class Replica:
     @property
     def load(self) -> int:
         return len(self.leases) + self.reserved
+
+
+@dataclass
+class HandOut:
+    """What `Scheduler.hand_out` has decided for the open step."""
+
+    stragglers: list[ResponseId]  # they join the step, and take no seat
+    seated: list[int]  # groups, which come without their stragglers
+    overdue: list[int]  # the groups that held the step up, whatever became of them
+    excused: list[int] = field(default_factory=list)
+    dropped: list[int] = field(default_factory=list)
+    void_leases: list[Lease] = field(default_factory=list)  # their replicas should stop sampling

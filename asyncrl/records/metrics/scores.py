@@ -7,6 +7,8 @@ from typing import Any
 
 from asyncrl.trajectory import Trajectory
 
+MOST_ERRORS = 0.1  # the share of a set's responses that may go unscored
+
 
 def score_means(responses: list[Trajectory]) -> dict[str, float]:
     """Each sub-score's mean, over the responses that have a finite one."""
@@ -38,3 +40,11 @@ def eval_metrics(responses: list[Trajectory], samples: int, pass_score: float) -
         "reward/errors": len(responses) - sum(map(len, by_prompt)),
         "tokens/response": statistics.fmean(int(r.loss_mask.sum()) for r in responses),
     } | score_means(responses)
+
+
+def score_of(rows: list[dict[str, Any]]) -> float | None:
+    """A version's score is the mean over its evaluation sets, unless much went unscored."""
+    for row in rows:
+        if row["reward/errors"] > MOST_ERRORS * row["prompts"] * row["samples"]:
+            return None
+    return statistics.fmean(row["reward/mean"] for row in rows)

@@ -1,6 +1,5 @@
 """The parts of a step's metrics row that the queue measures."""
 
-import time
 from collections import defaultdict
 
 import numpy as np
@@ -10,6 +9,7 @@ from asyncrl.trajectory import Group
 
 
 def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
+    """Describe the rewards, lags and lengths of the responses that a step trained on."""
     responses = [trajectory for group in groups for trajectory in group.trajectories]
     lags = step - 1 - np.concatenate([np.asarray(r.versions)[r.loss_mask] for r in responses])
     sampled = sum(response.sampled for response in responses)
@@ -29,38 +29,33 @@ def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
 
 
 class Meter:
-    """Where the time goes, on the queue's one clock."""
+    """Accounts for a run's time. It counts from when the first replica serves a version."""
 
     def __init__(self, time_s: float) -> None:
         self.time_s = time_s
         self.tokens_sampled = 0
-        self._last_update: float | None = None
-        self._sampling, self._training = 0.0, False
+        self.sampling = 0.0  # the share of the replicas that have work
+        self.is_training = False
+        self._counted_until: float | None = None
         self._seconds: dict[str, float] = defaultdict(float)
 
-    @property
-    def now(self) -> float:
-        return self.time_s + (time.monotonic() - self._last_update if self._last_update else 0.0)
+    def start(self, now: float) -> None:
+        if self._counted_until is None:
+            self._counted_until = now
 
-    def start(self) -> None:
-        if self._last_update is None:
-            self._last_update = time.monotonic()
-
-    def update(self, sampling: float, training: bool) -> None:
-        """Book the time since the last call. From here, `sampling` of the replicas have work."""
-        if self._last_update is not None:
-            now = time.monotonic()
-            elapsed, self._last_update = now - self._last_update, now
+    def count_until(self, now: float) -> None:
+        """Count the time since the last call, as spent in the way that the attributes say."""
+        if self._counted_until is not None:
+            elapsed, self._counted_until = now - self._counted_until, now
             self.time_s += elapsed
             self._seconds["step"] += elapsed
-            self._seconds["rollout"] += elapsed * (self._sampling > 0)
-            self._seconds["replicas"] += elapsed * self._sampling
-            self._seconds["learner"] += elapsed * self._training
-            self._seconds["both"] += elapsed * (self._sampling > 0 and self._training)
-        self._sampling, self._training = sampling, training
+            self._seconds["rollout"] += elapsed * (self.sampling > 0)
+            self._seconds["replicas"] += elapsed * self.sampling
+            self._seconds["learner"] += elapsed * self.is_training
+            self._seconds["both"] += elapsed * (self.sampling > 0 and self.is_training)
 
     def close_step(self) -> dict[str, float]:
-        self.update(self._sampling, self._training)
+        """Return the step's figures of time, and start counting for the next step."""
         duration = max(self._seconds["step"], 1e-9)
         row = {
             "time_s": self.time_s,

@@ -6,10 +6,11 @@ from collections import deque
 from msgspec.structs import replace
 
 from asyncrl.config.live import LiveSettings
-from asyncrl.role import Role, role_name
+from asyncrl.role import Role
 from asyncrl.trajectory import Floats, Ints
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
+from asyncrl.wire.status import role_name
 from tests.support.emulated import read_emulation
 
 CONNECTIONS = 64

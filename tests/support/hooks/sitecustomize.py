@@ -37,7 +37,8 @@ def strike(order: dict, trigger: Path, owner: object) -> None:
     elif order["action"] == "poison_gradient":
         next(owner.policy.parameters()).main_grad.fill_(float("nan"))
     elif order["action"] == "confess_and_die":
-        sampled = [list(s.trajectory.tokens) for s in owner.sampling.values() if s.task.lease >= 0]
+        training = [s for s in owner.sampling.values() if s.task.group is not None]
+        sampled = [list(s.trajectory.tokens) for s in training]
         trigger.with_suffix(".confession").write_text(json.dumps(sampled))
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -1,0 +1,342 @@
+"""The queue's decisions. Messages and the time go in, and messages and records come out.
+
+The core opens no socket or file and reads no clock, so a test can put it through any order of
+events. `server.py` gives it those things in a run.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from asyncrl.config import Config
+from asyncrl.config.live import LiveSettings
+from asyncrl.config.schedule import is_evaluated
+from asyncrl.queue import output
+from asyncrl.queue.evaluation import Evaluated, Evaluator, PromptSet
+from asyncrl.queue.flaws import BY_CHOICE
+from asyncrl.queue.groups import Finished, Groups
+from asyncrl.queue.repeated_failures import RepeatedFailures
+from asyncrl.queue.replicas import Peer, Replicas
+from asyncrl.queue.state import QueueState, pack_state
+from asyncrl.queue.workload import Workload
+from asyncrl.records.metrics.scores import score_of
+from asyncrl.records.metrics.step import Meter, batch_metrics
+from asyncrl.records.metrics.weights import Deliveries, drift_alarm
+from asyncrl.trajectory import Ints
+from asyncrl.wire import messages as m
+from asyncrl.wire.status import Phase, QueueStatus, role_name
+
+EVENTS = (
+    "reward/retries",
+    "reward/errors",
+    "filter/groups",
+    "episodes/restarted",
+    "overdue/groups",
+    "overdue/stragglers",
+    "overdue/stragglers_lost",
+    "overdue/tokens_wasted",
+)
+# Beyond these, the next step is held back: a slow evaluation or disk must not take more memory.
+MAX_PENDING_EVALS = 2  # the learner keeps a copy of the weights for each
+MAX_UNWRITTEN_RECORDS = 5
+
+
+class QueueCore:
+    def __init__(
+        self,
+        config: Config,
+        state: QueueState,
+        workload: Workload,
+        eval_sets: Sequence[PromptSet],
+        evaluated_earlier: set[int],  # versions
+        decode: Callable[[Ints], str],
+    ) -> None:
+        self.config = config
+        self.phase = Phase.TRAINING
+        self.failure: str | None = None  # why the phase is FAILED
+        self.refused: Counter[str] = Counter()
+        # A start with other values than the checkpoint's is a change like any other.
+        self._wanted = LiveSettings.of(config)
+        self.live = replace(state.live or self._wanted, replicas=self._wanted.replicas)
+
+        self.groups = Groups(config, self.live, state, workload)
+        self.scheduler = self.groups.scheduler
+        self._evaluator = Evaluator(config, eval_sets, self.scheduler)
+        self._evaluated_earlier = evaluated_earlier
+        self._target_version: int | None = None  # that the phase SAVING_TARGET waits for
+        self._failures = RepeatedFailures(config, decode)
+
+        self._replicas = Replicas()
+        self._learner: bytes | None = None
+        self._published: m.Published | None = None
+        self._meter = Meter(state.time_s)
+        self._deliveries = Deliveries()
+        self._spans: list[dict[str, Any]] = []  # of the open step
+        self._now = 0.0
+        self._output = output.QueueOutput()
+
+    def advance(
+        self, received: Iterable[tuple[bytes, m.Message]], now: float, unwritten_records: int = 0
+    ) -> output.QueueOutput:
+        """Take in messages, each with its sender, and then do whatever has become possible.
+
+        The messages that come out refer to live trajectories, so send them before the next call.
+        """
+        self._now, self._output = now, output.QueueOutput()
+        self._meter.count_until(now)
+        for peer, message in received:
+            self._handle(peer, message)
+        if self.phase is Phase.LAST_EVALUATIONS and not self._evaluator.pending:
+            self.phase = Phase.FINISHED
+        if self.phase.gives_out_work:
+            for name, version in self._replicas.take_new_versions(now).items():
+                self.scheduler.replica_serves(name, version)
+            self._retune_between_steps()
+            self._drain_replicas()
+            self._send_versions()
+            self._send_groups(unwritten_records)
+            self._send_tasks()
+        at_work = [bool(replica.leases) for replica in self.scheduler.replicas.values()]
+        self._meter.sampling = sum(at_work) / max(len(at_work), 1)
+        return self._output
+
+    def status(self, address: str) -> QueueStatus:
+        step, groups = self.scheduler.state.step - 1, self.scheduler.counts()
+        evicted = dict(self._replicas.evicted)
+        return QueueStatus(address, self.phase, step, groups, evicted, dict(self.refused))
+
+    def waiting_for(self) -> str:
+        """Say what holds the queue up, for `asyncrl status` and for a stall's message."""
+        if not self.phase.gives_out_work or self.scheduler.free_seats == 0:
+            return f"waiting for learner-0 to finish step {self.scheduler.state.step} or save"
+        if holders := [name for name, replica in self.scheduler.replicas.items() if replica.load]:
+            return f"waiting for responses from {', '.join(holders)}"
+        if self._published is not None:
+            return f"waiting for a replica to serve version {self._published.version}"
+        return "waiting for learner-0 to publish weights"
+
+    # Incoming
+
+    def _handle(self, peer: bytes, message: m.Message) -> None:
+        replica = self._replicas.by_identity.get(peer)
+        match message:
+            case m.Chunks() | m.Scored() | m.Begin() | m.StreamPart() | m.Serving():
+                if replica is not None:
+                    self._from_replica(replica, message)
+                elif peer not in self._replicas.greeted:  # it reconnected, so messages may be lost
+                    self._send(peer, m.Evict("", 0))
+            case m.Span() if peer in self._replicas.greeted:
+                if replica is not None:  # or it was evicted
+                    self._add_span(replica.name, message)
+            case m.ReplicaHello():
+                self._evict(message.name, message.attempt - 1)
+                self._replicas.join(peer, message)
+            case m.Evict():
+                self._evict(message.name, message.attempt)
+            case m.Retune():
+                self._wanted = message.settings
+                self.live = replace(self.live, replicas=self._wanted.replicas)
+            case m.Halt():
+                self._halt()
+            case m.LearnerHello() if self._learner is None and not self.phase.is_final:
+                self._learner = peer
+            case _ if peer == self._learner:
+                self._from_learner(message)
+            case _:
+                self.refused["unexpected"] += 1
+
+    def _from_replica(
+        self, peer: Peer, message: m.Chunks | m.Scored | m.Begin | m.StreamPart | m.Serving
+    ) -> None:
+        match message:
+            case m.Chunks():
+                for chunk in message.chunks:
+                    self._meter.tokens_sampled += 0 if chunk.observed else chunk.length
+                    if self._evaluator.holds(chunk.lease):
+                        self._evaluator.hear(chunk)
+                    else:
+                        self.groups.add_chunk(chunk)
+            case m.Serving():
+                self._replicas.serves(peer, message.version, self._now)
+                self._deliveries.served(message.version, message.pause_s, self._now)
+                self._meter.start(self._now)
+            case m.StreamPart():
+                self.groups.add_stream_part(message)
+            case _ if self._evaluator.holds(message.lease):
+                if result := self._evaluator.hear(message):
+                    self._evaluation_ended(result)
+            case m.Begin():
+                self.groups.begin(message)
+            case m.Scored():
+                if finished := self.groups.add_score(message):
+                    self._group_ended(finished)
+
+    def _from_learner(self, message: m.Message) -> None:
+        match message:
+            case m.Busy():
+                self._meter.is_training = message.busy
+            case m.Span():
+                self._add_span("learner-0", message)
+            case m.StepDone():
+                self._step_ended(message)
+            case m.Published():
+                self._published = message
+                if message.version in self._evaluated_earlier:
+                    self._tell_learner(m.Release(message.version))
+                elif is_evaluated(self.config, message.version):
+                    self._evaluator.pending.append(message.version)
+            case m.Saving():
+                groups = list(self.groups.by_id.values())
+                state = QueueState(self.scheduler.state, groups, self._meter.time_s, self.live)
+                self._output.records.append(output.StartCheckpoint(message.step, pack_state(state)))
+            case m.Saved():
+                self._output.records.append(output.CommitCheckpoint(message.step))
+                self._prune_checkpoints()
+            case m.LearnerDone():
+                self._learner_done(message.model_version)
+            case _:
+                self.refused["unexpected"] += 1
+
+    def _evict(self, name: str, attempt: int) -> None:
+        if self._replicas.evict(name, attempt):
+            self.scheduler.replica_lost(name)
+            self._evaluator.replica_lost(name)
+
+    # Changes of phase
+
+    def _halt(self) -> None:
+        if self.phase is Phase.TRAINING:
+            self.phase = Phase.STOPPED if self._learner is None else Phase.STOPPING
+            self._tell_learner(m.Halt())
+        elif self.phase is Phase.LAST_EVALUATIONS and self._evaluator.pending:
+            self.phase = Phase.STOPPED  # the learner has saved already
+
+    def _learner_done(self, model_version: int | None) -> None:
+        if self.phase is Phase.TRAINING:
+            self.phase = Phase.LAST_EVALUATIONS
+        elif self.phase is Phase.STOPPING:
+            came_too_late = model_version is not None and not self._evaluator.pending
+            self.phase = Phase.FINISHED if came_too_late else Phase.STOPPED
+        elif self.phase is Phase.SAVING_TARGET and model_version == self._target_version:
+            self.phase = Phase.FINISHED
+
+    def _fail_if(self, reason: str | None) -> None:
+        if reason is not None and not self.phase.is_final:
+            self.phase, self.failure = Phase.FAILED, reason
+
+    # Records
+
+    def _evaluation_ended(self, result: Evaluated) -> None:
+        if self.phase is Phase.SAVING_TARGET:
+            return  # the run ends with the first version that reached the target
+        self._fail_if(self._failures.evaluation_ended(result))
+        if self.phase.is_final:
+            return  # it stays unrecorded, so a resume runs it again
+        self._output.records.append(result)
+        self._prune_checkpoints()
+        self._output.reports += [m.Report("eval", row) for row in result.rows]
+        score, target = score_of(result.rows), self.config.eval.target
+        if target is not None and score is not None and score >= target:
+            self.phase, self._target_version = Phase.SAVING_TARGET, result.version
+            self._tell_learner(m.Halt(model_version=result.version))
+        else:
+            self._tell_learner(m.Release(result.version))
+
+    def _group_ended(self, finished: Finished) -> None:
+        self._fail_if(self._failures.group_ended(finished))
+        if finished.reason is not None:
+            self._output.records.append(output.GroupSetAside(finished, self.scheduler.state.step))
+        if finished.reason not in (None, *BY_CHOICE):
+            last_line = finished.detail.strip().rpartition("\n")[2]
+            self._say(f"Set row {finished.group.prompt.row} aside ({finished.reason}): {last_line}")
+
+    def _step_ended(self, done: m.StepDone) -> None:
+        assert done.step == self.scheduler.state.step
+        groups = self.groups.commit_step(done.skipped)
+        row: dict[str, Any] = {"step": done.step, **self._meter.close_step()}
+        row |= batch_metrics(done.step, groups) | done.metrics
+        row |= {f"groups/{name}": count for name, count in self.scheduler.counts().items()}
+        row |= {"skipped": done.skipped, "messages/refused": self.refused.total()}
+        row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
+        row |= {f"staleness/{name}": getattr(self.live, name) for name, _ in self.config.staleness}
+        alarm = drift_alarm(row, self.config.weights.alarm_gap)
+        row |= self._deliveries.take_metrics() | {"mismatch/alarm": alarm is not None}
+        self._deliveries.step_closed(done.step, self._now)
+        if alarm is not None:
+            self._say(alarm)
+        spans, self._spans = self._spans, []
+        self._output.records.append(output.StepClosed(row, groups, spans))
+        self._output.reports.append(m.Report("step", row))
+        self._fail_if(self._failures.step_ended(done.skipped))
+
+    def _add_span(self, role: str, span: m.Span) -> None:
+        figures = span.counts | {"end_s": self._meter.time_s, "seconds": span.seconds}
+        rounded = {name: round(value, 5) for name, value in figures.items()}
+        self._spans.append({"role": role, "activity": span.activity} | rounded)
+
+    def _prune_checkpoints(self) -> None:
+        self._output.records.append(output.PruneCheckpoints(set(self._evaluator.pending)))
+
+    # Outgoing
+
+    def _retune_between_steps(self) -> None:
+        if self._wanted != self.live and self._learner is not None and not self.scheduler.seated:
+            self.live = self._wanted
+            self.groups.retune(self.live)
+            self._tell_learner(m.Retune(self.live))
+
+    def _drain_replicas(self) -> None:
+        evaluator = self._evaluator
+        staying = [role_name("rollout", index) for index in range(self.live.replicas)]
+        serving = [name for name in staying if name in self.scheduler.replicas]
+        # Another replica has to go back to an older version, so the last is worth some waiting.
+        cannot_wait = self.phase is Phase.LAST_EVALUATIONS or self._is_evaluation_behind()
+        evaluator.move_to(serving[-1] if cannot_wait and serving else staying[-1])
+        for name, replica in list(self.scheduler.replicas.items()):
+            replica.draining = name not in staying
+            if replica.draining and not replica.load and name != evaluator.replica:
+                self._evict(name, self._replicas.by_name[name].attempt)
+
+    def _is_evaluation_behind(self) -> bool:
+        return len(self._evaluator.pending) > MAX_PENDING_EVALS
+
+    def _send_versions(self) -> None:
+        if self._published is None:
+            return
+        pending = self._evaluator.pending
+        pinned = {self._evaluator.replica: pending[0]} if pending else {}
+        for peer in self._replicas.new_orders(self._published.version, pinned, self._now):
+            order = m.Serve(peer.told_to_serve, self._published.sources, peer.relays)
+            self._send(peer.identity, order)
+
+    def _send_groups(self, unwritten_records: int) -> None:
+        is_held_back = self._is_evaluation_behind() or unwritten_records > MAX_UNWRITTEN_RECORDS
+        if self._learner is not None and not is_held_back:
+            for group in self.groups.hand_out():
+                self._tell_learner(m.Train(group))
+
+    def _send_tasks(self) -> None:
+        void_leases, self.groups.void_leases = self.groups.void_leases, []
+        for lease in void_leases:
+            if replica := self._replicas.by_name.get(lease.replica):
+                self._send(replica.identity, m.Cancel(lease.id))
+        by_replica = defaultdict(list)
+        for name, task in self.groups.dispatch() + self._evaluator.dispatch():
+            by_replica[name].append(task)
+        for name, tasks in by_replica.items():
+            self._send(self._replicas.by_name[name].identity, m.Sample(tasks))
+        while self.groups.ended_early:
+            self._group_ended(self.groups.ended_early.pop(0))
+            self._output.made_progress = True
+
+    def _tell_learner(self, message: m.Message) -> None:
+        if self._learner is not None:
+            self._send(self._learner, message)
+
+    def _send(self, peer: bytes, message: m.Message) -> None:
+        self._output.messages.append((peer, message))
+
+    def _say(self, text: str) -> None:
+        self._output.reports.append(m.Report("note", {"text": text}))
