@@ -8,7 +8,7 @@ import msgspec
 
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture, check_tensor_parallel
+from asyncrl.models.architecture import Architecture, check_tensor_parallel, layers_of
 
 TESTED_VERSIONS = ("0.16.1", "0.19.")
 TIMEOUT_S = 600
@@ -71,6 +71,11 @@ def _check_experts(config: Config, model: Architecture) -> None:
     if settings.replay_routing:
         if config.rollout.engine != "sglang" or model.experts > 256:
             raise ConfigError("learner.replay_routing needs SGLang, and at most 256 experts.")
+        if any(layer.router == "biased_sigmoid" for layer in layers_of(model)):
+            raise ConfigError(
+                "learner.replay_routing needs routers that weigh their experts by a softmax, and "
+                "this model's use a sigmoid."
+            )
         recomputed = settings.megatron_args.get("recompute_modules")
         if isinstance(recomputed, list) and "moe" in recomputed:
             raise ConfigError("With learner.replay_routing, recompute whole layers, and not moe.")

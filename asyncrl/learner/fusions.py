@@ -16,7 +16,7 @@ from torch import Tensor
 from asyncrl.config import Config
 from asyncrl.learner.logprobs import Head, Targets, token_scores
 from asyncrl.learner.options import FUSION_OPTIONS
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import Architecture, layers_of
 from asyncrl.models.fast_paths import (
     attention_trial,
     random_tensors,
@@ -76,8 +76,11 @@ def _swiglu(model: Architecture, dtype: torch.dtype, fused: bool) -> list[Tensor
         gate, up = both.chunk(2, dim=-1)
         return torch.nn.functional.silu(gate) * up * (1 if weights is None else weights)
 
-    router_weights = [(TOKENS, 1)] if model.experts else []
-    return with_gradients(activate, dtype, (TOKENS, 2 * WIDTH), *router_weights)
+    results = []
+    for has_router in sorted({bool(layer.router) for layer in layers_of(model)}):
+        router_weights = [(TOKENS, 1)] if has_router else []
+        results += with_gradients(activate, dtype, (TOKENS, 2 * WIDTH), *router_weights)
+    return results
 
 
 def _rope(model: Architecture, dtype: torch.dtype, fused: bool) -> list[Tensor]:

@@ -12,9 +12,11 @@ from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
 from asyncrl.learner.microbatch import MicroBatch
+from asyncrl.learner.options import LayeredConfig
 from asyncrl.models.packing.attention import packed_attention
 
 
@@ -51,7 +53,19 @@ class RMSNorm(torch.nn.RMSNorm):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
 
-def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+def layers_of_stage(config: TransformerConfig) -> range:
+    """Return the indices, in the whole model, of the layers that this pipeline stage holds."""
+    first = get_transformer_layer_offset(config)
+    return range(first, first + get_num_layers_to_build(config))
+
+
+def block_spec(config: LayeredConfig) -> TransformerBlockSubmodules:
+    """Choose the modules for each of this stage's layers, by that layer's own options."""
+    layers = [_layer(config.get_config_for_layer(index + 1)) for index in layers_of_stage(config)]
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
+
+
+def _layer(config: TransformerConfig) -> Any:
     if config.transformer_impl == "transformer_engine":
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
             config.num_moe_experts, config.moe_grouped_gemm, config.qk_layernorm
@@ -60,8 +74,7 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
         layer = _torch_layer(config)
     # Transformer Engine's own attention takes whole sequences, and so could share no prefix.
     layer.submodules.self_attention.submodules.core_attention = PackedAttention
-    layers = [layer] * get_num_layers_to_build(config)
-    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
+    return layer
 
 
 def _torch_layer(config: TransformerConfig) -> Any:

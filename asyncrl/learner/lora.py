@@ -12,8 +12,8 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from asyncrl.config import Config
-from asyncrl.learner.names import LAYER_MODULES, Split, unfuse
-from asyncrl.models.architecture import Architecture, tensor_shapes
+from asyncrl.learner.names import fuse_outputs, unfuse
+from asyncrl.models.family import TensorRule, TensorRules
 
 ADAPTER = "adapter"
 copy = tensor_parallel.copy_to_tensor_model_parallel_region
@@ -22,14 +22,13 @@ copy = tensor_parallel.copy_to_tensor_model_parallel_region
 class Adapter(torch.nn.Module):
     """B A for each of the Hugging Face modules that one linear layer fuses."""
 
-    def __init__(self, names: list[str], split: Split, model: Architecture, config: Config) -> None:
+    def __init__(self, rule: TensorRule, config: Config) -> None:
         super().__init__()
-        self.names, self.split, self.model = names, split, model
+        self.rule, self.names = rule, [name.removesuffix(".weight") for name in rule.shapes]
         self.scale = config.lora.alpha / config.lora.rank
         self.a, self.b = torch.nn.ParameterList(), torch.nn.ParameterList()
-        dtype, shapes = getattr(torch, config.learner.dtype), tensor_shapes(model)
-        for name in names:
-            outputs, inputs = shapes[f"{name}.weight"]
+        dtype = getattr(torch, config.learner.dtype)
+        for name, (outputs, inputs) in zip(self.names, rule.shapes.values(), strict=True):
             # Seeded by name, so that every layout starts from the same values.
             seed = xxhash.xxh32_intdigest(name.encode(), config.run.seed)
             a = torch.rand(config.lora.rank, inputs, generator=torch.Generator().manual_seed(seed))
@@ -38,7 +37,7 @@ class Adapter(torch.nn.Module):
 
     def add_to_output(self, linear: Any, inputs: tuple[Tensor], result: Any) -> Any:
         by_sequence = linear.config.sequence_parallel
-        if self.split == "rows":
+        if self.rule.split == "rows":
             extra = self._through_rows(inputs[0], by_sequence)
         else:
             extra = self._through_columns(inputs[0], by_sequence)
@@ -46,9 +45,9 @@ class Adapter(torch.nn.Module):
 
     def merged_into(self, shard: Tensor) -> Tensor:
         merged = shard.to(torch.float32, copy=True)
-        views = unfuse(merged, len(self.names), self.model)
+        views = unfuse(merged, self.rule)
         for view, a, b in zip(views, self.a, self.b, strict=True):
-            a, b = (a, _ours(b, 0)) if self.split == "rows" else (_ours(a, 1), b)
+            a, b = (a, _ours(b, 0)) if self.rule.split == "rows" else (_ours(a, 1), b)
             view.add_((b.float() @ a.float()).view(view.shape), alpha=self.scale)
         return merged
 
@@ -59,12 +58,7 @@ class Adapter(torch.nn.Module):
         else:
             narrow = copy(hidden @ a.T)
         pairs = zip(narrow.chunk(len(self.b), dim=-1), self.b, strict=True)
-        parts = [part @ _ours(copy(b), 0).T for part, b in pairs]
-        if len(parts) != 3:
-            return torch.cat(parts, dim=-1)
-        key_heads = parts[1].shape[-1] // self.model.head_size
-        by_head = [part.unflatten(-1, (key_heads, -1)) for part in parts]
-        return torch.cat(by_head, dim=-1).flatten(-2)
+        return fuse_outputs([part @ _ours(copy(b), 0).T for part, b in pairs], self.rule)
 
     def _through_columns(self, hidden: Tensor, by_sequence: bool) -> Tensor:
         narrow = hidden @ _ours(copy(self.a[0]), 1).T
@@ -74,17 +68,17 @@ class Adapter(torch.nn.Module):
         return tensor_parallel.reduce_from_tensor_model_parallel_region(narrow) @ self.b[0].T
 
 
-def add_adapters(policy: Any, model: Architecture, config: Config) -> None:
-    """Freezes the model. Experts get none."""
+def add_adapters(policy: torch.nn.Module, rules: TensorRules, config: Config) -> None:
+    """Freeze the model, and give an adapter to each linear layer whose rule takes one."""
     policy.requires_grad_(False)
-    for layer in policy.decoder.layers:
-        for path, linear in list(layer.named_modules()):
-            split, modules = LAYER_MODULES.get(path, ("none", []))
-            if split != "none":
-                names = [f"model.layers.{layer.layer_number - 1}.{module}" for module in modules]
-                adapter = Adapter(names, split, model, config)
-                linear.add_module(ADAPTER, adapter)
-                linear.register_forward_hook(adapter.add_to_output)
+    for name, rule in rules.items():
+        if rule.takes_adapter:
+            linear, adapter = (
+                policy.get_submodule(name.removesuffix(".weight")),
+                Adapter(rule, config),
+            )
+            linear.add_module(ADAPTER, adapter)
+            linear.register_forward_hook(adapter.add_to_output)
 
 
 def adapter_tensors(policy: torch.nn.Module) -> dict[str, Tensor]:

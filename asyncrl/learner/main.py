@@ -36,7 +36,7 @@ def export_checkpoint(
     """Write a checkpoint's weights as a Hugging Face folder, in this process and on the CPU."""
     config = config.model_copy(deep=True)
     config.run.device = "cpu"
-    config.learner = LearnerSettings(dtype=config.learner.dtype)
+    config.learner = LearnerSettings(dtype=config.learner.dtype, share_prefixes=False)
     prepare_megatron("cpu")
     from asyncrl.learner.checkpoint import load_model_only
     from asyncrl.learner.model import Policy

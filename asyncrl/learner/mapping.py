@@ -11,18 +11,18 @@ from torch import Tensor
 
 from asyncrl.learner.lora import ADAPTER
 from asyncrl.learner.model import Policy
-from asyncrl.learner.names import NameRule, Split, rule_for, unfuse
+from asyncrl.learner.names import unfuse
 from asyncrl.models.architecture import Architecture
+from asyncrl.models.family import OUTPUT, Split
 from asyncrl.models.folder import StoredTensor, stored_tensors
 
 
 @torch.no_grad()
 def load_weights(policy: Policy, folder: Path) -> None:
     """Each rank reads only its own shards."""
-    stored, model = stored_tensors(folder), policy.architecture
-    for _, parameter, rule in _parameters(policy):
-        views = unfuse(parameter, len(rule.names), model)
-        for hf_name, view in zip(rule.names, views, strict=True):
+    stored = stored_tensors(folder)
+    for _, tensor, rule in policy.model_tensors():
+        for hf_name, view in zip(rule.shapes, unfuse(tensor, rule), strict=True):
             shard = _read_shard(stored[hf_name], hf_name, rule.split)
             if rule.split == "vocabulary":
                 view = view.zero_()[: len(shard)]
@@ -35,20 +35,26 @@ def export_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors, with any adapter merged. Every rank iterates, and one of them gets each."""
     model = policy.architecture
-    for name, parameter, rule in _parameters(policy):
-        if name == "output_layer.weight" and model.tied_embeddings:
+    for name, tensor, rule in policy.model_tensors():
+        if name == OUTPUT and model.tied_embeddings:
             continue  # the first stage has it too
         is_expert = rule.split == "experts"
         if not (speaks_for_experts(model) if is_expert else _is_first_copy()):
             continue
-        shard = take(parameter)
+        shard = tensor if rule.is_buffer else take(tensor)
         owner, _, kind = name.rpartition(".")
         if kind == "weight" and (adapter := getattr(policy.get_submodule(owner), ADAPTER, None)):
             shard = adapter.merged_into(shard)
-        for hf_name, view in zip(rule.names, unfuse(shard, len(rule.names), model), strict=True):
-            whole = _gather(view.reshape(-1, *parameter.shape[1:]), rule.split)
+        for hf_name, view in zip(rule.shapes, unfuse(shard, rule), strict=True):
+            whole = _gather(view.reshape(-1, *tensor.shape[1:]), rule.split)
             if is_expert or speaks_for_stage():
                 yield hf_name, whole[: model.vocab_size] if rule.split == "vocabulary" else whole
+
+
+def has_weights_to_publish(policy: Policy) -> bool:
+    """Say whether `export_weights` gives this rank anything. A stage may have no experts."""
+    holds_experts = any(rule.split == "experts" for rule in policy.rules.values())
+    return speaks_for_stage() or (holds_experts and speaks_for_experts(policy.architecture))
 
 
 def speaks_for_stage() -> bool:
@@ -63,15 +69,6 @@ def speaks_for_experts(model: Architecture) -> bool:
 
 def _is_first_copy() -> bool:
     return parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
-
-
-def _parameters(policy: Policy) -> Iterator[tuple[str, Tensor, NameRule]]:
-    model, group = policy.architecture, parallel_state.get_expert_model_parallel_group()
-    first_layer = policy.decoder.layers[0].layer_number - 1
-    first_expert = model.experts // group.size() * group.rank()
-    for name, parameter in policy.named_parameters():
-        if f".{ADAPTER}." not in name:
-            yield name, parameter, rule_for(name, model, first_layer, first_expert)
 
 
 def _read_shard(stored: StoredTensor, name: str, split: Split) -> Tensor:

@@ -1,20 +1,23 @@
 """Megatron's GPT model, taking packs. This is the one place where the model is built."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from asyncrl.config import Config
-from asyncrl.learner.layers import PackParams, block_spec
+from asyncrl.errors import ConfigError
+from asyncrl.learner.layers import PackParams, block_spec, layers_of_stage
 from asyncrl.learner.logprobs import Head, token_scores
 from asyncrl.learner.lora import add_adapters
 from asyncrl.learner.microbatch import MicroBatch
+from asyncrl.learner.names import rules_for
+from asyncrl.learner.options import LayeredConfig
 from asyncrl.learner.routing import replay_routing
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import Architecture, family_of, layers_of
+from asyncrl.models.family import TensorRule, TensorRules
 
 
 class Policy(GPTModel):
@@ -22,11 +25,15 @@ class Policy(GPTModel):
 
     def __init__(
         self,
-        options: TransformerConfig,
+        options: LayeredConfig,
         model: Architecture,
         config: Config,
         fast_paths: Collection[str] = (),
     ) -> None:
+        if config.learner.shares and not family_of(model).shares_prefixes:
+            raise ConfigError(
+                f"A {model.family} model cannot share prefixes. Set learner.share_prefixes=false."
+            )
         super().__init__(
             options,
             block_spec(options),
@@ -49,11 +56,20 @@ class Policy(GPTModel):
         self.frequencies = self.rotary_pos_emb.inv_freq.to(config.run.device)
         if model.rope_frequencies:
             self.frequencies = self.frequencies.new_tensor(model.rope_frequencies)
+        self.rules = self._find_rules()  # This comes before the adapters, which have no rules.
         if config.lora.rank:
-            add_adapters(self, model, config)
+            add_adapters(self, self.rules, config)
+        described = layers_of(model)
         for layer in self.decoder.layers if config.learner.replay_routing else []:
-            replay_routing(layer)
+            if described[layer.layer_number - 1].router:
+                replay_routing(layer)
         _mark_shards(self)
+
+    def model_tensors(self) -> Iterator[tuple[str, Tensor, TensorRule]]:
+        """Yield this rank's parameters and buffers, except for adapters, with their rules."""
+        tensors = dict(self.named_parameters()) | dict(self.named_buffers())
+        for name, rule in self.rules.items():
+            yield name, tensors[name], rule
 
     def forward(self, batch: MicroBatch) -> Tensor:
         # Positions are explicit, since a response goes on from where its shared prompt ends.
@@ -66,6 +82,14 @@ class Policy(GPTModel):
             packed_seq_params=PackParams(batch=batch),
         )
         return self._score(hidden, batch) if self.post_process else hidden
+
+    def _find_rules(self) -> TensorRules:
+        saved = self.state_dict(keep_vars=True)  # It leaves out the buffers that are only scratch.
+        names = [name for name, _ in self.named_parameters()]
+        names += [name for name, _ in self.named_buffers() if name in saved]
+        model, group = self.architecture, parallel_state.get_expert_model_parallel_group()
+        first_expert = model.experts // group.size() * group.rank()
+        return rules_for(names, model, layers_of_stage(self.config), first_expert)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         hidden = self.embedding(input_ids=tokens[None], position_ids=None)

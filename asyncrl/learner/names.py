@@ -1,27 +1,15 @@
-"""Which Hugging Face tensors each of Megatron's parameters holds, and how it is split."""
+"""This module finds the family's rule for each tensor of a rank, and takes fused tensors apart."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
-from asyncrl.models.architecture import EMBEDDING, Architecture
+from asyncrl.errors import RunError
+from asyncrl.models.architecture import Architecture, family_of, layer_rules
+from asyncrl.models.family import EMBEDDING, OUTPUT, TensorRule, TensorRules
 
-Split = Literal["none", "rows", "columns", "vocabulary", "experts"]
-
-# A module in a layer: how tensor parallelism splits it, and the modules that it fuses.
-LAYER_MODULES: dict[str, tuple[Split, list[str]]] = {
-    "input_layernorm": ("none", ["input_layernorm"]),
-    "pre_mlp_layernorm": ("none", ["post_attention_layernorm"]),
-    "self_attention.q_layernorm": ("none", ["self_attn.q_norm"]),
-    "self_attention.k_layernorm": ("none", ["self_attn.k_norm"]),
-    "self_attention.linear_qkv": ("rows", [f"self_attn.{part}_proj" for part in "qkv"]),
-    "self_attention.linear_proj": ("columns", ["self_attn.o_proj"]),
-    "mlp.linear_fc1": ("rows", ["mlp.gate_proj", "mlp.up_proj"]),
-    "mlp.linear_fc2": ("columns", ["mlp.down_proj"]),
-    "mlp.router": ("none", ["mlp.gate"]),
-}
 # Transformer Engine fuses a norm with the next module, and a rank's experts with each other.
 FROM_TRANSFORMER_ENGINE = {
     r"self_attention\.linear_qkv\.layer_norm_weight": "input_layernorm.weight",
@@ -30,38 +18,43 @@ FROM_TRANSFORMER_ENGINE = {
 }
 
 
-@dataclass(frozen=True)
-class NameRule:
-    split: Split
-    names: list[str]
+def rules_for(
+    names: Iterable[str], model: Architecture, layers: range, first_expert: int
+) -> TensorRules:
+    """Find the rule for each of these names, in which a rank counts layers and experts from 0."""
+    known = family_of(model).outer_tensors(model)
+    if model.tied_embeddings:
+        known = known | {OUTPUT: known[EMBEDDING]}
+    for place, index in enumerate(layers):
+        in_layer = layer_rules(model, index)
+        known = known | {f"decoder.layers.{place}.{name}": in_layer[name] for name in in_layer}
+    rules = {}
+    for name in names:
+        plain = _plain_name(name, first_expert)
+        if plain not in known:
+            raise RunError(f"The family {model.family} has no rule for the learner's {plain}.")
+        rules[name] = known[plain]
+    return rules
 
 
-def rule_for(name: str, model: Architecture, first_layer: int, first_expert: int) -> NameRule:
-    """A rank counts its layers and its experts from 0."""
-    if name == "embedding.word_embeddings.weight":
-        return NameRule("vocabulary", [EMBEDDING])
-    if name == "output_layer.weight":
-        return NameRule("vocabulary", [EMBEDDING if model.tied_embeddings else "lm_head.weight"])
-    if name == "decoder.final_layernorm.weight":
-        return NameRule("none", ["model.norm.weight"])
+def unfuse(shard: Tensor, rule: TensorRule) -> tuple[Tensor, ...]:
+    """Return views of the parts of a fused shard, in the order of the rule's names."""
+    if turns := rule.interleaved_rows:
+        return shard.unflatten(0, (-1, sum(turns))).split(list(turns), dim=1)
+    rows = [shape[0] for shape in rule.shapes.values()]
+    return shard.split([count * len(shard) // sum(rows) for count in rows])
+
+
+def fuse_outputs(parts: list[Tensor], rule: TensorRule) -> Tensor:
+    """Join the outputs of a fused layer's parts, in the order in which that layer gives them."""
+    if not rule.interleaved_rows:
+        return torch.cat(parts, dim=-1)
+    pairs = zip(parts, rule.interleaved_rows, strict=True)
+    return torch.cat([part.unflatten(-1, (-1, rows)) for part, rows in pairs], dim=-1).flatten(-2)
+
+
+def _plain_name(name: str, first_expert: int) -> str:
+    """Give the name as torch's modules have it, with an expert's number in the whole model."""
     for fused, plain in FROM_TRANSFORMER_ENGINE.items():
         name = re.sub(fused, plain, name)
-    match = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)\.(weight|bias)", name)
-    assert match, name
-    if expert := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.(.+)", match[2]):
-        split: Split = "experts"
-        prefix = f"mlp.experts.{first_expert + int(expert[1])}"
-        modules = [module.replace("mlp", prefix) for module in LAYER_MODULES[f"mlp.{expert[2]}"][1]]
-    else:
-        split, modules = LAYER_MODULES[match[2]]
-    layer = first_layer + int(match[1])
-    return NameRule(split, [f"model.layers.{layer}.{module}.{match[3]}" for module in modules])
-
-
-def unfuse(shard: Tensor, parts: int, model: Architecture) -> tuple[Tensor, ...]:
-    """The parts of a fused shard, in the order of its rule's names, without copying."""
-    if parts != 3:
-        return shard.chunk(parts)
-    # Attention is fused by key head: the queries that share it, then its key, then its value.
-    sizes = [model.heads // model.kv_heads * model.head_size, model.head_size, model.head_size]
-    return shard.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1)
+    return re.sub(r"(?<=\.local_experts\.)\d+", lambda own: str(first_expert + int(own[0])), name)

@@ -1,5 +1,6 @@
 """Megatron's three config objects, from our settings and `learner.megatron_args`."""
 
+import copy
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from asyncrl.config import Config
 from asyncrl.config.load import suggest
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import Architecture, layers_of
+from asyncrl.models.family import Layer
 
 # Most of Megatron's hundreds of options change the model, the loss, or when gradients are reduced,
 # and would silently train another policy than the one that samples. These do none of that.
@@ -48,9 +50,25 @@ FUSION_OPTIONS = {
 }
 
 
+@dataclass
+class LayeredConfig(TransformerConfig):
+    """These are Megatron's options for the whole model, and those in which each layer differs."""
+
+    layer_options: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def get_config_for_layer(self, number: int) -> TransformerConfig:
+        """Megatron calls this under `heterogeneous_block_specs`. It counts layers from 1."""
+        config = copy.copy(self)
+        for name, value in self.layer_options[number - 1].items():
+            setattr(config, name, value)
+        return config
+
+
 @dataclass(frozen=True)
 class MegatronOptions:
-    transformer: TransformerConfig
+    """These are the options of Megatron's model, optimizer and gradient buffers."""
+
+    transformer: LayeredConfig
     optimizer: OptimizerConfig
     data_parallel: DistributedDataParallelConfig
 
@@ -58,6 +76,7 @@ class MegatronOptions:
 def megatron_options(
     config: Config, model: Architecture, fast_paths: Collection[str] = ()
 ) -> MegatronOptions:
+    """Translate the settings and the model for Megatron, or raise `ConfigError`."""
     settings = config.learner
     extra = {key: _checked(key, value) for key, value in settings.megatron_args.items()}
     dtype = getattr(torch, settings.dtype)
@@ -80,7 +99,7 @@ def megatron_options(
         return {key: value for key, value in extra.items() if key in _fields(kind)}
 
     try:
-        transformer = TransformerConfig(
+        transformer = LayeredConfig(
             tensor_model_parallel_size=settings.tensor_parallel,
             pipeline_model_parallel_size=settings.pipeline_parallel,
             context_parallel_size=settings.context_parallel,
@@ -90,14 +109,13 @@ def megatron_options(
             use_cpu_initialization=config.run.device == "cpu",
             perform_initialization=False,
             transformer_impl="transformer_engine" if uses_engine else "local",
-            moe_grouped_gemm=uses_engine and model.experts > 0,
             # Or Transformer Engine's first pass would overwrite the gradient, and not add to it.
             disable_parameter_transpose_cache=True,
             calculate_per_token_loss=True,  # sums gradients; we divide when the step closes
             variable_seq_lengths=True,
             moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths
             **_shape(model),
-            **_experts(model),
+            **_layers(model, uses_engine),
             **precision,
             **passed_to(TransformerConfig),
         )
@@ -124,7 +142,6 @@ def _shape(model: Architecture) -> dict[str, Any]:
     return {
         "num_layers": model.layers,
         "hidden_size": model.hidden_size,
-        "ffn_hidden_size": model.mlp_size,
         "num_attention_heads": model.heads,
         "num_query_groups": model.kv_heads,
         "kv_channels": model.head_size,
@@ -133,24 +150,46 @@ def _shape(model: Architecture) -> dict[str, Any]:
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,
-        "add_qkv_bias": model.qkv_bias,
-        "qk_layernorm": model.qk_norm,
         "softmax_scale": model.rope_gain**2 / model.head_size**0.5,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
 
 
-def _experts(model: Architecture) -> dict[str, Any]:
-    if not model.experts:
-        return {}
-    return {
+def _layers(model: Architecture, uses_engine: bool) -> dict[str, Any]:
+    """The whole model takes the options of a layer with experts, so that Megatron checks them."""
+    layers = layers_of(model)
+    options = _layer(model, next((x for x in layers if x.router), layers[0]), uses_engine)
+    options["layer_options"] = [_layer(model, layer, uses_engine) for layer in layers]
+    if len(set(layers)) > 1:
+        # With this, a checkpoint also has tensors for each layer, and no axis for the layers.
+        options["heterogeneous_block_specs"] = True
+        # Or Megatron would expect a bias in every router when a step closes.
+        options["moe_router_enable_expert_bias"] = False
+    return options
+
+
+def _layer(model: Architecture, layer: Layer, uses_engine: bool) -> dict[str, Any]:
+    options = {
+        "ffn_hidden_size": layer.mlp_size,
+        "add_qkv_bias": layer.qkv_bias,
+        "qk_layernorm": layer.qk_norm,
+    }
+    if layer.router is None:
+        return options | {"num_moe_experts": None, "moe_grouped_gemm": False}
+    is_biased = layer.router == "biased_sigmoid"
+    return options | {
         "num_moe_experts": model.experts,
-        "moe_ffn_hidden_size": model.mlp_size,
+        "moe_grouped_gemm": uses_engine,
+        "moe_ffn_hidden_size": layer.mlp_size,
         "moe_router_topk": model.experts_per_token,
-        "moe_router_pre_softmax": not model.normalizes_experts,
+        "moe_router_score_function": "sigmoid" if is_biased else "softmax",
+        "moe_router_pre_softmax": layer.router == "softmax",
+        "moe_router_enable_expert_bias": is_biased,
         "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "none",  # its loss would depend on the packing
+        # Balancing the load, by a loss or by moving the bias, would depend on the packing.
+        "moe_router_load_balancing_type": "none",
+        "moe_router_bias_update_rate": 0.0,
     }
 
 

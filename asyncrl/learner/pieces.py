@@ -64,7 +64,8 @@ def places_of(policy: Any) -> dict[Tensor, ParameterLocation]:
             found[entry.data] = ParameterLocation(entry.build())
         elif isinstance(entry, ShardedTensor):
             found[entry.data] = ParameterLocation([entry])
-    return {parameter: found[parameter] for parameter in policy.parameters()}
+    buffers = [tensor for _, tensor, rule in policy.model_tensors() if rule.is_buffer]
+    return {tensor: found[tensor] for tensor in [*policy.parameters(), *buffers]}
 
 
 def boxes_of(

@@ -1,4 +1,7 @@
-"""The shape of a supported model, in plain numbers, so that the learner needs no transformers."""
+"""A model's shape is kept in plain numbers, so that the learner needs no transformers.
+
+The functions here put those numbers together with what the model's family says.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,17 +10,21 @@ from typing import Any
 from msgspec import Struct
 
 from asyncrl.errors import ConfigError
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # those that do not depend on the length
-EMBEDDING = "model.embed_tokens.weight"
+from asyncrl.models.families import all_families
+from asyncrl.models.family import EMBEDDING, Family, Layer, TensorRules
 
 
 class Architecture(Struct, frozen=True, omit_defaults=True):
+    """An architecture holds the numbers that tell one model of a family from another.
+
+    A run's folder stores it, and resumes only with an equal one. So a new field needs a default,
+    and existing families must leave it at that.
+    """
+
     family: str
     layers: int
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # With experts, this is one expert's. `layers_of` gives each layer's own.
     heads: int
     kv_heads: int
     head_size: int
@@ -27,99 +34,85 @@ class Architecture(Struct, frozen=True, omit_defaults=True):
     rope_theta: float
     tied_embeddings: bool
     pad_token: int | None
-    experts: int = 0  # in each layer; `mlp_size` is then one expert's
+    experts: int = 0  # Each layer that has a router has so many.
     experts_per_token: int = 0
-    normalizes_experts: bool = False  # the chosen ones' weights sum to 1
-    rope_scaling: dict[str, Any] | None = None  # as the config has it; the next two follow from it
+    normalizes_experts: bool = False  # The chosen experts' weights sum to 1.
+    rope_scaling: dict[str, Any] | None = None  # This is the config's; the next two follow from it.
     rope_frequencies: list[float] | None = None
-    rope_gain: float = 1.0  # on queries and on keys
-
-    @property
-    def qkv_bias(self) -> bool:
-        return self.family == "qwen2"
-
-    @property
-    def qk_norm(self) -> bool:
-        return self.family.startswith("qwen3")
+    rope_gain: float = 1.0  # It multiplies the queries and the keys.
+    details: dict[str, Any] = {}  # A family keeps here, as JSON values, what only it reads.
 
 
 def architecture_of(hf_config: Any) -> Architecture:
-    """Refuses whatever the learner would compute differently from transformers."""
-    rope = hf_config.rope_parameters
-    unsupported = {
-        f"{rope['rope_type']} rope scaling": rope["rope_type"] not in ROPE_TYPES,
-        "partial rotary embeddings": rope.get("partial_rotary_factor", 1.0) != 1.0,
-        "dense layers among its experts": getattr(hf_config, "mlp_only_layers", None)
-        or getattr(hf_config, "decoder_sparse_step", 1) != 1,
-        f"the activation {hf_config.hidden_act}": hf_config.hidden_act != "silu",
-        "attention_bias": getattr(hf_config, "attention_bias", False),
-        "mlp_bias": getattr(hf_config, "mlp_bias", False),
-        "quantized weights": getattr(hf_config, "quantization_config", None),
-    }
-    for feature, used in unsupported.items():
-        if used:
-            raise ConfigError(f"model.path: the model uses {feature}, which is not supported.")
-    heads = hf_config.num_attention_heads
-    return Architecture(
-        family=hf_config.model_type,
-        layers=hf_config.num_hidden_layers,
-        hidden_size=hf_config.hidden_size,
-        heads=heads,
-        kv_heads=hf_config.num_key_value_heads,
-        head_size=getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads,
-        vocab_size=hf_config.vocab_size,
-        context_length=_context_length(hf_config),
-        norm_eps=hf_config.rms_norm_eps,
-        rope_theta=rope["rope_theta"],
-        tied_embeddings=hf_config.tie_word_embeddings,
-        pad_token=hf_config.pad_token_id,
-        **_mlp(hf_config),
-        **_scaled_rope(hf_config),
-    )
+    """Read a config, and refuse what the learner would compute differently from transformers."""
+    return all_families()[hf_config.model_type].read_config(hf_config)
 
 
-def _context_length(hf_config: Any) -> int:
-    """No longer than a sliding window, inside which attention is the plain kind."""
-    layer_types = getattr(hf_config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(hf_config, "sliding_window", None)
-    if window and "sliding_attention" in layer_types:
-        return min(window, hf_config.max_position_embeddings)
-    return hf_config.max_position_embeddings
+def family_of(model: Architecture) -> Family:
+    return all_families()[model.family]
 
 
-def _mlp(hf_config: Any) -> dict[str, Any]:
-    if hf_config.model_type != "qwen3_moe":
-        return {"mlp_size": hf_config.intermediate_size}
-    return {
-        "mlp_size": hf_config.moe_intermediate_size,
-        "experts": hf_config.num_experts,
-        "experts_per_token": hf_config.num_experts_per_tok,
-        "normalizes_experts": hf_config.norm_topk_prob,
-    }
+def layers_of(model: Architecture) -> list[Layer]:
+    """Describe each of the model's layers, in their order."""
+    return family_of(model).layers(model)
 
 
-def _scaled_rope(hf_config: Any) -> dict[str, Any]:
-    rope = hf_config.rope_parameters
-    if rope["rope_type"] == "default":
-        return {}
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+def layer_rules(model: Architecture, index: int) -> TensorRules:
+    """Describe one layer's tensors, with the whole names that they have in Hugging Face files."""
+    family = family_of(model)
+    rules = family.layer_tensors(model, family.layers(model)[index])
+    prefix = family.layer_prefix.format(index)
+    return {name: rule.with_prefix(prefix) for name, rule in rules.items()}
 
-    frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf_config)
-    return {"rope_scaling": dict(rope), "rope_frequencies": frequencies.tolist(), "rope_gain": gain}
+
+def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    """Return the shape of every parameter and buffer of the model, by its Hugging Face name."""
+    family, layers = family_of(model), layers_of(model)
+    shapes = _shapes_in(family.outer_tensors(model))
+    by_kind = {layer: _shapes_in(family.layer_tensors(model, layer)) for layer in set(layers)}
+    for index, layer in enumerate(layers):
+        prefix = family.layer_prefix.format(index)
+        shapes |= {prefix + name: shape for name, shape in by_kind[layer].items()}
+    return shapes
+
+
+def embedding_name(model: Architecture) -> str:
+    """Return the Hugging Face name of the token embedding."""
+    (name,) = family_of(model).outer_tensors(model)[EMBEDDING].shapes
+    return name
+
+
+def weight_bytes(model: Architecture, dtype: str) -> int:
+    """Return the size of all the model's tensors in that dtype."""
+    return sum(map(math.prod, tensor_shapes(model).values())) * _width(dtype)
+
+
+def cache_bytes_per_token(model: Architecture, dtype: str, ranks: int) -> int:
+    """Return what one token takes in the cache of each of a replica's tensor-parallel ranks."""
+    cached_numbers = family_of(model).cached_numbers
+    return sum(cached_numbers(model, layer, ranks) for layer in layers_of(model)) * _width(dtype)
+
+
+def first_misfit(shapes: Mapping[str, Sequence[int]], model: Architecture) -> str | None:
+    """Describe a tensor that the model needs, and that is missing or has another shape."""
+    for name, needed in tensor_shapes(model).items():
+        if name not in shapes:
+            return f"{name} is missing"
+        if tuple(shapes[name]) != needed:
+            return f"{name} has shape {tuple(shapes[name])} where the config needs {needed}"
+    return None
 
 
 def check_tensor_parallel(model: Architecture, setting: str, ranks: int) -> None:
-    parts = {
-        "attention heads": model.heads,
-        "key-value heads": model.kv_heads,
-        "MLP units": model.mlp_size,
-    }
-    if setting.startswith("rollout") and ranks % model.kv_heads == 0:
-        del parts["key-value heads"]  # SGLang copies these
-    if setting.startswith("learner") and model.experts:
-        del parts["MLP units"]  # an expert is never split
-    fitting = [n for n in range(1, model.heads + 1) if not any(p % n for p in parts.values())]
-    for name, count in parts.items():
+    """Raise `ConfigError` unless so many ranks can split every layer for that setting's role."""
+    parts = [(model.heads, "attention heads")]
+    if not (setting.startswith("rollout") and ranks % model.kv_heads == 0):  # SGLang copies them.
+        parts.append((model.kv_heads, "key-value heads"))
+    for layer in layers_of(model):
+        if not (setting.startswith("learner") and layer.router):  # It never splits an expert.
+            parts.append((layer.mlp_size, "MLP units"))
+    fitting = [n for n in range(1, model.heads + 1) if not any(count % n for count, _ in parts)]
+    for count, name in parts:
         if count % ranks:
             raise ConfigError(
                 f"{setting}={ranks} does not divide the model's {count} {name}. "
@@ -127,47 +120,9 @@ def check_tensor_parallel(model: Architecture, setting: str, ranks: int) -> None
             )
 
 
-def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    """Every tensor of the model, by its Hugging Face name."""
-    hidden, mlp = model.hidden_size, model.mlp_size
-    query, key = model.heads * model.head_size, model.kv_heads * model.head_size
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (hidden,),
-        "post_attention_layernorm.weight": (hidden,),
-        "self_attn.o_proj.weight": (hidden, query),
-    }
-    if model.experts:
-        layer["mlp.gate.weight"] = (model.experts, hidden)
-    for prefix in [f"mlp.experts.{number}" for number in range(model.experts)] or ["mlp"]:
-        layer[f"{prefix}.gate_proj.weight"] = layer[f"{prefix}.up_proj.weight"] = (mlp, hidden)
-        layer[f"{prefix}.down_proj.weight"] = (hidden, mlp)
-    for name, rows in (("q", query), ("k", key), ("v", key)):
-        layer[f"self_attn.{name}_proj.weight"] = (rows, hidden)
-        if model.qkv_bias:
-            layer[f"self_attn.{name}_proj.bias"] = (rows,)
-        if model.qk_norm and name != "v":
-            layer[f"self_attn.{name}_norm.weight"] = (model.head_size,)
-
-    shapes: dict[str, tuple[int, ...]] = {
-        EMBEDDING: (model.vocab_size, hidden),
-        "model.norm.weight": (hidden,),
-    }
-    if not model.tied_embeddings:
-        shapes["lm_head.weight"] = (model.vocab_size, hidden)
-    for index in range(model.layers):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return shapes
+def _shapes_in(rules: TensorRules) -> dict[str, tuple[int, ...]]:
+    return {name: shape for rule in rules.values() for name, shape in rule.shapes.items()}
 
 
-def weight_bytes(model: Architecture, dtype: str) -> int:
-    return sum(map(math.prod, tensor_shapes(model).values())) * (4 if dtype == "float32" else 2)
-
-
-def first_misfit(shapes: Mapping[str, Sequence[int]], model: Architecture) -> str | None:
-    """Describes a tensor that the model needs, and that is missing or has another shape."""
-    for name, needed in tensor_shapes(model).items():
-        if name not in shapes:
-            return f"{name} is missing"
-        if tuple(shapes[name]) != needed:
-            return f"{name} has shape {tuple(shapes[name])} where the config needs {needed}"
-    return None
+def _width(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2

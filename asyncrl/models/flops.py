@@ -1,13 +1,14 @@
-"""The arithmetic that a model needs, however it is carried out."""
+"""This module counts the arithmetic that a model needs, however it is carried out."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
-from asyncrl.models.architecture import Architecture, tensor_shapes
+from asyncrl.models.architecture import Architecture, family_of, layers_of
 
 
 class Flops(NamedTuple):
-    """Of a forward pass. A backward pass takes twice as many."""
+    """These are the FLOPs of a forward pass. A backward pass takes twice as many."""
 
     layers: float  # for a token
     head: float  # for a token whose logits are needed
@@ -15,10 +16,12 @@ class Flops(NamedTuple):
 
 
 def flops_of(model: Architecture) -> Flops:
-    share_of_experts = model.experts_per_token / model.experts if model.experts else 1
-    weights = 0.0
-    for name, shape in tensor_shapes(model).items():
-        if name.startswith("model.layers.") and len(shape) == 2:
-            weights += math.prod(shape) * (share_of_experts if ".experts." in name else 1)
-    head = 2 * model.vocab_size * model.hidden_size
-    return Flops(2 * weights, head, 4 * model.layers * model.heads * model.head_size)
+    """A token meets each matrix of each layer once, but only those of its chosen experts."""
+    family, weights, pair = family_of(model), 0.0, 0
+    for layer, count in Counter(layers_of(model)).items():
+        pair += count * family.pair_flops(model, layer)
+        for rule in family.layer_tensors(model, layer).values():
+            share = model.experts_per_token / model.experts if rule.split == "experts" else 1
+            if rule.is_matrix:
+                weights += count * share * sum(map(math.prod, rule.shapes.values()))
+    return Flops(2 * weights, 2 * model.vocab_size * model.hidden_size, pair)

@@ -9,7 +9,8 @@ from typing import Any
 from asyncrl.config.load import suggest
 from asyncrl.config.schema import ModelSettings
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import FAMILIES, Architecture, architecture_of, first_misfit
+from asyncrl.models.architecture import Architecture, architecture_of, first_misfit
+from asyncrl.models.families import all_families
 from asyncrl.models.folder import stored_tensors, weight_files
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
@@ -103,10 +104,11 @@ def _read_config(folder: Path, settings: ModelSettings) -> Any:
     except (OSError, ValueError) as error:
         raise ConfigError(f"model.path: cannot read config.json in {folder}: {error}") from None
     family = values.pop("model_type", None)
-    if family not in FAMILIES:
+    supported = list(all_families())
+    if family not in supported:
         raise ConfigError(
             f"model.path: {settings.path} has the architecture {family}, which is not supported. "
-            f"The supported ones are {', '.join(FAMILIES)}."
+            f"The supported ones are {', '.join(supported)}."
         )
 
     from transformers import AutoConfig

@@ -1,7 +1,12 @@
+"""These fixtures give the learner's tests their models, and ranks that stay up between tests."""
+
+import importlib
 from contextlib import closing
 
 import pytest
 
+from asyncrl.models import families
+from tests import made_up
 from tests.conftest import from_test_script
 from tests.learner.common import MODELS
 from tests.learner.pools import Learners
@@ -29,3 +34,14 @@ def models(tmp_path_factory):
     return {
         name: make_model(tmp_path_factory.mktemp(name), **shape) for name, shape in MODELS.items()
     }
+
+
+@pytest.fixture(scope="module")
+def xyz(tmp_path_factory):
+    """This is a model of the made-up family, which this process knows while the module runs."""
+    importlib.import_module("tests.made_up.in_transformers")
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    layers = {"num_hidden_layers": 4, "dense_sizes": [48, 26]}
+    made_up.add_family()
+    yield make_model(tmp_path_factory.mktemp("xyz"), "xyz", **experts, **layers)
+    families.__path__.remove(made_up.FOLDER)

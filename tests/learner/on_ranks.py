@@ -1,5 +1,6 @@
 """What tests run on each learner rank, beside training. Each gets the config and the model."""
 
+import dataclasses
 import os
 import unittest.mock
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from asyncrl import ConfigError, RunError
+from asyncrl.models.families import all_families
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 from tests.emulated_gpu import BROKEN, memory
 
@@ -110,7 +113,6 @@ def step_in_a_fresh_layout(config, model):
 
 def refuses_to_save(config, model, folder, boxes):
     """`boxes` are the starts and lengths of the pieces of a vector with four elements."""
-    from asyncrl import RunError
     from asyncrl.learner import storage
     from asyncrl.learner.pieces import Piece
 
@@ -148,3 +150,24 @@ def boxes_in(config, model, shape):
                 for first, corner, box in boxes_of(range(start, stop), shape)
             ]
     return found
+
+
+def publishes(config, model):
+    """Return whether this rank says that it has weights to publish, and whether it has any."""
+    from asyncrl.learner.mapping import export_weights, has_weights_to_publish
+
+    policy = new_trainer(config, model).policy
+    return has_weights_to_publish(policy), bool(list(export_weights(policy)))
+
+
+def errors_of_other_families(config, model):
+    """Build the model as if its family could share no prefixes, and as if it named no tensors."""
+    errors = []
+    for change in ({"shares_prefixes": False}, {"layer_tensors": lambda model, layer: {}}):
+        family = dataclasses.replace(all_families()[model.family], **change)
+        with unittest.mock.patch.dict(all_families(), {model.family: family}):
+            try:
+                new_trainer(config, model)
+            except (ConfigError, RunError) as error:
+                errors.append(str(error))
+    return errors

@@ -21,6 +21,7 @@ from tests.learner.common import (
     DISTRIBUTED_OPTIMIZER,
     DP2,
     EP2,
+    PP2,
     SEQUENCE_PARALLEL,
     TEMPERATURE,
     TP2,
@@ -30,6 +31,7 @@ from tests.learner.common import (
 )
 from tests.learner.pools import Learners
 from tests.learner.test_checkpoint import STORED, STORED_SHAPE, whole_tensors
+from tests.learner.test_new_family import run as run_new_family
 from tests.learner.test_routing import follow, give_routes
 from tests.support import reference
 from tests.support.tiny import make_model
@@ -109,6 +111,13 @@ def test_in_float32_the_fusions_give_the_gradient_of_transformers(gpu, models, f
     steps = [make_step(1), make_step(2)]
     results = gpu(models[family], [*layout, "learner.dtype=float32"], steps)
     assert_matches_reference(models[family], steps, results)
+
+
+def test_layers_that_differ_train_and_resume_as_in_transformers(gpu, xyz, tmp_path):
+    steps, exact = [make_step(1), make_step(2)], "learner.dtype=float32"
+    results = run_new_family(gpu, xyz, [PP2, exact], steps[:1], save=tmp_path)
+    results += run_new_family(gpu, xyz, [DP2, EP2, exact], steps[1:], load=tmp_path)
+    assert_matches_reference(xyz, steps, results)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from asyncrl.commands.doctor import reward
 from asyncrl.config import Config, load_config
-from asyncrl.models.architecture import architecture_of, tensor_shapes
+from asyncrl.models.architecture import architecture_of, family_of, layers_of, tensor_shapes
 from asyncrl.models.source import ModelSource, save_model_files
 
 KEPT_SECTIONS = {"run", "rollout", "learner", "lora", "algo", "weights", "faults", "cluster"}
@@ -53,14 +53,17 @@ def _write_model(config: Config, source: ModelSource, folder: Path) -> None:
     """Heads, experts and vocabulary stay, so the same layouts fit and the same kernels run."""
     model, shrunk = source.architecture, copy.deepcopy(source.hf_config)
     splits = math.lcm(config.learner.tensor_parallel, config.rollout.tensor_parallel)
-    shrunk.num_hidden_layers = min(model.layers, max(2, config.learner.pipeline_parallel))
+    layers = layers_of(model)
+    with_every_kind = 1 + max(map(layers.index, layers))
+    needed = max(2, config.learner.pipeline_parallel, with_every_kind)
+    shrunk.num_hidden_layers = min(model.layers, needed)
     if getattr(shrunk, "layer_types", None):
         shrunk.layer_types = shrunk.layer_types[: shrunk.num_hidden_layers]
     shrunk.head_dim = model.head_size
     alignment = 64 if config.run.device == "cuda" else 8
     shrunk.hidden_size = min(model.hidden_size, math.lcm(model.heads, alignment))
-    mlp = "moe_intermediate_size" if model.experts else "intermediate_size"
-    setattr(shrunk, mlp, min(model.mlp_size, 128 * splits))
+    for key in family_of(model).mlp_size_keys:
+        setattr(shrunk, key, min(getattr(shrunk, key), 128 * splits))
     save_model_files(replace(source, hf_config=shrunk), folder)
 
     generator, tensors = torch.Generator().manual_seed(0), {}

@@ -1,6 +1,5 @@
 """What each piece of work takes, and an estimate of that from a model's shape and a GPU's."""
 
-import math
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
@@ -8,7 +7,7 @@ from msgspec import Meta, Struct
 from asyncrl.config import Config
 from asyncrl.config.schema import LearnerSettings
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture, tensor_shapes
+from asyncrl.models.architecture import Architecture, cache_bytes_per_token, weight_bytes
 from asyncrl.models.flops import flops_of
 
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
@@ -61,18 +60,18 @@ LAYER_LATENCY_S = 60e-6
 HOST_TOKEN_S = 20e-6
 COPY_BYTES_PER_S = 5e9  # between a GPU and its host
 STAGING_BYTES_PER_S = 1e9  # to rebuild a version in shared memory
-WIDTH = 2  # bytes in a number
+DTYPE = "bfloat16"
 
 
 def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
     needed = flops_of(model)
     token_flops = needed.layers + needed.head
-    weights = WIDTH * sum(math.prod(shape) for shape in tensor_shapes(model).values())
+    weights = weight_bytes(model, DTYPE)
     flops = gpu.flops * (SHARE_OF_FLOPS_WITH_EXPERTS if model.experts else SHARE_OF_FLOPS)
     bandwidth = gpu.bandwidth * SHARE_OF_BANDWIDTH
 
     ranks = config.rollout.tensor_parallel
-    token_cache = 2 * model.layers * math.ceil(model.kv_heads / ranks) * model.head_size * WIDTH
+    token_cache = cache_bytes_per_token(model, DTYPE, ranks)
     spare_memory = gpu.memory * SHARE_OF_MEMORY - weights / ranks
     if spare_memory < token_cache * config.rollout.max_new_tokens:
         raise ConfigError(

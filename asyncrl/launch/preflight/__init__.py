@@ -22,7 +22,7 @@ from asyncrl.launch.preflight.resolve import (
 from asyncrl.launch.preflight.resume import check_resume, identity_of
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
-from asyncrl.models.architecture import check_tensor_parallel
+from asyncrl.models.architecture import check_tensor_parallel, family_of
 from asyncrl.models.source import (
     ModelSource,
     check_weights,
@@ -73,6 +73,10 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     check_algo(config.algo, config.batch.samples_per_prompt)
 
     source = open_source(config.model)
+    if not family_of(source.architecture).shares_prefixes:
+        config = config.model_copy(deep=True)
+        config.learner.share_prefixes = False
+        config.freeze()
     # A container has its own packages, which the job checks when it starts.
     has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
     if not has_own_packages:
@@ -172,6 +176,11 @@ def _check_rollout(
                 "Prefer weights.transport=staged."
             )
         return warnings
+    if not family_of(source.architecture).has_embedded_engine:
+        raise ConfigError(
+            f"The embedded engine cannot run a {source.architecture.family} model. "
+            "Set rollout.engine=sglang."
+        )
     if rollout.tensor_parallel > 1:
         raise ConfigError("rollout.tensor_parallel above 1 needs rollout.engine=sglang.")
     if config.weights.transport == "collective":

@@ -1,14 +1,21 @@
 """Rough memory needs, from shapes alone. Kernels' workspaces and fragmentation come on top."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncrl.config import Config
 from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture, tensor_shapes, weight_bytes
+from asyncrl.models.architecture import (
+    Architecture,
+    cache_bytes_per_token,
+    family_of,
+    layers_of,
+    weight_bytes,
+)
+from asyncrl.models.family import OUTPUT, Layer, TensorRule
 from asyncrl.models.packing.pack import KEYS_PER_TOKEN
 
 BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -43,11 +50,10 @@ class RankParameters(NamedTuple):
 def estimate_memory(config: Config, model: Architecture, longest_prompt: int) -> Memory:
     rollout, learner = config.rollout, config.learner
     sequence = longest_prompt + rollout.max_new_tokens
-    kv_heads = math.ceil(model.kv_heads / rollout.tensor_parallel)
-    token_cache = 2 * model.layers * kv_heads * model.head_size * BYTES[rollout.dtype]
+    token_cache = cache_bytes_per_token(model, rollout.dtype, rollout.tensor_parallel)
     published = weight_bytes(model, config.weights.dtype)
 
-    held, trained, updated = map(sum, zip(*_holdings(config, model), strict=True))
+    held, trained, updated = _most_parameters(config, model)
     options, width, adam = learner.megatron_args, BYTES[learner.dtype], adam_bytes(config)
     offloaded = 0.0
     if options.get("optimizer_cpu_offload"):
@@ -107,21 +113,41 @@ def check_gpu_memory(config: Config, memory: Memory, measured: int | None) -> li
     return []
 
 
-def _holdings(config: Config, model: Architecture) -> Iterator[RankParameters]:
-    learner, stages = config.learner, config.learner.pipeline_parallel
-    for name, shape in tensor_shapes(model).items():
-        if name == "lm_head.weight" and stages > 1:
-            continue  # on another stage than the embedding
-        is_expert = ".experts." in name
-        split = learner.expert_parallel if is_expert else learner.tensor_parallel
-        in_stage = 1 / stages if ".layers." in name else 1
-        held = trained = math.prod(shape) / split * in_stage
-        if config.lora.rank:
-            is_adapted = name.endswith("_proj.weight") and not is_expert
-            trained = config.lora.rank * sum(shape) * is_adapted * in_stage
-        is_distributed = learner.megatron_args.get("use_distributed_optimizer")
-        sharers = max(learner.ranks // stages // split, 1) if is_distributed else 1
-        yield RankParameters(held, trained, trained / sharers)
+def _stages(config: Config, model: Architecture) -> list[dict[Layer, float]]:
+    """Count the layers of each kind in each pipeline stage, as if all stages were equally long."""
+    count = config.learner.pipeline_parallel
+    slices = [layer for layer in layers_of(model) for _ in range(count)]
+    stages = [Counter(slices[stage * model.layers :][: model.layers]) for stage in range(count)]
+    return [{layer: number / count for layer, number in stage.items()} for stage in stages]
+
+
+def _most_parameters(config: Config, model: Architecture) -> RankParameters:
+    """Take the layers of the fullest stage, and add the embedding that an end stage has."""
+    family = family_of(model)
+    outer = dict(family.outer_tensors(model))
+    if config.learner.pipeline_parallel > 1:
+        outer.pop(OUTPUT, None)  # It is on another stage than the embedding.
+    totals = []
+    for stage in _stages(config, model):
+        shares = [_share_of(config, rule, 1) for rule in outer.values()]
+        for layer, count in stage.items():
+            rules = family.layer_tensors(model, layer).values()
+            shares += [_share_of(config, rule, count) for rule in rules]
+        totals.append(RankParameters(*map(sum, zip(*shares, strict=True))))
+    return RankParameters(*map(max, zip(*totals, strict=True)))
+
+
+def _share_of(config: Config, rule: TensorRule, count: float) -> RankParameters:
+    """Work out what one rank has of `count` tensors that follow this rule."""
+    learner, shapes = config.learner, rule.shapes.values()
+    split = learner.expert_parallel if rule.split == "experts" else learner.tensor_parallel
+    held = sum(map(math.prod, shapes)) / split * count
+    trained = 0 if rule.is_buffer else held
+    if config.lora.rank:
+        trained = config.lora.rank * sum(map(sum, shapes)) * rule.takes_adapter * count
+    is_distributed = learner.megatron_args.get("use_distributed_optimizer")
+    sharers = max(learner.ranks // learner.pipeline_parallel // split, 1) if is_distributed else 1
+    return RankParameters(held, trained, trained / sharers)
 
 
 def _learner_activations(config: Config, model: Architecture, sequence: int) -> int:
@@ -129,16 +155,22 @@ def _learner_activations(config: Config, model: Architecture, sequence: int) -> 
     split = learner.tensor_parallel
     stream = model.hidden_size / (split if options.get("sequence_parallel") else 1)
     attention = 2 * (model.heads + model.kv_heads) * model.head_size
-    mlp = 4 * model.mlp_size
-    if model.experts:  # each chosen expert also gets a copy of the token
-        mlp = model.experts_per_token * (mlp + 2 * model.hidden_size)
     # A key and a value, times the copies that the sequences of a shared prefix may have of them.
     copies = 2 * model.head_size * (KEYS_PER_TOKEN if learner.shares else 0) / split
-    layer = 6 * stream + (2 * attention + mlp) / split + copies * model.kv_heads
-    # The first stage has 1/PP of the layers and PP micro-batches in flight, so PP cancels out.
-    kept = model.layers * layer
+
+    def kept_by(layer: Layer) -> float:
+        mlp = 4 * layer.mlp_size
+        if layer.router:  # Each chosen expert also gets a copy of the token.
+            mlp = model.experts_per_token * (mlp + 2 * model.hidden_size)
+        return 6 * stream + (2 * attention + mlp) / split + copies * model.kv_heads
+
+    # The last stage has one micro-batch in flight, and each stage before it has one more.
+    kept = max(
+        in_flight * sum(count * kept_by(layer) for layer, count in stage.items())
+        for in_flight, stage in enumerate(reversed(_stages(config, model)), start=1)
+    )
     if options.get("recompute_granularity") == "full":
-        kept = model.layers * stream + layer
+        kept = model.layers * stream + max(map(kept_by, layers_of(model)))
     kept += copies * model.heads  # their gradients in one layer, for each query head
     tokens = max(learner.micro_batch_tokens, sequence) / learner.context_parallel
     logits = 3 * 4 * LOGIT_ROWS * model.vocab_size / split

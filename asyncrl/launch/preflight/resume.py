@@ -45,7 +45,7 @@ def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
         with weight_files(source.folder)[0].open("rb") as file:
             weights["model.weights"] = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
     distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
-    shape = msgspec.to_builtins(source.architecture)
+    shape = json.loads(msgspec.json.encode(source.architecture))  # It is stored as JSON.
     for computed in ("rope_frequencies", "rope_gain"):  # another machine may round differently
         shape.pop(computed, None)
     return {

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from asyncrl.config import Config
-from asyncrl.models.architecture import EMBEDDING
+from asyncrl.models.architecture import embedding_name, family_of
 from asyncrl.models.fast_paths import try_fast_paths, warnings_about
 from asyncrl.models.folder import weight_files
 from asyncrl.models.packing.pack import pack, split
@@ -51,8 +51,10 @@ class EmbeddedEngine:
         self._model.tie_weights()
         self._model.eval().requires_grad_(False)
         self._packed = pack_linears(self._model)
+        self._embedding = embedding_name(model.architecture)
+        self._shares_prefixes = family_of(model.architecture).shares_prefixes
         if model.architecture.tied_embeddings and "lm_head.weight" in self._packed:
-            self._packed[EMBEDDING] = self._packed.pop("lm_head.weight")
+            self._packed[self._embedding] = self._packed.pop("lm_head.weight")
         trial = functools.partial(cache_trial, model.architecture, dtype)
         problems = try_fast_paths(config, {} if dtype == torch.float32 else {"attention": trial})
         self.warnings = warnings_about(problems, "the embedded engine")
@@ -71,7 +73,7 @@ class EmbeddedEngine:
             for name, tensor in load_file(file).items():
                 if name in self._packed:
                     self._packed[name].load(tensor)
-                if name not in self._packed or name == EMBEDDING:
+                if name not in self._packed or name == self._embedding:
                     self._place_of(name).copy_(tensor)
         self._version = version
         if not self._keeps_cache:
@@ -104,7 +106,7 @@ class EmbeddedEngine:
         """Files name each expert's weights, and transformers holds a layer's in two tensors."""
         expert = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
         if expert is None:
-            return self._model.get_parameter(name)
+            return self._model.get_parameter_or_buffer(name)
         experts, number = self._model.get_submodule(expert[1]), int(expert[2])
         gate, up = experts.gate_up_proj[number].chunk(2)
         return {"gate": gate, "up": up, "down": experts.down_proj[number]}[expert[3]]
@@ -113,8 +115,8 @@ class EmbeddedEngine:
         """Start one pack of waiting requests. What they have in common is computed once."""
         waiting = _identical_by(self._waiting, lambda x: (tuple(x.context), x.temperature, x.top_p))
         contexts = [np.array(identical[0].context, np.int32) for identical in waiting]
-        chosen = split(contexts, PREFILL_TOKENS)[0]
-        packed = pack([contexts[index] for index in chosen])
+        chosen = split(contexts, PREFILL_TOKENS, self._shares_prefixes)[0]
+        packed = pack([contexts[index] for index in chosen], self._shares_prefixes)
         rows = [waiting[index] for index in chosen]
         self._cache.reserve(rows=sum(map(len, self._rows + rows)))  # for when they have all parted
         attend = self._cache.prefill(packed, first_row=len(self._rows))

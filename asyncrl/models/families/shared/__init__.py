@@ -1,0 +1,1 @@
+"""These modules hold the parts that several model families have in common."""
