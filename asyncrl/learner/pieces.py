@@ -1,4 +1,4 @@
-"""A rank's part of a checkpoint, as boxes within the whole model's tensors.
+"""This module describes a rank's part of a checkpoint as boxes within the model's tensors.
 
 The distributed optimizer gives each rank a run of a parameter's flattened elements. Megatron either
 saves those runs as they are, which no other TP or PP can load, or gathers the whole optimizer on
@@ -19,7 +19,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Piece:
-    key: str  # of the whole tensor, which has an axis for the layers and one for the experts
+    """A piece is one box of values within one of a checkpoint's tensors."""
+
+    key: str  # The whole tensor has an axis for the experts, and one for layers that are alike.
     whole: torch.Size
     offsets: torch.Size
     data: Tensor  # a view of the live tensor, with as many axes as the whole
@@ -28,22 +30,22 @@ class Piece:
 
 @dataclass(frozen=True)
 class ParameterLocation:
-    """Where a rank's parameter lies in the whole model."""
+    """A location says where a rank's parameter or buffer lies in the whole model."""
 
     parts: list[ShardedTensor]  # consecutive rows of it: gate and up are two, and all else is one
 
     @property
     def is_first_in_model(self) -> bool:
-        """False for the other copies of a norm under TP, and of a tied embedding under PP."""
+        """This is False for a norm's other copies under TP, and a tied embedding's under PP."""
         return not any(self.parts[0].replica_id[:2])
 
     @property
     def is_first_copy(self) -> bool:
-        """True on exactly one of the ranks that hold these values."""
+        """This is True on exactly one of the ranks that hold these values."""
         return not any(self.parts[0].replica_id)
 
     def pieces(self, values: Tensor, start: int = 0, prefix: str = "") -> Iterator[Piece]:
-        """`values` belong to the parameter's flattened elements from `start` on."""
+        """Cut up values that belong to the parameter's flattened elements from `start` on."""
         flat = values.detach().view(-1)
         for part in self.parts:
             size, outer = math.prod(part.local_shape), (0,) * part.prepend_axis_num
@@ -57,6 +59,7 @@ class ParameterLocation:
 
 
 def places_of(policy: Any) -> dict[Tensor, ParameterLocation]:
+    """Locate each of this rank's parameters, and each buffer that belongs to the model."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     found = {}
     for entry in policy.sharded_state_dict(metadata={"dp_cp_group": group}).values():
@@ -64,8 +67,8 @@ def places_of(policy: Any) -> dict[Tensor, ParameterLocation]:
             found[entry.data] = ParameterLocation(entry.build())
         elif isinstance(entry, ShardedTensor):
             found[entry.data] = ParameterLocation([entry])
-    buffers = [tensor for _, tensor, rule in policy.model_tensors() if rule.is_buffer]
-    return {tensor: found[tensor] for tensor in [*policy.parameters(), *buffers]}
+    tensors = [*policy.parameters(), *(tensor for _, tensor, _ in policy.model_tensors())]
+    return {tensor: found[tensor] for tensor in tensors}
 
 
 def boxes_of(
@@ -87,7 +90,7 @@ def boxes_of(
 
 
 def canonical(key: str) -> str:
-    """One name for a tensor, whichever of Megatron's optimizers and layers gave it another."""
+    """Give a tensor one name, whichever of Megatron's optimizers and layers gave it another."""
     key = re.sub(r"^chained_\d+\.", "", key)
     key = key.replace("optimizer.state.fp32_param.", "optimizer.state.param.")
     return key.replace(".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_")

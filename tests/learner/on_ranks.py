@@ -1,4 +1,4 @@
-"""What tests run on each learner rank, beside training. Each gets the config and the model."""
+"""Tests run these functions on each learner rank. Each gets the config and the model."""
 
 import dataclasses
 import os
@@ -21,7 +21,7 @@ def new_trainer(config, model):
 
 
 def groups_of(sequences):
-    """Groups of four, with a prompt in common, other lengths each, and more versions if many."""
+    """Make groups of four that share a prompt and differ in length, over up to three versions."""
     chance, groups = np.random.default_rng(0), []
     for number in range(sequences // 4):
         responses = [Trajectory(advantage=index - 1.5) for index in range(4)]
@@ -34,7 +34,7 @@ def groups_of(sequences):
 
 
 def count_in_a_micro_batch(config, model, sizes):
-    """For each number of sequences: the waits for the device, and the attention calls."""
+    """Count the waits for the device and the attention calls, for each number of sequences."""
     from asyncrl.learner import logprobs
 
     logprobs.CHUNK_ROWS, trainer, counts = 16, new_trainer(config, model), []
@@ -48,7 +48,7 @@ def count_in_a_micro_batch(config, model, sizes):
 
 
 def count_in_the_engine(config, model, sizes):
-    """The same for the embedded engine: in a prefill, and then in a decode step."""
+    """Count the same for the embedded engine, in a prefill and then in a decode step."""
     from asyncrl.role import ModelFacts
     from asyncrl.rollout.engines.embedded import EmbeddedEngine
     from asyncrl.rollout.engines.interface import Request
@@ -68,6 +68,8 @@ def count_in_the_engine(config, model, sizes):
 
 
 def errors_of_planted_faults(config, model):
+    """Use host tensors where a GPU would refuse them, and return each error's text."""
+
     def train_with_frequencies_on_the_host():
         trainer = new_trainer(config, model)
         trainer.policy.frequencies = trainer.policy.frequencies.cpu()
@@ -90,7 +92,7 @@ def errors_of_planted_faults(config, model):
 
 
 def fast_paths_if_broken(config, model, how):
-    """With a flash kernel that is broken on the last rank alone."""
+    """Train with a flash kernel that is broken on the last rank alone."""
     is_last = torch.distributed.get_rank() == config.learner.ranks - 1
     with unittest.mock.patch.dict(os.environ, {BROKEN: how if is_last else ""}):
         trainer = new_trainer(config, model)
@@ -99,7 +101,7 @@ def fast_paths_if_broken(config, model, how):
 
 
 def step_in_a_fresh_layout(config, model):
-    """Whether torch's deterministic algorithms were on, and the gradient's norm."""
+    """Return whether torch's deterministic algorithms were on, and the gradient's norm."""
     from megatron.core import parallel_state
 
     from asyncrl.learner.setup import form_layout
@@ -139,7 +141,7 @@ def bytes_copied_for_a_save(config, model, folder):
 
 
 def boxes_in(config, model, shape):
-    """For every run of a tensor's elements: the elements that its boxes hold, box by box."""
+    """Return, for every run of a tensor's elements, the elements that each of its boxes holds."""
     from asyncrl.learner.pieces import boxes_of
 
     whole, found = np.arange(np.prod(shape)).reshape(shape), {}
@@ -158,6 +160,12 @@ def publishes(config, model):
 
     policy = new_trainer(config, model).policy
     return has_weights_to_publish(policy), bool(list(export_weights(policy)))
+
+
+def layers_that_replay(config, model):
+    """Say for each layer whether routing replay has put its hook on it."""
+    layers = new_trainer(config, model).policy.decoder.layers
+    return [bool(layer._forward_pre_hooks) for layer in layers]
 
 
 def errors_of_other_families(config, model):

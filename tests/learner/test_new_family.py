@@ -155,6 +155,12 @@ def test_a_layout_must_fit_every_layer(xyz):
         check_tensor_parallel(model, "learner.tensor_parallel", 4)
 
 
+def test_routing_replay_leaves_dense_layers_alone(train, xyz):
+    train.each(made_up.add_family, xyz, [])
+    (hooked,) = train.each(on_ranks.layers_that_replay, xyz, ["learner.replay_routing=true"])
+    assert hooked == [False, False, True, True]
+
+
 def test_routing_replay_is_refused_for_its_router(xyz):
     config = load_config(None, ["learner.replay_routing=true", "rollout.engine=sglang"])
     with pytest.raises(ConfigError, match="this model's use a sigmoid"):

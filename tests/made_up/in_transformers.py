@@ -31,6 +31,9 @@ class XyzForCausalLM(qwen.Qwen3MoeForCausalLM):
             if index < len(config.dense_sizes):
                 layer.mlp = qwen.Qwen3MoeMLP(config, config.dense_sizes[index])
                 layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
+                for name in ("q_proj", "k_proj", "v_proj"):
+                    linear = getattr(layer.self_attn, name)
+                    linear.bias = torch.nn.Parameter(torch.zeros(linear.out_features))
             else:
                 layer.mlp.gate = XyzRouter(config)
                 torch.nn.init.normal_(layer.mlp.gate.weight, std=config.initializer_range)

@@ -20,7 +20,7 @@ def _read_config(hf_config):
 
 
 def _layers(model):
-    dense = [Layer(size) for size in model.details["dense_sizes"]]
+    dense = [Layer(size, qkv_bias=True) for size in model.details["dense_sizes"]]
     sparse = Layer(model.mlp_size, "biased_sigmoid", qk_norm=True)
     return dense + [sparse] * (model.layers - len(dense))
 
