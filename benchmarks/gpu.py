@@ -1,4 +1,4 @@
-"""The check for one GPU. It needs no network, Ray, SGLang or Transformer Engine.
+"""This script checks one GPU. It needs no network, Ray, SGLang or Transformer Engine.
 
 It runs the tests marked `gpu`. Then it times the embedded engine and the learner in bfloat16 beside
 plain transformers, on a random model of Qwen3-0.6B's shape.
@@ -43,7 +43,7 @@ def run_tests() -> int:
 
 
 def measure(scratch: Path, on_gpu: bool) -> float:
-    """Returns the gap between the engine's log-probabilities and the learner's."""
+    """Print the timings, and return the gap between engine's and learner's log-probabilities."""
     prompts, prompt_tokens, new_tokens = (8, 256, 256) if on_gpu else (2, 16, 8)
     model = make_model(scratch / "model", **QWEN3_0_6B if on_gpu else {})
     (scratch / "data.jsonl").write_text(json.dumps({"prompt": "w0", "answer": "0"}))

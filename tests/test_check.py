@@ -1,4 +1,4 @@
-"""Bad settings and input: one clear message and exit code 2, before anything is started."""
+"""Bad settings and input give one clear message and exit code 2, before anything is started."""
 
 import importlib.metadata
 import json
@@ -11,6 +11,8 @@ from tests.support.tiny import make_model
 
 @pytest.fixture
 def refused(cli, task, tmp_path):
+    """This fixture tries to train, expects a clean refusal, and returns its message."""
+
     def refused(*overrides, base=task):
         code, _, error = cli("train", *base, *overrides)
         assert (code, error.count("error: "), "Traceback" in error) == (2, 1, False)

@@ -1,4 +1,4 @@
-"""Both engines against transformers, through the interface that the rollouter uses."""
+"""These tests compare both engines with transformers, through the rollouter's interface."""
 
 import itertools
 import signal
@@ -40,12 +40,13 @@ PROMPT = [3, 9, 10, 11, 12, 0, 4]
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
-    """Two unrelated sets of weights: the folder of each, and the model in transformers."""
+    """These are two unrelated sets of weights, each as a folder and as a transformers model."""
     folders = [make_model(tmp_path_factory.mktemp("version"), seed=seed) for seed in (1, 2)]
     return [(folder, reference.load(folder)) for folder in folders]
 
 
 def prepare(task, folder, *overrides):
+    """Check the task, write its model files, and return an engine's first three arguments."""
     checked = preflight(load_config(None, [*task, "rollout.max_new_tokens=200", *overrides]))
     save_model_files(checked.source, folder)
     return checked.config, checked.model, folder
@@ -74,7 +75,7 @@ def engine(request):
 
 
 def sample(engine, jobs, between_polls=lambda responses: None, top_p=1.0):
-    """Each job is a prompt, a limit and a temperature."""
+    """Run jobs to their ends. Each job is a prompt, a limit and a temperature."""
     responses = defaultdict(Trajectory)
     for number, (prompt, limit, temperature) in enumerate(jobs):
         engine.submit(Request(number, list(prompt), limit, temperature, top_p))
@@ -176,7 +177,7 @@ def test_a_cancelled_request_ends_and_the_others_go_on(engine, versions):
 
 @pytest.fixture
 def feed(task, task_folder, tmp_path):
-    """Gives versions as a learner of two stages broadcasts them."""
+    """This fixture gives versions as a learner of two stages broadcasts them."""
     model = open_architecture(ModelSettings(path=str(task_folder / "model")))
     senders = [WeightSender(KEY, "127.0.0.1", Broadcaster(tmp_path, "cpu", 1, 60)) for _ in "ab"]
     receiver = CollectiveReceiver(
@@ -211,7 +212,7 @@ def on_a_kept_cache(prompt, response, versions, resent):
 
 
 def assert_sampled_on_a_kept_cache(jobs, responses, versions):
-    """One whose first token was still on its way at an update is sent again, and may be anew."""
+    """A request whose first token was on its way at an update is sent again, and may start anew."""
     kept = 0
     for (prompt, _, _), response in zip(jobs, responses, strict=True):
         updates = len(set(response.versions)) - 1
@@ -236,7 +237,7 @@ def assert_sampled_on_a_kept_cache(jobs, responses, versions):
 def test_requests_run_on_across_many_updates(
     request, monkeypatch, feed, versions, name, transport, cache
 ):
-    """More requests than the server runs at once, and a prefix that any stale cache would hit."""
+    """There are more requests than run at once, with a prefix that any stale cache would hit."""
     engine, version, seen = request.getfixturevalue(name), 0, []
     engine.load(versions[0][0], 0)
     monkeypatch.setattr(engine, "_keeps_cache", cache == "keep")
@@ -300,7 +301,7 @@ def test_a_token_outside_the_vocabulary_never_reaches_the_server(sglang):
 
 @pytest.mark.slow
 def test_a_frozen_server_is_noticed(sglang, versions):
-    """The last test of the server, which does not survive it."""
+    """This is the last test of the server, which does not survive it."""
     server = sglang._server
     sglang.load(versions[0][0], 0)
     scheduler = next(p for p in server._processes() if "sched" in p.name())

@@ -1,4 +1,4 @@
-"""What a run on GPUs installs, sets and refuses before it computes anything."""
+"""These tests check what a run on GPUs installs, sets and refuses before it computes anything."""
 
 import base64
 import os
@@ -77,7 +77,7 @@ def test_check_uses_a_cuda_sglang_that_is_there(monkeypatch, tmp_path):
 
 
 def test_run_installs_ray_and_the_cuda_sglang_for_a_job(tmp_path, monkeypatch):
-    """With a stand-in for pip, since the CUDA packages take many gigabytes."""
+    """A script stands in for pip, since the CUDA packages take many gigabytes."""
     monkeypatch.delenv("ASYNCRL_SGLANG_PYTHON", raising=False)
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     for name in ("run", "pyproject.toml"):
@@ -101,7 +101,7 @@ def test_run_installs_ray_and_the_cuda_sglang_for_a_job(tmp_path, monkeypatch):
 
 @pytest.fixture
 def sglang_with(tmp_path):
-    """An interpreter that has only the records of these packages."""
+    """Make an interpreter that has only the records of these packages."""
 
     def sglang_with(**packages):
         for name, version in packages.items():
@@ -206,7 +206,7 @@ def test_routes_that_name_an_expert_twice_are_refused():
 
 @pytest.fixture
 def idle_server(tmp_path):
-    """Its process runs a short computation in a child, and then sleeps."""
+    """This server's process runs a short computation in a child, and then sleeps."""
     work = "import time\nwhile time.process_time() < 0.2: pass"
     python = script(tmp_path / "python", f"read; {sys.executable} -c '{work}'; echo done; sleep 60")
     config = on_gpus(SGLANG, f"rollout.sglang_python={python}", "faults.frozen_s=1")

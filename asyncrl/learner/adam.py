@@ -1,4 +1,4 @@
-"""Where Adam's state for a parameter is, under each of the optimizers that Megatron may choose.
+"""This module finds a parameter's Adam state, under any optimizer that Megatron may choose.
 
 Megatron's own loaders expect Transformer Engine's Adam. With torch's, or with the offloading
 optimizer, they fail or miscount the steps, so a checkpoint reads and writes the tensors directly.
@@ -17,7 +17,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class AdamShard:
-    """The run of a parameter's flattened elements that this rank updates."""
+    """A shard is the run of a parameter's flattened elements that this rank updates."""
 
     parameter: Tensor
     start: int
@@ -26,13 +26,14 @@ class AdamShard:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        """By the names that a checkpoint has for them."""
+        """These are the shard's tensors, by the names that a checkpoint has for them."""
         moments = {name: self.adam.state[self.master][name] for name in MOMENTS}
         has_own_master = self.parameter.dtype != torch.float32
         return moments | ({"param": self.master} if has_own_master else {})
 
 
 def shares_of(optimizer: Any, policy: torch.nn.Module) -> Iterator[AdamShard]:
+    """Yield a shard for each parameter of which this rank updates some elements."""
     for wrapper in optimizer.chained_optimizers:  # experts have their own
         if wrapper.is_stub_optimizer:
             continue

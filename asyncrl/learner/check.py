@@ -1,4 +1,4 @@
-"""Whether the learner can take a layout and its options, found out before any rank starts."""
+"""This module finds out, before any rank starts, whether the learner can take its settings."""
 
 import importlib.metadata
 import subprocess
@@ -15,7 +15,7 @@ TIMEOUT_S = 600
 
 
 def check_learner(config: Config, model: Architecture) -> list[str]:
-    """Raise if the ranks could not start. Returns warnings."""
+    """Raise `ConfigError` if the ranks could not start, and otherwise return warnings."""
     settings = config.learner
     check_tensor_parallel(model, "learner.tensor_parallel", settings.tensor_parallel)
     if settings.pipeline_parallel > model.layers:

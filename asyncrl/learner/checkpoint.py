@@ -1,4 +1,4 @@
-"""The learner's part of a checkpoint. Each rank saves its own share, and any layout loads it."""
+"""Each learner rank saves its own share of a checkpoint, and any layout can load the whole."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from asyncrl.learner.trainer import Trainer
 
 
 class BackgroundSaver:
-    """Copies the state to host memory, and writes it from a thread.
+    """The saver copies the state to host memory, and writes it from a thread.
 
     Megatron's own asynchronous writer forks, waits for its children with no deadline, and on a CPU
     writes the live tensors while training changes them.
@@ -29,7 +29,7 @@ class BackgroundSaver:
         self._writing: Future[None] | None = None
 
     def start(self, trainer: Trainer, folder: Path, trains_on: bool = True) -> None:
-        """Unless it trains on, the state stays as it is, and what is on the host needs no copy."""
+        """Begin to save. Unless training goes on, what is on the host needs no copy."""
         folder.mkdir(parents=True, exist_ok=True)
         pieces = [
             dataclasses.replace(piece, data=piece.data.to("cpu", copy=trains_on))
@@ -41,7 +41,7 @@ class BackgroundSaver:
         self._writing = self._thread.submit(storage.write, folder, pieces, counters, self._group)
 
     def is_done(self, wait: bool = False) -> bool:
-        """Whether every rank's files are written. Raises what any of them ran into."""
+        """Say whether every rank's files are written, or raise what any of them ran into."""
         if self._writing is not None and (wait or self._writing.done()):
             writing, self._writing = self._writing, None
             writing.result()
@@ -49,6 +49,7 @@ class BackgroundSaver:
 
 
 def load_checkpoint(trainer: Trainer, folder: Path, version: int) -> None:
+    """Restore the weights, the buffers, Adam's state and the counters."""
     counters = storage.read_counters(folder)
     trainer.version, trainer.updates = version, counters["updates"]
     if trainer.loss_scale:
@@ -64,6 +65,7 @@ def load_checkpoint(trainer: Trainer, folder: Path, version: int) -> None:
 
 
 def load_model_only(policy: Policy, folder: Path) -> None:
+    """Restore the weights and the buffers, without an optimizer."""
     storage.read(folder, _whole_weights(places_of(policy)))
 
 

@@ -1,4 +1,4 @@
-"""What Megatron-Core needs to run on a CPU over gloo. Never installed on a GPU.
+"""This module lets Megatron-Core run on a CPU over gloo. It is never installed on a GPU.
 
 Megatron's modules get a private copy of the `torch` namespace in which CUDA means CPU. Patching
 torch's factories for everyone would break `with torch.device("meta")`, and with that the loading
@@ -28,7 +28,7 @@ MODULES = (
 
 @functools.cache
 def install() -> None:
-    """Call before anything imports Megatron."""
+    """Patch Megatron for the CPU. Call this before anything else imports Megatron."""
     _stand_in_for_triton()
     # Megatron takes Transformer Engine's Adam wherever that imports, and it runs only on a GPU.
     sys.modules["transformer_engine"] = None  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""The learner's fast paths, each with a trial that runs it or its plain equivalent."""
+"""Each of the learner's fast paths has a trial here, which runs it or its plain equivalent."""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +29,7 @@ TOKENS, WIDTH = 24, 64
 
 
 def try_fusions(config: Config, model: Architecture) -> dict[str, str | None]:
-    """As `try_fast_paths`. All ranks call this, and a path that fails on one is off on all."""
+    """Call `try_fast_paths` on all ranks. A path that fails on one rank is off on all."""
     settings, dtype = config.learner, getattr(torch, config.learner.dtype)
     trials: dict[str, Callable[..., list[Tensor]]] = {"head": _head, "swiglu": _swiglu}
     if dtype != torch.float32:
@@ -99,7 +99,7 @@ def _rope(model: Architecture, dtype: torch.dtype, fused: bool) -> list[Tensor]:
 
 
 def _weight_gradient(model: Architecture, dtype: torch.dtype, fused: bool) -> list[Tensor]:
-    """Over two passes, because the second must add to the first."""
+    """This trial makes two passes, because the second must add to the first."""
     from transformer_engine.pytorch import Linear
 
     linear = Linear(WIDTH, WIDTH, bias=False, params_dtype=dtype, fuse_wgrad_accumulation=fused)

@@ -1,4 +1,4 @@
-"""Triton kernels that read a chunk's logits once for each pass, where torch's take some 25 reads.
+"""These Triton kernels read a chunk's logits once a pass, where torch's take some 25 reads.
 
 Each program handles one row. `logprobs.py` has the same arithmetic in plain torch.
 """
@@ -13,7 +13,7 @@ WARPS = 8
 
 
 def moments(logits: Tensor) -> Tensor:
-    """[2, rows]: each row's log of the sum of exponentials, and its expected logit."""
+    """Return [2, rows]: each row's log of the sum of exponentials, and its expected logit."""
     rows, width = logits.shape
     out = logits.new_empty(rows, 2)
     _moments[(rows,)](logits, out, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
@@ -28,6 +28,7 @@ def logits_gradient(
     by_target: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
+    """Return the gradient by the logits, from those by the log-probabilities and entropies."""
     rows, width = logits.shape
     out = torch.empty_like(logits, dtype=dtype)
     tensors = (logits, by_row, row_starts, columns, by_target, out)

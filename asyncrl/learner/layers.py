@@ -1,4 +1,4 @@
-"""What a transformer layer is made of: Megatron's torch modules, or Transformer Engine's."""
+"""This module builds each layer from Megatron's torch modules, or from Transformer Engine's."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +22,14 @@ from asyncrl.models.packing.attention import packed_attention
 
 @dataclass
 class PackParams(PackedSeqParams):
-    """Carries a micro-batch to each layer. Megatron ignores it, since it names no format."""
+    """This carries a micro-batch to each layer. Megatron ignores it, since it names no format."""
 
     batch: MicroBatch | None = None
 
 
 class PackedAttention(torch.nn.Module):
+    """This module attends within a pack, in the place of Megatron's own core attention."""
+
     def __init__(self, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
         self.scale = config.softmax_scale

@@ -1,4 +1,4 @@
-"""Log-probabilities and entropies, with the logits of only a chunk of rows alive at a time.
+"""This module computes log-probabilities and entropies, one chunk of logits at a time.
 
 The host knows which targets belong to which chunk, so no chunk has to wait for the device.
 """
@@ -17,7 +17,7 @@ CHUNK_ROWS = 1024
 
 @dataclass(frozen=True)
 class Targets:
-    """Tokens to score, sorted by the row that predicts them. A shared row predicts several."""
+    """Targets are tokens to score, sorted by the row that predicts them. Some share a row."""
 
     tokens: Tensor
     rows: Tensor
@@ -32,7 +32,7 @@ class Targets:
         return cls(on_device[0], on_device[1], on_device[2], starts)
 
     def chunks(self) -> Iterator[tuple[slice, slice]]:
-        """The rows of each chunk, and its targets."""
+        """Yield the rows of each chunk, and its targets."""
         starts = self.row_starts_on_host
         for first in range(0, len(starts) - 1, CHUNK_ROWS):
             end = min(first + CHUNK_ROWS, len(starts) - 1)
@@ -41,7 +41,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class Head:
-    """This rank's shard of the vocabulary."""
+    """A head is this rank's shard of the output matrix, which is split by vocabulary."""
 
     parameter: Any  # its gradient goes straight into `main_grad`, which saves a second such tensor
     vocab_size: int  # of the whole model, without the padding
@@ -58,7 +58,7 @@ class Head:
         return self.parameter.detach()[: self.vocab_size - self.first_token]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Never rounded to 16 bits, which alone would move a log-probability by up to 0.06."""
+        """Compute logits in float32, since 16 bits would move a log-probability by up to 0.06."""
         if hidden.is_cuda and hidden.dtype != torch.float32:
             logits = torch.mm(hidden, self.weight.T, out_dtype=torch.float32)
         else:
@@ -66,6 +66,7 @@ class Head:
         return logits if self.temperature == 1 else logits.div_(self.temperature)
 
     def add_gradient(self, logits_grad: Tensor, hidden: Tensor) -> None:
+        """Add one chunk's part to the output matrix's gradient, unless that matrix is frozen."""
         if not self.parameter.requires_grad:
             return
         main_grad = self.parameter.main_grad[: len(self.weight)]
@@ -78,7 +79,7 @@ class Head:
 
 
 def token_scores(hidden: Tensor, head: Head, targets: Targets) -> Tensor:
-    """[2, targets]: each one's log-probability, and the entropy of the row that predicts it."""
+    """Return [2, targets]: each target's log-probability, and the entropy of its row."""
     return _TokenScores.apply(hidden, head, targets)
 
 
@@ -138,7 +139,7 @@ class _TokenScores(torch.autograd.Function):
 
 
 def _moments(logits: Tensor) -> Tensor:
-    """Each row's log of the sum of exponentials, and its expected logit."""
+    """Return each row's log of the sum of exponentials, and its expected logit."""
     largest = logits.amax(dim=1)
     weights = (logits - largest[:, None]).exp_()
     total = weights.sum(dim=1)

@@ -1,4 +1,4 @@
-"""LoRA beside Megatron's linear layers.
+"""This module puts LoRA adapters beside Megatron's linear layers.
 
 Adapters are small, so every tensor-parallel rank holds them whole, as PEFT stores them, and uses
 the part that goes with its shard. Wrapping a tensor in `copy` sums the ranks' gradients for it.
@@ -20,7 +20,7 @@ copy = tensor_parallel.copy_to_tensor_model_parallel_region
 
 
 class Adapter(torch.nn.Module):
-    """B A for each of the Hugging Face modules that one linear layer fuses."""
+    """An adapter holds B and A for each Hugging Face module that one linear layer fuses."""
 
     def __init__(self, rule: TensorRule, config: Config) -> None:
         super().__init__()
@@ -36,6 +36,7 @@ class Adapter(torch.nn.Module):
             self.b.append(torch.zeros(outputs, config.lora.rank, dtype=dtype))
 
     def add_to_output(self, linear: Any, inputs: tuple[Tensor], result: Any) -> Any:
+        """Add the adapter's output to the linear layer's, as that layer's forward hook."""
         by_sequence = linear.config.sequence_parallel
         if self.rule.split == "rows":
             extra = self._through_rows(inputs[0], by_sequence)
@@ -44,6 +45,7 @@ class Adapter(torch.nn.Module):
         return result[0] + self.scale * extra, result[1]
 
     def merged_into(self, shard: Tensor) -> Tensor:
+        """Return a float32 copy of this rank's shard of the weight, with the adapter added."""
         merged = shard.to(torch.float32, copy=True)
         views = unfuse(merged, self.rule)
         for view, a, b in zip(views, self.a, self.b, strict=True):
@@ -82,7 +84,7 @@ def add_adapters(policy: torch.nn.Module, rules: TensorRules, config: Config) ->
 
 
 def adapter_tensors(policy: torch.nn.Module) -> dict[str, Tensor]:
-    """This stage's, under PEFT's names."""
+    """Return the tensors of this stage's adapters, under PEFT's names."""
     tensors = {}
     for adapter in policy.modules():
         if isinstance(adapter, Adapter):

@@ -1,4 +1,4 @@
-"""Loss scaling for float16.
+"""This module scales the loss in float16.
 
 Megatron's own drops a step that overflows, and lets the scales of experts and of the other weights
 drift apart. Here there is one scale, and such a step is computed again.
@@ -13,11 +13,13 @@ GROWS_AFTER_STEPS = 100
 
 @dataclass
 class LossScale:
+    """The scale shrinks at an overflow, and grows after many steps without one."""
+
     value: float = FIRST
     good_steps: int = 0
 
     def shrink(self) -> bool:
-        """False if it is at its lowest, so that an overflow is not the cause."""
+        """Lower the scale, or return False if it is so low that an overflow is not the cause."""
         if self.value <= LOWEST:
             return False
         self.value, self.good_steps = self.value / 4, 0

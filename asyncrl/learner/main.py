@@ -1,4 +1,4 @@
-"""The learner's entry points. Each gets Megatron ready before it imports what needs it."""
+"""Each of the learner's entry points gets Megatron ready before it imports what needs it."""
 
 import contextlib
 import tempfile
@@ -15,6 +15,7 @@ from asyncrl.role import Role
 
 
 def main(role: Role) -> None:
+    """Run one rank of the learner, and record its open step if it fails."""
     prepare_megatron(role.config.run.device)
     from asyncrl.learner.loop import Learner
 

@@ -1,4 +1,4 @@
-"""Between Megatron's fused, sharded parameters and Hugging Face's tensors."""
+"""This module maps Megatron's fused, sharded tensors to Hugging Face's, and back."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ from asyncrl.models.folder import StoredTensor, stored_tensors
 
 @torch.no_grad()
 def load_weights(policy: Policy, folder: Path) -> None:
-    """Each rank reads only its own shards."""
+    """Fill the parameters and buffers from a folder. Each rank reads only its own shards."""
     stored = stored_tensors(folder)
     for _, tensor, rule in policy.model_tensors():
         for hf_name, view in zip(rule.shapes, unfuse(tensor, rule), strict=True):
@@ -33,7 +33,10 @@ def load_weights(policy: Policy, folder: Path) -> None:
 def export_weights(
     policy: Policy, take: Callable[[Tensor], Tensor] = Tensor.detach
 ) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, with any adapter merged. Every rank iterates, and one of them gets each."""
+    """Yield whole tensors, with any adapter merged. All ranks iterate, and one gets each tensor.
+
+    `take` chooses what is exported of a parameter. A buffer is always exported as it is.
+    """
     model = policy.architecture
     for name, tensor, rule in policy.model_tensors():
         if name == OUTPUT and model.tied_embeddings:
@@ -58,12 +61,12 @@ def has_weights_to_publish(policy: Policy) -> bool:
 
 
 def speaks_for_stage() -> bool:
-    """True on one rank of each pipeline stage."""
+    """Return True on one rank of each pipeline stage."""
     return _is_first_copy() and parallel_state.get_tensor_model_parallel_rank() == 0
 
 
 def speaks_for_experts(model: Architecture) -> bool:
-    """True on one of the ranks that hold the same experts."""
+    """Return True on one of the ranks that hold the same experts."""
     return model.experts > 0 and parallel_state.get_expert_data_parallel_rank() == 0
 
 

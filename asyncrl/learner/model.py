@@ -1,4 +1,4 @@
-"""Megatron's GPT model, taking packs. This is the one place where the model is built."""
+"""The policy is Megatron's GPT model, taking packs. This is the one place where it is built."""
 
 from collections.abc import Collection, Iterator
 
@@ -21,7 +21,7 @@ from asyncrl.models.family import TensorRule, TensorRules
 
 
 class Policy(GPTModel):
-    """One stage of the model. The last returns `token_scores` for a micro-batch's targets."""
+    """A policy is one stage of the model. The last returns `token_scores` for the targets."""
 
     def __init__(
         self,

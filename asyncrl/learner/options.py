@@ -1,4 +1,4 @@
-"""Megatron's three config objects, from our settings and `learner.megatron_args`."""
+"""This module makes Megatron's config objects from our settings and `learner.megatron_args`."""
 
 import copy
 import dataclasses
@@ -194,7 +194,7 @@ def _layer(model: Architecture, layer: Layer, uses_engine: bool) -> dict[str, An
 
 
 def _stages(layers: int, stages: int) -> list[list[str]] | None:
-    """Unless they divide evenly. The ends, which also have the vocabulary, are the last to grow."""
+    """Lay out layers that do not divide evenly. The ends have the vocabulary, and grow last."""
     each, spare = divmod(layers, stages)
     if not spare:
         return None

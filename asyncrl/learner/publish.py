@@ -1,4 +1,4 @@
-"""The model under Hugging Face names: as buckets for the replicas, and as a folder."""
+"""This module gives out the model under Hugging Face names, as buckets and as a folder."""
 
 import itertools
 import json
@@ -23,14 +23,14 @@ METADATA = {"format": "pt"}
 
 
 def buckets(policy: Policy, dtype: str, size: int = FILE_BUCKET_BYTES) -> Iterator[np.ndarray]:
-    """Safetensors files of the weights that this rank speaks for. All ranks iterate."""
+    """Yield safetensors files of the weights that this rank speaks for. All ranks iterate."""
     return as_buckets(export_weights(policy), dtype, size)
 
 
 def write_model(
     files: Iterable[np.ndarray], dtype: str, model_files: Path, draft: Path, target: Path
 ) -> None:
-    """Every rank calls this, with the buckets that it has."""
+    """Write a Hugging Face folder. Every rank calls this, with the buckets that it has."""
     draft.mkdir(exist_ok=True)
     names = (f"model-{dist.get_rank():04d}-{index:03d}.safetensors" for index in itertools.count())
     for content in files:
@@ -45,7 +45,7 @@ def write_model(
 
 
 def write_adapter(policy: Policy, config: Config, folder: Path) -> None:
-    """In PEFT's format, which is one file. Every rank calls this; it does nothing without LoRA."""
+    """Write the adapter, if there is one, in PEFT's format. Every rank calls this."""
     if not config.lora.rank:
         return
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The store in which the learner's ranks meet."""
+"""This module opens the store in which the learner's ranks meet."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ POLL_S = 0.1
 
 
 def open_store(role: Role, timeout: timedelta) -> dist.Store:
-    """A file on one machine. Across nodes, rank 0 serves the store and leaves its address there.
+    """Use a file on one machine. Across nodes, rank 0 serves the store and files its address.
 
     Hundreds of ranks would read such a file tens of thousands of times for each process group,
     under locks that some cluster file systems keep to one node.

@@ -1,4 +1,4 @@
-"""Getting a process ready to be a Megatron rank. This module must not import Megatron early."""
+"""This module gets a process ready to be a Megatron rank. It must not import Megatron early."""
 
 import os
 import warnings
@@ -12,7 +12,7 @@ from asyncrl.learner import cpu_compat
 
 
 def prepare_megatron(device: str) -> None:
-    """Call before importing any other module of the learner."""
+    """Make Megatron usable on the device. Call this before importing the rest of the learner."""
     warnings.filterwarnings("ignore", module=r"megatron\.")  # about optional packages
     if device == "cpu":
         cpu_compat.install()
@@ -23,12 +23,12 @@ def prepare_megatron(device: str) -> None:
 
 
 def collective_timeout(config: Config) -> timedelta:
-    """Longer than the driver's deadlines, because its message says more than a timeout's."""
+    """Return a timeout beyond the driver's deadlines, whose messages say more than its own."""
     return timedelta(seconds=max(config.faults.start_s, config.faults.stall_s) + 60)
 
 
 def join_ranks(config: Config, rank: int, rendezvous: str | dist.Store) -> None:
-    """`rendezvous` is a store, or the URL of one."""
+    """Join the learner's process group through `rendezvous`, which is a store or its URL."""
     on_gpu = config.run.device == "cuda"
     if on_gpu:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)))
@@ -43,6 +43,7 @@ def join_ranks(config: Config, rank: int, rendezvous: str | dist.Store) -> None:
 
 
 def form_layout(config: Config) -> None:
+    """Create Megatron's process groups for the configured parallelism, and seed the rank."""
     from megatron.core import parallel_state, tensor_parallel
 
     if config.run.device == "cuda":  # Megatron's option alone does not reach torch's attention

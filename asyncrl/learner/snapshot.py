@@ -1,4 +1,4 @@
-"""An earlier state of the weights, to run the same model with."""
+"""A snapshot keeps an earlier state of the weights, to run the same model with."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ import torch
 
 
 class Snapshot:
-    """Copies only what is trained, so with LoRA it is tiny."""
+    """A snapshot copies only what is trained, so with LoRA it is tiny."""
 
     def __init__(self, policy: torch.nn.Module) -> None:
         self._parameters = [p for p in policy.parameters() if p.requires_grad]
@@ -15,6 +15,7 @@ class Snapshot:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
+        """Let the model have the snapshot's weights inside the block, without gradients."""
         self._swap()
         try:
             with torch.no_grad():

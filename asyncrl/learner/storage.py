@@ -1,4 +1,4 @@
-"""Pieces and counters to and from a folder in Megatron's `torch_dist` format."""
+"""This module writes and reads pieces and counters in Megatron's `torch_dist` format."""
 
 import dataclasses
 import io
@@ -32,7 +32,7 @@ UNUSED_CLASSES = [
 def write(
     folder: Path, pieces: list[Piece], counters: dict[str, Any], group: dist.ProcessGroup
 ) -> None:
-    """All ranks call this. Their pieces together must fill each tensor."""
+    """Write a checkpoint. All ranks call this, and their pieces must fill each tensor."""
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     try:
         dcp.save({}, storage_writer=writer, planner=_Writing(pieces), process_group=group)
@@ -51,6 +51,7 @@ def read(folder: Path, pieces: list[Piece]) -> None:
 
 
 def read_counters(folder: Path) -> dict[str, Any]:
+    """Read the count of updates and the loss scale, wherever the writer has put them."""
     with torch.serialization.safe_globals([(object, name) for name in UNUSED_CLASSES]):
         if (folder / COUNTERS_FILE).exists():
             return torch.load(folder / COUNTERS_FILE, map_location="cpu", weights_only=True)

@@ -1,1 +1,1 @@
-"""Hugging Face models: finding them, their shape, and their folders."""
+"""This package finds Hugging Face models, and describes their families, shapes and folders."""

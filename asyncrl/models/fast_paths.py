@@ -1,4 +1,4 @@
-"""Choosing a GPU's fast paths: each is used only if it agrees with the plain path at start-up.
+"""A GPU's fast path is used only if it agrees with the plain path at start-up.
 
 Which kernels work depends on the GPU and on the builds of torch, Triton and Transformer Engine.
 """
@@ -23,7 +23,7 @@ WARNING = "warning: the fast path "
 
 
 def try_fast_paths(config: Config, trials: dict[str, KernelTrial]) -> dict[str, str | None]:
-    """For each path that the settings allow, what is wrong with it, or None if it may be used."""
+    """Return what is wrong with each path that the settings allow, or None if it may be used."""
     if config.run.device != "cuda":
         return {}
     # The plain attention would go to cuDNN, which takes half a second to plan each new length.
@@ -33,6 +33,7 @@ def try_fast_paths(config: Config, trials: dict[str, KernelTrial]) -> dict[str, 
 
 
 def warnings_about(problems: dict[str, str | None], role: str) -> list[str]:
+    """Word a warning for each fast path that a role had to turn off."""
     return [
         f"{WARNING}{name} is turned off in {role}, because {problem}. The plain path is slower."
         for name, problem in problems.items()
@@ -41,14 +42,14 @@ def warnings_about(problems: dict[str, str | None], role: str) -> list[str]:
 
 
 def small_pack() -> Pack:
-    """A shared prompt, responses that part at different places, and a sequence by itself."""
+    """Pack a shared prompt, responses that part at different places, and a sequence by itself."""
     prompt = list(range(150))  # longer than one of a kernel's blocks
     sequences = [prompt + [1] * 9, prompt + [1] * 4 + [2] * 30, [*prompt, 3], [7] * 21]
     return pack([np.array(sequence) for sequence in sequences])
 
 
 def random_tensors(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
-    """On the GPU, and the same at every call."""
+    """Return random tensors on the GPU, which are the same at every call."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).to("cuda", dtype) for shape in shapes]
 
@@ -56,7 +57,7 @@ def random_tensors(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]
 def with_gradients(
     function: Callable[..., Tensor], dtype: torch.dtype, *shapes: tuple[int, ...]
 ) -> list[Tensor]:
-    """The function's output for random inputs of these shapes, and then their gradients."""
+    """Return the function's output for random inputs of these shapes, and their gradients."""
     inputs = [tensor.requires_grad_() for tensor in random_tensors(dtype, *shapes)]
     output = function(*inputs)
     gradients = torch.autograd.grad(output, inputs, random_tensors(output.dtype, output.shape))
@@ -64,6 +65,7 @@ def with_gradients(
 
 
 def attention_trial(model: Architecture, dtype: torch.dtype, flash: bool) -> list[Tensor]:
+    """Run packed attention forward and backward, with the flash kernel or without it."""
     packed = small_pack()
     layout = layout_of(packed, torch.device("cuda"), flash=flash)
     heads = (model.heads, model.kv_heads, model.kv_heads)

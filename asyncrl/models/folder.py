@@ -1,4 +1,4 @@
-"""The safetensors files of a Hugging Face folder, read by their headers alone."""
+"""This module reads a Hugging Face folder's safetensors files by their headers alone."""
 
 import json
 import math
@@ -13,11 +13,14 @@ INDEX = "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """This record says which file holds a tensor, and in what shape."""
+
     file: Path
     shape: tuple[int, ...]
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """List the files that the folder's index names, or else all its safetensors files."""
     if (folder / INDEX).exists():
         names = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
         return [folder / name for name in sorted(names)]

@@ -1,4 +1,4 @@
-"""From `model.path` and `model.overrides` to a checked model on the local disk."""
+"""This module turns `model.path` and `model.overrides` into a checked model on the local disk."""
 
 import json
 import shutil
@@ -18,6 +18,8 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A source is a model's folder, with all that was read from it apart from the weights."""
+
     folder: Path
     hf_config: Any
     tokenizer: Any
@@ -26,7 +28,7 @@ class ModelSource:
 
 
 def open_source(settings: ModelSettings) -> ModelSource:
-    """Everything but the weights, which `fetch_weights` gets once the cheap checks have passed."""
+    """Read all but the weights, which `fetch_weights` gets once the cheap checks have passed."""
     folder = _locate(settings.path, SMALL_FILES)
     hf_config = _read_config(folder, settings)
     architecture = architecture_of(hf_config)
@@ -37,6 +39,7 @@ def open_source(settings: ModelSettings) -> ModelSource:
 
 
 def open_architecture(settings: ModelSettings) -> Architecture:
+    """Read the model's shape, for which only its config.json is needed."""
     return architecture_of(_read_config(_locate(settings.path, ["config.json"]), settings))
 
 
@@ -45,7 +48,7 @@ def open_tokenizer(settings: ModelSettings) -> Any:
 
 
 def has_weights(source: ModelSource) -> bool:
-    """Whether they are on the disk. A download from the hub may have been broken off."""
+    """Say whether the weights are on the disk. A download may have been broken off."""
     try:
         is_there = [file.exists() for file in weight_files(source.folder)]
     except Exception:
@@ -54,11 +57,13 @@ def has_weights(source: ModelSource) -> bool:
 
 
 def fetch_weights(settings: ModelSettings, source: ModelSource) -> None:
+    """Download the weights unless they are on the disk, and check them."""
     _locate(settings.path, ["model*.safetensors"])
     check_weights(settings, source)
 
 
 def check_weights(settings: ModelSettings, source: ModelSource) -> None:
+    """Raise `ConfigError` unless the folder has every tensor that the config needs."""
     folder = source.folder
     try:
         if not weight_files(folder):
@@ -73,7 +78,7 @@ def check_weights(settings: ModelSettings, source: ModelSource) -> None:
 
 
 def save_model_files(source: ModelSource, folder: Path) -> None:
-    """The config, with its overrides, and the tokenizer: what engines and exports start from."""
+    """Write the config with its overrides, and the tokenizer, for engines and exports."""
     source.hf_config.save_pretrained(folder)
     source.tokenizer.save_pretrained(folder)
     if (source.folder / "generation_config.json").exists():

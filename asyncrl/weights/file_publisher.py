@@ -1,4 +1,4 @@
-"""For `asyncrl eval`: publishes a model's files as version 0, in the learner's place."""
+"""For `asyncrl eval`, this role publishes a model's files as version 0, in the learner's place."""
 
 import time
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from asyncrl.wire.sockets import Connection
 
 
 def main(role: Role) -> None:
+    """Offer the model's files to the replicas until the driver ends the process."""
     role.heartbeat.doing = "reading the model"
     sender = WeightSender(role.key, role.spec.ip)
     sender.offer(0, as_buckets(_tensors(role), role.config.weights.dtype), keep=True)

@@ -7,6 +7,7 @@ from asyncrl.models.architecture import Architecture, first_misfit, tensor_shape
 
 
 def check_names(version: int, arrived: list[tuple[str, list[int]]], model: Architecture) -> None:
+    """Raise `RunError` unless each of the model's tensors arrived once, and no other did."""
     counts = Counter(name for name, _ in arrived)
     problems = [first_misfit(dict(arrived), model)]
     problems += [f"{name} is unknown" for name in sorted(counts.keys() - tensor_shapes(model))]

@@ -24,6 +24,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="package", params=["installed", pytest.param("0.19", marks=pytest.mark.slow)])
 def train(request, tmp_path_factory):
+    """These learners run on the CPU, once with each version of Megatron."""
     path = from_test_script("ASYNCRL_TEST_MEGATRON") if request.param == "0.19" else None
     with closing(Learners(tmp_path_factory, megatron=path)) as learners:
         yield learners
@@ -31,6 +32,7 @@ def train(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
+    """These are the folders of the tiny models, by their names in `MODELS`."""
     return {
         name: make_model(tmp_path_factory.mktemp(name), **shape) for name, shape in MODELS.items()
     }

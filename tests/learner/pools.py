@@ -1,4 +1,4 @@
-"""Learners of any layout on one installation, each on the running ranks of its size."""
+"""This module runs learners of any layout, each on the running ranks of its size."""
 
 from asyncrl import load_config
 from asyncrl.launch.preflight.resolve import resolve_device
@@ -8,6 +8,8 @@ from tests.learner.ranks import Ranks
 
 
 class Learners:
+    """These learners share one installation, and keep a pool for each number of ranks."""
+
     def __init__(self, tmp_path_factory, megatron=None, emulated_gpu=None, settings=()):
         self._folders, self._installation = tmp_path_factory, (megatron, emulated_gpu)
         self._settings, self._pools = [*SETTINGS, *settings], {}
@@ -17,7 +19,7 @@ class Learners:
         return self._use(Ranks.train, folder, overrides, steps, **options)
 
     def each(self, function, folder, overrides, *arguments):
-        """Each rank's result of `function(config, model, *arguments)`."""
+        """Return each rank's result of `function(config, model, *arguments)`."""
 
         def call(ranks, config, model):
             return ranks.call(function, config, model, *arguments)

@@ -1,4 +1,4 @@
-"""What a checkpoint costs a rank, and that those of the first release still load."""
+"""These tests check what a checkpoint costs a rank, and that the first release's still load."""
 
 import re
 from pathlib import Path
@@ -64,7 +64,7 @@ def test_pieces_must_fill_their_tensor(train, models, tmp_path, boxes, is_refuse
 
 
 def whole_tensors(folder):
-    """Read by torch alone, and named without what Megatron's optimizers and layers vary."""
+    """Read a checkpoint with torch alone, and drop from its names what Megatron varies."""
     stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     tensors = {
         name: torch.empty(about.size, dtype=about.properties.dtype)

@@ -1,4 +1,4 @@
-"""The learner's CUDA path on the emulated GPU, with torch's layers and Transformer Engine's."""
+"""These tests run the learner on the emulated GPU, with torch's layers and Transformer Engine's."""
 
 import json
 from contextlib import closing
@@ -61,6 +61,7 @@ OFFLOAD = [DISTRIBUTED_OPTIMIZER, "learner.megatron_args.optimizer_cpu_offload=t
     ids="-".join,
 )
 def gpu(request, tmp_path_factory):
+    """These learners run on the emulated GPU, with one kind of layers and one Megatron."""
     kernels, version = request.param
     megatron = from_test_script("ASYNCRL_TEST_MEGATRON") if version == "0.19" else None
     environment = emulated_gpu.environment(8, kernels == "transformer_engine", megatron)
@@ -166,7 +167,7 @@ def test_a_checkpoint_of_torchs_layers_loads_into_either_kind(gpu, tmp_path):
 
 
 def shrunk(recipe):
-    """The recipe's kinds of parallelism, each of size two, and its other options for Megatron."""
+    """Return the recipe's kinds of parallelism, each of size two, and its Megatron options."""
     learner = load_config(CONFIGS / f"{recipe}.yaml").learner
     sizes = [f"learner.{key}={min(size, 2)}" for key, size in learner if key.endswith("parallel")]
     options = [

@@ -1,4 +1,4 @@
-"""LoRA against PEFT."""
+"""These tests compare the learner's LoRA with PEFT's."""
 
 import copy
 
@@ -26,6 +26,7 @@ LORA = "lora={rank: 4, alpha: 64}"
 
 
 def merged(adapted):
+    """Return the weights of a PEFT model with its adapter merged in."""
     return reference.weights_of(copy.deepcopy(adapted).merge_and_unload())
 
 

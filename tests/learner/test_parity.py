@@ -1,4 +1,4 @@
-"""The Megatron learner against plain transformers + AdamW."""
+"""These tests compare the Megatron learner with plain transformers and AdamW."""
 
 import math
 
@@ -31,12 +31,14 @@ slow = pytest.mark.slow
 
 
 def short(value):
+    """Name a test's case by the last words of its settings."""
     if isinstance(value, list):
         return "+".join(each.rpartition(".")[2] for each in value) or "one"
     return str(value)
 
 
 def check(train, folder, overrides):
+    """Train for two steps, and compare each with transformers."""
     steps = [make_step(1), make_step(2)]
     results = train(folder, overrides, steps)
     assert_matches_reference(folder, steps, results, DISTRIBUTED_OPTIMIZER not in overrides)

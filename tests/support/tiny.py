@@ -1,4 +1,4 @@
-"""A tiny random model, with data and a reward that varies: for tests and fault benchmarks."""
+"""Tests and fault benchmarks use this tiny random model, with data and a reward that varies."""
 
 import json
 from pathlib import Path
@@ -18,6 +18,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
 def make_model(
     folder: Path, family: str = "qwen3", seed: int = 0, known: list[str] = WORDS, **changes: object
 ) -> Path:
+    """Write a random model and its tokenizer into the folder. `changes` go into its config."""
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast

@@ -1,4 +1,4 @@
-"""A config's own layout, engine and launcher, around a shrunk random model and a few prompts."""
+"""A miniature keeps a config's layout, engine and launcher, around a shrunk random model."""
 
 import copy
 import json
@@ -19,7 +19,7 @@ GROUP_SIZE, NEW_TOKENS = 4, 12
 
 
 def make_miniature(config: Config, source: ModelSource, folder: Path) -> Config:
-    """Writes the model and the prompts into the folder, and returns the settings of their run."""
+    """Write the model and a few prompts into the folder, and return the settings of their run."""
     _write_model(config, source, folder / "model")
     prompts = max(2, config.rollout.replicas, config.learner.data_parallel)
     rows = [json.dumps({"prompt": f"Count on from {number}:"}) + "\n" for number in range(prompts)]

@@ -1,4 +1,4 @@
-"""What each piece of work takes, and an estimate of that from a model's shape and a GPU's."""
+"""This module estimates what each piece of work takes, from a model's shape and a GPU's."""
 
 from typing import Annotated, NamedTuple
 
@@ -14,6 +14,8 @@ Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Costs(Struct, frozen=True, forbid_unknown_fields=True):
+    """Costs are the seconds that each piece of work takes, whether measured or estimated."""
+
     # On one replica. A decode step takes the first, the second for each response in it, and the
     # third for each of their tokens so far.
     decode_step_s: Seconds
@@ -38,6 +40,8 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Gpu(NamedTuple):
+    """A GPU is described by its FLOPs a second, its bytes of memory, and its bytes a second."""
+
     flops: float  # dense bfloat16
     memory: float
     bandwidth: float
@@ -64,6 +68,7 @@ DTYPE = "bfloat16"
 
 
 def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
+    """Estimate the costs of the configured layout on that GPU, without running anything."""
     needed = flops_of(model)
     token_flops = needed.layers + needed.head
     weights = weight_bytes(model, DTYPE)
@@ -100,6 +105,6 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
 
 
 def pipeline_factor(settings: LearnerSettings, copies: int, tokens: float) -> float:
-    """How much longer a round takes because the pipeline fills and drains."""
+    """Return how much longer a round takes because the pipeline fills and drains."""
     micro_batches = max(1.0, tokens / copies / settings.micro_batch_tokens)
     return 1 + (settings.pipeline_parallel - 1) / micro_batches

@@ -1,4 +1,4 @@
-"""Everything that can be checked before a role starts. Nothing here writes to the run's folder."""
+"""Preflight checks all that it can before a role starts, and writes nothing to the run's folder."""
 
 import os
 from dataclasses import dataclass
@@ -43,6 +43,8 @@ Purpose = Literal["train", "eval", "check", "submit"]
 
 @dataclass(frozen=True)
 class CheckedRun:
+    """A checked run holds all that preflight found out, and is ready to be started."""
+
     config: Config  # frozen, with nothing left to default
     folder: RunFolder
     source: ModelSource
@@ -56,7 +58,7 @@ class CheckedRun:
 
 
 def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
-    """Raises `ConfigError` with the first thing that is wrong. Cheap checks come first."""
+    """Raise `ConfigError` with the first thing that is wrong. Cheap checks come first."""
     config = _for_evaluation(given) if purpose == "eval" else resolve_names(given)
     warnings = _check_devices(config, purpose)
     folder = RunFolder(str(config.run.dir))
@@ -149,7 +151,7 @@ def _count_gpus() -> int:
 
 
 def _own_gpu_memory(config: Config, purpose: Purpose) -> int | None:
-    """Of this machine's first GPU, if the run will use it."""
+    """Return the memory of this machine's first GPU, if the run will use that GPU."""
     import torch
 
     is_here = config.run.launcher == "local" or purpose in ("train", "eval")

@@ -1,4 +1,4 @@
-"""What a plan would run, for people and as JSON."""
+"""This module says what a checked run would do, for people and as JSON."""
 
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +16,7 @@ Topics = list[tuple[str, str]]
 
 
 def describe(checked: CheckedRun, in_detail: bool = False) -> list[str]:
+    """Return the lines that introduce a run. The detail adds its placement and its memory."""
     config, model = checked.config, checked.model.architecture
     topics = [("model", f"{config.model.path} ({model.family}, {model.layers} layers)")]
     topics += [("data", _source(source)) for source in checked.train]
@@ -32,11 +33,12 @@ def describe(checked: CheckedRun, in_detail: bool = False) -> list[str]:
 
 
 def describe_settings(config: Config) -> list[str]:
-    """What needs neither the model nor the data."""
+    """Return only those lines that need neither the model nor the data."""
     return _lines(_layout(config) + _placement(config))
 
 
 def describe_as_json(checked: CheckedRun) -> dict[str, Any]:
+    """Return the report that `asyncrl check --json` prints."""
     first, columns = checked.train[0].first_row, checked.train[0].info.columns
     return {
         "rows": sum(source.rows for source in checked.train),

@@ -1,4 +1,4 @@
-"""What a run needs of each node beside its GPUs: memory, /dev/shm, and room for a checkpoint."""
+"""This module estimates what a run needs beside GPUs: memory, /dev/shm, and disk space."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ USUAL_PROMPT = 1024
 
 @dataclass(frozen=True)
 class HostNeeds:
-    """In bytes. Ray may put a share on any node, so memory is that of the neediest node."""
+    """These needs are in bytes, for the neediest node, since Ray may put a share on any node."""
 
     least_memory: int  # for weights, optimizer and a checkpoint's copy, with those in /dev/shm
     memory: int  # with the libraries, and with every response at its full length
@@ -27,7 +27,7 @@ class HostNeeds:
 
 
 def host_needs(config: Config, model: Architecture, longest_prompt: int | None = None) -> HostNeeds:
-    """`config` has its device and dtypes resolved."""
+    """Estimate the needs of a run whose `config` has its device and dtypes resolved."""
     prompt = config.data.max_prompt_tokens or longest_prompt or USUAL_PROMPT
     memory, nodes = estimate_memory(config, model, prompt), planned_nodes(config)
     if config.run.launcher == "local":
@@ -65,7 +65,7 @@ def _rest_of(config: Config, memory: Memory, shares: list[NodeAllocation]) -> in
 
 
 def _ranks_of(shares: list[NodeAllocation]) -> tuple[list[int], int]:
-    """The learner's ranks on a node, and how many devices sample there."""
+    """Return the learner's ranks on a node, and how many devices sample there."""
     ranks = [x.first_rank + n for x in shares if x.team == "learner" for n in range(x.devices)]
     return ranks, sum(share.devices for share in shares) - len(ranks)
 
@@ -77,7 +77,7 @@ def _staged(config: Config, memory: Memory, shares: list[NodeAllocation]) -> int
 
 
 def _of_queue(config: Config, model: Architecture, prompt: int) -> int:
-    """If it held all the responses that the bound allows, each at its full length."""
+    """Return the queue's size with every response that the bound allows at its full length."""
     batch, new_tokens = config.batch, config.rollout.max_new_tokens
     responses = (config.staleness.max_lag + 1) * batch.prompts * batch.samples_per_prompt
     routes = model.layers * model.experts_per_token * config.learner.replay_routing

@@ -1,4 +1,4 @@
-"""Rough memory needs, from shapes alone. Kernels' workspaces and fragmentation come on top."""
+"""This module estimates memory from shapes alone. Workspaces and fragmentation come on top."""
 
 import math
 from collections import Counter
@@ -27,7 +27,7 @@ USUAL_GPU_GIB, LARGEST_GPU_GIB = 80, 288
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes, on the rank that needs most."""
+    """These sizes are in bytes, on the rank that needs most."""
 
     learner_state: int  # weights, gradients and Adam's
     learner_activations: int
@@ -40,7 +40,7 @@ class Memory:
 
 
 class RankParameters(NamedTuple):
-    """What one learner rank has of a tensor, in parameters."""
+    """These counts say how many parameters one learner rank holds, trains and updates."""
 
     held: float
     trained: float
@@ -48,6 +48,7 @@ class RankParameters(NamedTuple):
 
 
 def estimate_memory(config: Config, model: Architecture, longest_prompt: int) -> Memory:
+    """Estimate what the learner's ranks, the replicas and their hosts hold at most."""
     rollout, learner = config.rollout, config.learner
     sequence = longest_prompt + rollout.max_new_tokens
     token_cache = cache_bytes_per_token(model, rollout.dtype, rollout.tensor_parallel)
@@ -75,12 +76,12 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
 
 
 def adam_bytes(config: Config) -> int:
-    """For one parameter: two moments, and a float32 master copy of a 16-bit weight."""
+    """Adam keeps two moments for a parameter, and a float32 master copy of a 16-bit one."""
     return 8 if config.learner.dtype == "float32" else 12
 
 
 def check_gpu_memory(config: Config, memory: Memory, measured: int | None) -> list[str]:
-    """Refuse only for what is exact: weights, gradients and Adam's state. Returns warnings."""
+    """Refuse a run whose weights, gradients and Adam's state cannot fit, and return warnings."""
     stated = config.cluster.gpu_memory_gb
     if config.run.device != "cuda" or stated == 0:
         return []

@@ -1,4 +1,4 @@
-"""Settings for a Slurm job, whose nodes may have no internet: every name is a local path."""
+"""A Slurm job's nodes may have no internet, so this module makes every name a local path."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from asyncrl.tasks.data.files import is_on_hub, load_from_hub
 
 
 def for_printing(given: Config) -> tuple[Config, list[str]]:
-    """Downloads and writes nothing. Returns warnings about what is not on the disk."""
+    """Return a job's settings, and warnings about what is not on the disk. Fetch nothing."""
     config, warnings = for_a_job(given), []
     for key in ("train", "eval"):
         try:
@@ -38,7 +38,7 @@ def for_printing(given: Config) -> tuple[Config, list[str]]:
 
 
 def host_memory_of(config: Config) -> int | None:
-    """For one node of a job. None if it also holds reward models, or the config is not here."""
+    """Estimate a node's memory, unless it holds reward models or the config is not here."""
     has_reward_model = any(term.fn == "model" for term in config.reward.terms())
     if has_reward_model or not (Path(config.model.path) / "config.json").exists():
         return None
@@ -48,6 +48,7 @@ def host_memory_of(config: Config) -> int | None:
 
 
 def for_submitting(given: Config) -> tuple[Config, CheckedRun]:
+    """Check the run, fetch its model and data, and return settings that name them on the disk."""
     config = for_a_job(given)
     resolve_sources(config, "train", "eval")
     checked = preflight(config, purpose="submit")
@@ -65,6 +66,7 @@ def for_submitting(given: Config) -> tuple[Config, CheckedRun]:
 
 
 def for_a_job(given: Config) -> Config:
+    """Return a copy of the settings for a job, which brings up its own Ray."""
     config = resolve_names(given, data=False)
     config.run.launcher = "ray"
     if config.cluster.address is not None:

@@ -1,4 +1,4 @@
-"""Reading every source, and checking that its prompts fit the model."""
+"""This module reads every data source, and checks that its prompts fit the model."""
 
 from dataclasses import dataclass
 
@@ -17,12 +17,15 @@ from asyncrl.tasks.rewards.load import check_reward, needs_answer
 
 @dataclass(frozen=True)
 class PreparedTask:
+    """A prepared task holds the checked data sources, and what roles must know of the model."""
+
     train: list[Prepared]
     eval: list[Prepared]
     model: ModelFacts
 
 
 def prepare_task(config: Config, source: ModelSource) -> PreparedTask:
+    """Render and measure the prompts, and raise `ConfigError` if the model cannot take them."""
     data, model = config.data, source.architecture
     if data.chat_template not in (None, "none"):
         source.tokenizer.chat_template = data.chat_template  # the roles and the export get it too

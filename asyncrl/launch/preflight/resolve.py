@@ -1,4 +1,4 @@
-"""Settings that depend on the machine, the working directory or each other, made definite."""
+"""This module settles the settings that depend on the machine, the directory or each other."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ from asyncrl.tasks.user_code import resolve_name
 
 
 def resolve_names(given: Config, data: bool = True) -> Config:
-    """A copy that means the same in any working directory, on any node."""
+    """Return a copy of the settings that means the same in any directory, on any node."""
     config = load_config(given.model_dump())  # this also checks attributes that were assigned
     config.run.dir = _absolute(config.run.dir or f"runs/{new_name()}")
     if Path(config.model.path).expanduser().is_dir():
@@ -34,10 +34,12 @@ def resolve_names(given: Config, data: bool = True) -> Config:
 
 
 def new_name() -> str:
+    """Make up a folder's name from the time and a few random digits."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def resolve_sources(config: Config, *keys: str) -> None:
+    """Make the paths under these keys of `data` definite, and refuse a label that repeats."""
     for key in keys:
         value, setting = getattr(config.data, key), f"data.{key}"
         if isinstance(value, str):
@@ -51,6 +53,7 @@ def resolve_sources(config: Config, *keys: str) -> None:
 
 
 def resolve_device(config: Config, has_gpus: bool) -> None:
+    """Replace `auto` in the device, the dtypes and the learner's kernels."""
     if config.run.device == "auto":
         config.run.device = "cuda" if has_gpus else "cpu"
     for section in (config.rollout, config.learner):
@@ -65,7 +68,10 @@ def resolve_device(config: Config, has_gpus: bool) -> None:
 
 
 def resolve_algo(config: Config) -> None:
-    """What a preset fills in stays unset, so that another preset can take its place."""
+    """Make the paths of the user's own advantage and loss absolute.
+
+    What a preset fills in stays unset, so that another preset can take its place.
+    """
     for key in ("advantage", "loss"):
         if ".py:" in (name := getattr(config.algo, key) or ""):
             setattr(config.algo, key, resolve_name(f"algo.{key}", name))
@@ -97,7 +103,7 @@ def _resolve_evaluation(config: Config, was_asked_for: bool) -> None:
 
 
 def _template(key: str, value: str | None) -> str | None:
-    """Its text, so that the run does not depend on the file."""
+    """Return the template's text, so that the run does not depend on its file."""
     if value is None or "{{" in value or "{%" in value:
         return value
     try:

@@ -1,4 +1,4 @@
-"""Whether these settings can continue the run that a folder holds."""
+"""This module decides whether the settings can continue the run that a folder holds."""
 
 import json
 from typing import Any
@@ -28,7 +28,7 @@ CHANGED_CONTENT = {
 
 
 def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> dict[str, Any]:
-    """What must stay the same for a checkpoint to make sense."""
+    """Collect what must stay the same for a checkpoint to make sense."""
     return {
         "batch.prompts": config.batch.prompts,
         "batch.samples_per_prompt": config.batch.samples_per_prompt,
@@ -40,6 +40,7 @@ def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> d
 
 
 def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
+    """Collect the part of a run's identity that the learner's checkpoint depends on."""
     weights = {}
     if has_weights(source):  # only `check` goes on without them
         with weight_files(source.folder)[0].open("rb") as file:
@@ -59,6 +60,7 @@ def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
 
 
 def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
+    """Raise `ConfigError` if the folder's run was started with another identity."""
     stored = UNLESS_STORED | json.loads(folder.marker.read_text())["identity"]
     for key, value in identity.items():
         if value != stored[key]:
@@ -70,7 +72,7 @@ def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
 
 
 def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) -> int | None:
-    """The step to resume from, or None for a fresh start."""
+    """Return the step to resume from, or None for a fresh start."""
     step = checkpoints.latest_step(folder)
     if step is None:
         if folder.model.exists():

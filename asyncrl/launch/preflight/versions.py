@@ -1,4 +1,4 @@
-"""Whether the optional packages that a run would use are there, in versions that we know."""
+"""This module checks that a run's optional packages are there, in versions that we know."""
 
 import importlib.metadata
 import subprocess
@@ -14,7 +14,7 @@ IMPORT_TIMEOUT_S = 600
 
 
 def check_versions(config: Config, imports: bool) -> list[str]:
-    """Returns warnings. With `imports`, this machine must be able to load the GPU's libraries."""
+    """Return warnings. With `imports`, this machine must be able to load the GPU's libraries."""
     warnings = []
     if config.run.launcher == "ray":
         ray = _version_of("ray")
@@ -52,7 +52,7 @@ def check_versions(config: Config, imports: bool) -> list[str]:
 
 
 def import_error(*modules: str) -> str | None:
-    """The last line of the error. In a process of its own, since a bad library may crash it."""
+    """Return the last line of the error of an import, which runs apart because it may crash."""
     command = [sys.executable, "-P", "-c", f"import {', '.join(modules)}"]
     try:
         result = subprocess.run(command, capture_output=True, timeout=IMPORT_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""Linear layers for decoding on a CPU.
+"""These linear layers speed up decoding on a CPU.
 
 A plain product lays its weights out for the CPU's cache at every call, which for a few rows costs
 about as much as the arithmetic. oneDNN can do that once for each version. These two operators are
@@ -12,6 +12,8 @@ USUAL_ROWS = 32
 
 
 class PackedLinear(torch.nn.Module):
+    """This linear layer keeps its weight in the layout that oneDNN multiplies fastest."""
+
     def __init__(self, bias: Tensor | None) -> None:
         super().__init__()
         self.bias = bias
@@ -27,7 +29,7 @@ class PackedLinear(torch.nn.Module):
 
 
 def pack_linears(model: torch.nn.Module) -> dict[str, PackedLinear]:
-    """Replaces those that gain by it, and returns them by the name of their weight."""
+    """Replace the linear layers that gain by it, and return them by their weights' names."""
     packed: dict[str, PackedLinear] = {}
     for name, module in list(model.named_modules()):
         if not isinstance(module, torch.nn.Linear) or not torch.backends.mkldnn.is_available():

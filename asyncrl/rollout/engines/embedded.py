@@ -1,4 +1,4 @@
-"""An engine inside the rollouter's process: continuous batching on a transformers model."""
+"""The embedded engine runs a transformers model inside the rollouter's process."""
 
 import functools
 import itertools
@@ -41,6 +41,8 @@ AttentionInterface.register("asyncrl", _cached_attention)
 
 
 class EmbeddedEngine:
+    """This `Engine` batches continuously: each poll is one prefill or one decode step."""
+
     def __init__(self, config: Config, model: ModelFacts, model_files: Path, seed: int) -> None:
         self._device = torch.device(config.run.device)
         dtype = getattr(torch, config.rollout.dtype)

@@ -1,4 +1,4 @@
-"""The embedded engine's cache of keys and values, and attention that reads and fills it."""
+"""This module holds the embedded engine's cache, and the attention that reads and fills it."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ CachedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class KVCache:
-    """A row for each running sequence. Rows stay contiguous, so decoding reads a plain view."""
+    """The cache has a row for each running sequence. Rows stay contiguous, for a plain view."""
 
     def __init__(
         self, model: Architecture, dtype: torch.dtype, device: torch.device, flash: bool
@@ -32,7 +32,7 @@ class KVCache:
         self._flash = flash
 
     def prefill(self, packed: Pack, first_row: int) -> Attend:
-        """Attention over a pack, which also gives each of its sequences a row."""
+        """Return attention over a pack, which also gives each of its sequences a row."""
         lengths = [len(path) for path in packed.paths]
         end_row = first_row + len(lengths)
         self.reserve(end_row, max(lengths))
@@ -52,7 +52,7 @@ class KVCache:
         return attend
 
     def decode(self, positions: np.ndarray) -> Attend:
-        """Attention for one new token in each row."""
+        """Return attention for one new token in each row."""
         count = len(positions)
         self.reserve(count, int(positions.max()) + 1)
         rows, places = torch.arange(count, device=self._device), self._index(positions)
@@ -68,9 +68,11 @@ class KVCache:
         return attend
 
     def copy(self, source: int, target: int) -> None:
+        """Overwrite one row with another."""
         self._data[:, :, target] = self._data[:, :, source]
 
     def reserve(self, rows: int, length: int = 0) -> None:
+        """Grow the cache, if need be, to hold so many rows of that length."""
         old = self._data
         shape = list(old.shape)
         if rows <= shape[2] and length <= shape[4]:
@@ -104,7 +106,7 @@ class KVCache:
 
 
 def cache_trial(model: Architecture, dtype: torch.dtype, flash: bool) -> list[Tensor]:
-    """One layer's prefill of a small pack, and then a decode step."""
+    """Run one layer's prefill of a small pack, and then a decode step."""
     cache = KVCache(msgspec.structs.replace(model, layers=1), dtype, torch.device("cuda"), flash)
     packed = small_pack()
     lengths = np.array([len(path) for path in packed.paths])

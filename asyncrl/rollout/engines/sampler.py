@@ -1,4 +1,4 @@
-"""From logits to tokens, for the embedded engine. Both functions overwrite the logits."""
+"""These functions draw the embedded engine's tokens. Both overwrite the logits."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def keep_nucleus(logits: Tensor, temperature: float, top_p: float) -> None:
 def draw(
     logits: Tensor, temperatures: Tensor, generator: torch.Generator, count: int
 ) -> tuple[Tensor, Tensor]:
-    """`count` tokens for each row, and their log-probabilities. Temperature 0 is greedy."""
+    """Draw `count` tokens a row, with their log-probabilities. Temperature 0 is greedy."""
     greedy = temperatures == 0
     probabilities = logits.div_(temperatures.masked_fill(greedy, 1.0)).softmax(dim=1)
     # Inverting the distribution takes one random number a draw; multinomial takes one a logit.
