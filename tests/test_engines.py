@@ -62,6 +62,7 @@ def sglang(task, tmp_path_factory, sglang_python):
     settings = ["rollout.engine=sglang", "rollout.sglang_args.max_running_requests=12"]
     settings.append("weights.cache=keep")  # a server for either: the engine's own flag decides
     config, model, folder = prepare(task, tmp_path_factory.mktemp("sglang"), *settings)
+    config = config.model_copy(deep=True)
     config.faults.frozen_s = 3
     with tempfile.TemporaryDirectory() as scratch:  # a short path, since it holds sockets
         server = Server(config, model, folder, scratch, folder / "log", seed=0)
