@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from asyncrl.models import families
-from tests import made_up
 from tests.conftest import from_test_script
 from tests.learner.common import MODELS
 from tests.learner.pools import Learners
+from tests.made_up import family_path
 from tests.support.tiny import make_model
 
 
@@ -44,6 +44,6 @@ def xyz(tmp_path_factory):
     importlib.import_module("tests.made_up.in_transformers")
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     layers = {"num_hidden_layers": 4, "dense_sizes": [48, 26]}
-    made_up.add_family()
+    family_path.add_family()
     yield make_model(tmp_path_factory.mktemp("xyz"), "xyz", **experts, **layers)
-    families.__path__.remove(made_up.FOLDER)
+    families.__path__.remove(family_path.FOLDER)

@@ -27,7 +27,6 @@ from asyncrl.models.flops import flops_of
 from asyncrl.models.source import open_architecture, open_source, save_model_files
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.weights.names import check_names
-from tests import made_up
 from tests.learner import on_ranks
 from tests.learner.common import (
     DISTRIBUTED_OPTIMIZER,
@@ -39,6 +38,7 @@ from tests.learner.common import (
     assert_matches_reference,
     make_step,
 )
+from tests.made_up import family_path
 from tests.support import reference
 from tests.test_engines import PROMPT, assert_sampled_by_their_versions, prepare, sample
 
@@ -47,7 +47,7 @@ BIASES = [f"model.layers.{layer}.mlp.gate.choice_bias" for layer in (2, 3)]
 
 def run(train, folder, layout, steps, **options):
     """Train on ranks that know the family. Check the biases, and take them out of the results."""
-    train.each(made_up.add_family, folder, layout)
+    train.each(family_path.add_family, folder, layout)
     results = train(folder, layout, steps, **options)
     given = load_file(folder / "model.safetensors")
     for result in results:
@@ -115,7 +115,7 @@ def test_a_replica_samples_from_what_the_learner_publishes(train, xyz, task, tmp
 @pytest.mark.slow
 def test_a_stage_without_experts_has_one_publisher(train, xyz):
     layout = [PP2, DP2, EP2]
-    train.each(made_up.add_family, xyz, layout)
+    train.each(family_path.add_family, xyz, layout)
     said, found = zip(*train.each(on_ranks.publishes, xyz, layout), strict=True)
     assert said == found == (True, False, True, True)
 
@@ -156,7 +156,7 @@ def test_a_layout_must_fit_every_layer(xyz):
 
 
 def test_routing_replay_leaves_dense_layers_alone(train, xyz):
-    train.each(made_up.add_family, xyz, [])
+    train.each(family_path.add_family, xyz, [])
     (hooked,) = train.each(on_ranks.layers_that_replay, xyz, ["learner.replay_routing=true"])
     assert hooked == [False, False, True, True]
 
