@@ -26,7 +26,7 @@ from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
 from asyncrl.weights.buckets import BUCKET_BYTES
 from asyncrl.weights.receiver import ReceiverLocation, WeightReceiver
-from asyncrl.weights.relays import relay_routes
+from asyncrl.weights.relays import relay_chains
 from asyncrl.weights.sender import WeightSender
 from asyncrl.wire.messages import Serve
 from benchmarks.slow_link import slow_link
@@ -70,9 +70,9 @@ class Bench:
         return [(x.host, WeightReceiver(x, KEY, model, lambda: None)) for x in sites]
 
     def deliver(self, fleet: list[tuple[str, WeightReceiver]], watch=lambda: None) -> list[Path]:
-        routes = relay_routes([(host, receiver.relay) for host, receiver in fleet])
-        for (_, receiver), route in zip(fleet, routes, strict=True):
-            receiver.want(Serve(self.trainer.version, [self.sender.address], route))
+        chains = relay_chains([(host, receiver.relay) for host, receiver in fleet])
+        for (_, receiver), chain in zip(fleet, chains, strict=True):
+            receiver.want(Serve(self.trainer.version, [self.sender.address], chain))
         folders = {}
         while len(folders) < len(fleet):
             for number, (_, receiver) in enumerate(fleet):

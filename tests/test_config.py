@@ -110,6 +110,11 @@ def test_a_bad_override(override, message):
         load_config(None, [override])
 
 
+def test_an_override_that_only_looks_like_a_date():
+    with pytest.raises(ConfigError, match="Cannot read the value of"):
+        load_config(None, ["reward.args.day=2024-13-45"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -119,6 +124,7 @@ def test_a_bad_override(override, message):
         (MINIMAL + "run: {<<: {seed: 1}, steps: 2, steps: 3}\n", "steps is set twice"),
         (MINIMAL + "run: {steps: on}\n", "run.steps: this setting cannot be true or false"),
         (MINIMAL + "reward: {args: {day: 2024-01-02}}\n", r"reward.args.day: .*date\(2024, 1, 2"),
+        (MINIMAL + "reward: {args: {day: 2024-13-45}}\n", "is not valid YAML: month must be"),
         ("- a\n", "sections of settings"),
         ("a: [\n", "not valid YAML"),
     ],

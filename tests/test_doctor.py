@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from asyncrl import RunError, load_config
 from asyncrl.cli.slurm_task import slurm_task
-from asyncrl.commands.doctor import machine, open_case
+from asyncrl.commands.doctor import begin_examination, machine
 from asyncrl.commands.doctor.devices import judge_devices, judge_links
 from asyncrl.commands.doctor.job import examine_this_node, read_findings
 from asyncrl.commands.doctor.miniature import make_miniature
@@ -96,7 +96,9 @@ def test_a_layout_that_no_machine_could_run_is_a_bad_setting(cli, task):
 @pytest.mark.parametrize("recipe", list(SHAPES)[::2])
 def test_a_recipes_miniature_keeps_its_layout(task, task_folder, tmp_path, sglang_python, recipe):
     model = model_without_weights(tmp_path / "large", task_folder / "model", SHAPES[recipe])
-    case = open_case(load_config(ROOT / f"configs/{recipe}.yaml", [f"model.path={model}"]), True)
+    case = begin_examination(
+        load_config(ROOT / f"configs/{recipe}.yaml", [f"model.path={model}"]), True
+    )
     small = preflight(make_miniature(case.config, case.source, tmp_path), "check")
     large, shrunk = case.source.architecture, small.model.architecture
     for side in ("heads", "kv_heads", "head_size", "experts", "vocab_size"):

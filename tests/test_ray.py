@@ -44,7 +44,7 @@ with open_launcher(config, None, Janitor()) as launcher:
     found = {}
     for kind, count in (("learner", config.learner.ranks), ("rollout", config.rollout.replicas)):
         for index in range(count):
-            actor = launcher.site_of(kind, index).actor
+            actor = launcher.client_of(kind, index).actor
             environment = ray.get(actor.environment.remote(kind, index))
             node = ray.get(actor.locate.remote()).node_id
             found[f"{kind}-{index}"] = {"node": node} | environment

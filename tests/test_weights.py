@@ -17,7 +17,7 @@ from asyncrl.queue.replicas import Replicas
 from asyncrl.weights.buckets import as_buckets
 from asyncrl.weights.delta import apply_delta, make_delta
 from asyncrl.weights.receiver import ReceiverLocation, WeightReceiver
-from asyncrl.weights.relays import relay_routes
+from asyncrl.weights.relays import relay_chains
 from asyncrl.weights.sender import WeightSender
 from asyncrl.wire import messages as m
 
@@ -51,7 +51,7 @@ class Fleet:
         """Return each receiver's folder or None, and the bytes that the learner sent."""
         before = sum(sender.bytes_sent for sender in self.senders)
         sources, results = [sender.address for sender in self.senders], {}
-        chains = relay_routes([(host, receiver.relay) for host, receiver in self.receivers])
+        chains = relay_chains([(host, receiver.relay) for host, receiver in self.receivers])
         waiting = {n: x for n, (_, x) in enumerate(self.receivers) if n not in without}
         for number, receiver in waiting.items():
             receiver.want(
@@ -181,7 +181,7 @@ def test_the_queue_passes_over_replicas_that_are_lost_or_evaluating():
 
     def orders(*arguments):
         return {
-            x.name: (x.told_to_serve, "".join(x.route)) for x in replicas.new_orders(*arguments)
+            x.name: (x.told_to_serve, "".join(x.chain)) for x in replicas.new_orders(*arguments)
         }
 
     assert orders(1, {}) == {"a": (1, ""), "b": (1, "a"), "c": (1, "a"), "d": (1, "a")}

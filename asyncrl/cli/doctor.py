@@ -40,7 +40,7 @@ def doctor(
                 for check in report["checks"]:
                     show(Finding(**check))
             else:
-                case = checks.open_case(config, in_job=False)
+                case = checks.begin_examination(config, in_job=False)
                 checks.check_layout(case)
                 if (folder := checks.make_own_folder(case)).ok:
                     report = checks.doctor(case, checks.examine_machines(case), show)

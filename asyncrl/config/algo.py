@@ -117,8 +117,3 @@ class AlgoSettings(Section):
                 "proximal policy. Set algo.proximal to published or interpolated"
             )
         return self
-
-
-def needs_every_response(settings: AlgoSettings) -> bool:
-    """Say whether a response without an advantage can have a gradient."""
-    return bool(settings.kl_coef or settings.entropy_coef) or settings.method.loss not in LOSSES

@@ -108,7 +108,7 @@ def _read_file(path: Path) -> dict[str, Any]:
             settings = yaml.load(stream, _Loader)
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # the latter for a date such as 2024-13-45
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold sections of settings, such as model: and data:.")
@@ -135,7 +135,7 @@ def _parse_value(key: str, text: str) -> Any:
         return text  # a folder named 007 or a column named no stays as typed
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         raise ConfigError(f"Cannot read the value of {key}: {text!r} is not valid YAML.") from None
 
 

@@ -85,7 +85,7 @@ class Driver:
         self._key = folder.key.read_bytes()
         self._listener = Listener(self._key, launcher.ip)
         self._queue: Connection | None = None
-        self._fleet = Fleet(config.faults, launcher.news_delay_s)
+        self._fleet = Fleet(config.faults, launcher.exit_delay_s)
         self._supervisor = Supervisor(
             config,
             self._fleet,

@@ -8,7 +8,7 @@ from asyncrl.role import RoleSpec
 
 class Launcher(Protocol):
     ip: str  # where the driver and the queue listen
-    news_delay_s: float  # how long it may take to hear that a process has ended
+    exit_delay_s: float  # how long it may take to hear that a process has ended
     nodes_per_replica: int
 
     def reserve(self, replicas: int) -> None:

@@ -4,7 +4,8 @@ import os
 
 from asyncrl.config import Config
 from asyncrl.launch.environment import RoleResources, environment_of
-from asyncrl.launch.host import Host, ProcessState
+from asyncrl.launch.fleet import ProcessState
+from asyncrl.launch.host import Host
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.placement import check_local_gpus, devices_of
 from asyncrl.role import RoleSpec
@@ -13,7 +14,7 @@ from asyncrl.wire.sockets import LOOPBACK
 
 class LocalLauncher:
     ip = LOOPBACK
-    news_delay_s = 0.15
+    exit_delay_s = 0.15
     nodes_per_replica = 1
 
     def __init__(self, config: Config, janitor: Janitor) -> None:

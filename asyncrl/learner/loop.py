@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
 from asyncrl.learner.bound import check_bound
@@ -43,7 +44,8 @@ class Learner:
         self.heartbeat.doing = "loading the model"
         speaks = speaks_for_stage() or speaks_for_experts(spec.model.architecture)
         self.sender = _open_sender(role) if speaks else None
-        needs_first_weights = spec.resume_step is None or 0 in spec.unscored or config.algo.kl_coef
+        publishes_version_0 = spec.resume_step is None or 0 in spec.unscored
+        needs_first_weights = publishes_version_0 or needs_of(config).has_reference
         weights = Path(spec.model.weights) if needs_first_weights else None
         self.trainer = Trainer(config, spec.model.architecture, weights, self.heartbeat.advance)
         for warning in self.trainer.warnings if spec.index == 0 else []:

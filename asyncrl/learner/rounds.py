@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
-from asyncrl.config.algo import needs_every_response
 from asyncrl.queue.scheduler.rounds import RoundRule
 from asyncrl.records.metrics.spans import pass_size
 from asyncrl.trajectory import Group
@@ -33,14 +33,13 @@ class RoundCollector:
     """Collects the queue's messages on rank 0, and cuts the groups among them into rounds."""
 
     def __init__(self, config: Config, queue: Connection) -> None:
-        settings = config.learner
         self.last_save = time.monotonic()
-        self._passes_all, self._shares = needs_every_response(config.algo), settings.shares
+        self._needs = needs_of(config)
         self._queue = queue
         self._seats = config.batch.prompts
         self._free_seats = self._seats
         self._backlog: list[Group] = []
-        self._rule = RoundRule.of(settings)
+        self._rule = RoundRule.of(config.learner)
 
     @property
     def has_work(self) -> bool:
@@ -70,8 +69,8 @@ class RoundCollector:
 
     def size_of(self, group: Group) -> tuple[int, float]:
         """Count the tokens that a group's pass computes, and the pairs of them that attend."""
-        lengths = [len(x.tokens) for x in group.trajectories if x.advantage or self._passes_all]
-        return pass_size(len(group.prompt.tokens), lengths, self._shares)
+        lengths = [len(x.tokens) for x in group.trajectories if self._needs.needs_pass(x.advantage)]
+        return pass_size(len(group.prompt.tokens), lengths, self._needs.shares_prefixes)
 
     def _ready_count(self) -> int:
         ends_step = sum(group.takes_seat for group in self._backlog) == self._free_seats

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from asyncrl.weights.relays import relay_routes
+from asyncrl.weights.relays import relay_chains
 from asyncrl.wire.messages import ReplicaHello
 
 
@@ -63,7 +63,7 @@ class Replicas:
             x for x in self.by_name.values() if x.relay and pinned.get(x.name, newest) == newest
         ]
         peers.sort(key=lambda peer: -peer.serves)  # so that none waits for one that is behind
-        found = relay_routes([(peer.host, peer.relay) for peer in peers])
+        found = relay_chains([(peer.host, peer.relay) for peer in peers])
         relays = {peer.name: chain for peer, chain in zip(peers, found, strict=True)}
         changed = []
         for peer in self.by_name.values():

@@ -3,7 +3,7 @@
 FAN_OUT = 2
 
 
-def relay_routes(replicas: list[tuple[str, str]]) -> list[list[str]]:
+def relay_chains(replicas: list[tuple[str, str]]) -> list[list[str]]:
     """List for each replica, given as its host and relay, the relays to ask before the learner.
 
     The first replica on a host fetches for the others there. Those first ones form a tree, whose

@@ -54,7 +54,7 @@ def with_own_folder(given: Config) -> Config:
     return resolve_names(config, data=False)
 
 
-def open_case(given: Config, in_job: bool) -> Examination:
+def begin_examination(given: Config, in_job: bool) -> Examination:
     """Resolve the config's device and read its model's shape, to begin an examination."""
     config = given.model_copy(deep=True)
     resolve_device(config, in_job or bool(config.cluster.address or visible_gpus()))

@@ -131,7 +131,7 @@ def _run_probes(
     with closing(Janitor()) as janitor, open_launcher(config, folder, janitor) as launcher:
         launcher.reserve(replicas=0)
         listener, ranks = Listener(folder.key.read_bytes(), launcher.ip), config.learner.ranks
-        fleet = Fleet(config.faults, launcher.news_delay_s)
+        fleet = Fleet(config.faults, launcher.exit_delay_s)
         try:
             for rank in range(ranks):
                 launcher.start(spec := _spec_of(rank, config, model, folder, listener, launcher.ip))

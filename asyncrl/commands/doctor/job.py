@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from asyncrl.commands.doctor import RESULT, check_layout, doctor, make_own_folder, open_case
+from asyncrl.commands.doctor import RESULT, begin_examination, check_layout, doctor, make_own_folder
 from asyncrl.commands.doctor.findings import Finding, across_hosts, as_line, as_report, attempt
 from asyncrl.commands.doctor.machine import examine_machine, examine_packages
 from asyncrl.config import Config
@@ -30,7 +30,7 @@ UNKNOWN_NEEDS = HostNeeds(0, 0, 0, 0)
 def submit_and_wait(given: Config) -> dict[str, Any]:
     """Submit the doctor's job from a login node, wait for it to end, and return its report."""
     config = for_a_job(given)
-    case = open_case(config, in_job=True)
+    case = begin_examination(config, in_job=True)
     check_layout(case)
     folder = RunFolder(case.folder)
     if config.slurm.image is None:  # what is wrong here needs no place in the queue to be found
@@ -73,7 +73,7 @@ def submit_and_wait(given: Config) -> dict[str, Any]:
 def examine_this_node(config: Config, meeting: Path) -> None:
     """Check this node, and print each finding as a line of JSON for the job's script to collect."""
     try:
-        case = open_case(config, in_job=True)
+        case = begin_examination(config, in_job=True)
         found = examine_machine(case.config, case.needs, meeting / "lock")
     except ConfigError as error:  # the model may lie beside a run folder that this node cannot see
         config.run.device = "cpu" if config.run.device == "cpu" else "cuda"
@@ -87,7 +87,7 @@ def examine_this_node(config: Config, meeting: Path) -> None:
 
 def drive(config: Config, meeting: Path) -> dict[str, Any]:
     """Run the doctor as the job's driver, from the nodes' findings on, and return its report."""
-    case = open_case(config, in_job=True)
+    case = begin_examination(config, in_job=True)
 
     def wait_for_nodes() -> str:
         wait_for_ray(config, meeting)

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.commands.plan.costs import Costs, pipeline_factor
 from asyncrl.commands.plan.engine import SimulatedEngine, SimulatedResponse
 from asyncrl.commands.plan.outcome import Choice, Outcome, Tally
@@ -54,6 +55,7 @@ class Simulation:
     ) -> None:
         self.config, self.costs, self.workload, self.choice = config, costs, workload, choice
         self.learner = config.learner.model_copy(update={"data_parallel": choice.data_parallel})
+        self.shares_prefixes = needs_of(config).shares_prefixes
         self.round_rule = RoundRule.of(self.learner)
         sizes = (config.batch.prompts, config.batch.samples_per_prompt)
         max_running = config.rollout.max_running
@@ -191,7 +193,7 @@ class Simulation:
         tally.lengths += lengths
         passed = lengths if shape.has_signal else []
         sizes = [
-            pass_size(shape.prompt, x, self.learner.shares) for x in (passed, sorted(passed)[-1:])
+            pass_size(shape.prompt, x, self.shares_prefixes) for x in (passed, sorted(passed)[-1:])
         ]
         seconds = [costs.train_token_s * n + costs.train_pair_s * pairs for n, pairs in sizes]
         self.backlog.append(LearnerWork(seats, sizes[0][0], *seconds))

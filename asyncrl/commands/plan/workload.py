@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
-from asyncrl.config.algo import needs_every_response
 from asyncrl.errors import ConfigError
 from asyncrl.records.folder import RunFolder, runs_at
 from asyncrl.records.samples import read_groups
@@ -39,7 +39,7 @@ def draw_workload(config: Config, source: str, prompt_tokens: int) -> list[Group
         shapes = _resample(shapes_of_run(runs[0]), size, chance)
     else:
         shapes = _resample(_from_file(path, prompt_tokens), size, chance)
-    limit, passes_all = config.rollout.max_new_tokens, needs_every_response(config.algo)
+    limit, passes_all = config.rollout.max_new_tokens, needs_of(config).passes_every_response
     return [
         GroupShape(prompt, [min(max(n, 1), limit) for n in lengths], has_signal or passes_all)
         for prompt, lengths, has_signal in shapes

@@ -13,7 +13,8 @@ import msgspec
 from asyncrl.config import Config
 from asyncrl.launch import network
 from asyncrl.launch.environment import RoleResources, environment_of
-from asyncrl.launch.host import Host, ProcessState
+from asyncrl.launch.fleet import ProcessState
+from asyncrl.launch.host import Host
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.placement import NodeAllocation
 from asyncrl.role import RoleSpec

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from asyncrl.errors import RunError
-from asyncrl.launch.host import ProcessState
+from asyncrl.launch.fleet import ProcessState
 from asyncrl.launch.placement import NodeAllocation
 from asyncrl.role import RoleSpec
 

@@ -17,7 +17,8 @@ from asyncrl.config import Config
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch import network
 from asyncrl.launch.environment import RoleResources, environment_of
-from asyncrl.launch.host import Host, ProcessState
+from asyncrl.launch.fleet import ProcessState
+from asyncrl.launch.host import Host
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.placement import (
     NodeAllocation,
@@ -45,7 +46,7 @@ class PlacedTeam:
 
 
 class RayLauncher:
-    news_delay_s = 1.0
+    exit_delay_s = 1.0
 
     def __init__(self, config: Config, janitor: Janitor) -> None:
         interface = config.cluster.interface
@@ -71,7 +72,7 @@ class RayLauncher:
             raise
         self._release([name for name in self.teams if name not in wanted])
 
-    def site_of(self, kind: str, index: int, node: int = 0) -> NodeActorClient:
+    def client_of(self, kind: str, index: int, node: int = 0) -> NodeActorClient:
         """Return the client of the actor that runs this learner rank, or this node of a replica."""
         if kind == "rollout":
             return self.teams[f"rollout-{index}"].clients[node]
@@ -83,7 +84,7 @@ class RayLauncher:
 
     def start(self, spec: RoleSpec) -> None:
         if spec.kind in ("learner", "rollout"):
-            self.site_of(spec.kind, spec.index, spec.node).start(spec)
+            self.client_of(spec.kind, spec.index, spec.node).start(spec)
         else:
             resources = RoleResources([], 0, network.interface_of(self.ip), self._per_node)
             self._host.start(spec, environment_of(self._config, spec.kind, resources))
