@@ -186,7 +186,7 @@ def test_what_cannot_work_is_refused(tmp_path, settings, message):
     )
     override = f"algo={{{settings}}}".replace("OWN", str(tmp_path / "own.py"))
     with pytest.raises(ConfigError, match=message):
-        check_algo(load_config(None, [override]).algo, group_size=4)
+        check_algo(load_config(None, [override, "batch.samples_per_prompt=4"]), model=None)
 
 
 @pytest.mark.parametrize(

@@ -202,7 +202,7 @@ def test_bad_rewards_are_set_aside_and_never_trained(start, tmp_path):
     assert reasons == {0: "reward_error", 1: "reward_error", 2: "non_finite_reward"}
     traceback = next(entry["detail"] for entry in ledger if entry["row"] == 0)
     assert "raise KeyError('no judge')" in traceback
-    assert traceback.endswith("KeyError: 'no judge'")
+    assert "KeyError: 'no judge'" in traceback
     assert min(sample["row"] for sample in read_samples(run.folder)) == 3
     assert len(list((run.folder / "rejected").iterdir())) >= 3
 

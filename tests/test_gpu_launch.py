@@ -17,6 +17,7 @@ from asyncrl import ConfigError, RunError, load_config
 from asyncrl.launch.environment import RoleResources, environment_of
 from asyncrl.launch.preflight.resolve import resolve_device
 from asyncrl.launch.preflight.versions import check_versions
+from asyncrl.models.family import Layer
 from asyncrl.models.source import open_architecture
 from asyncrl.rollout.engines.interface import Request
 from asyncrl.rollout.engines.sglang import options, server
@@ -192,16 +193,19 @@ def test_routing_replay_gets_a_backend_that_reports_its_routes(sglang_with):
         options.check_sglang(hiding)
 
 
-def test_routes_that_name_an_expert_twice_are_refused():
-    model = SimpleNamespace(architecture=SimpleNamespace(layers=1, experts_per_token=3))
+def test_routes_that_name_an_expert_twice_are_refused(monkeypatch):
+    model = SimpleNamespace(architecture=SimpleNamespace(layers=2, experts_per_token=3))
+    layers = [Layer(8), Layer(8, "softmax")]  # a dense layer chooses nothing
+    monkeypatch.setattr("asyncrl.rollout.engines.sglang.engine.layers_of", lambda _: layers)
 
     def routes(experts):
         meta = {"routed_experts": base64.b64encode(np.array(experts, np.int32).tobytes())}
         return SglangEngine._routes(SimpleNamespace(_model=model), Request(0, [5] * 3, 0, 1), meta)
 
-    assert routes([2, 0, 1, 1, 2, 3]) == bytes([2, 0, 1, 1, 2, 3])
+    distinct = [0, 0, 0, 2, 0, 1, 0, 0, 0, 1, 2, 3]
+    assert routes(distinct) == bytes(distinct)
     with pytest.raises(RunError, match="one expert twice"):
-        routes([2, 0, 1, 0, 3, 0])
+        routes([*distinct[:9], 0, 3, 0])
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def config(task, task_folder, monkeypatch):
 
 
 def assert_has_streams_of(queue, tokens):
-    ((response,),) = [group.trajectories for group in queue.take_seats()]
+    ((response,),) = [group.trajectories for group in queue.hand_out()]
     assert list(response.tokens) == tokens
     assert all_streams()["fingerprint"].decode(response, MODEL).tolist() == fingerprints(tokens)
     assert response.streams["routes"] == bytes([3, 7, 10, *tokens[:-1]])
@@ -93,7 +93,7 @@ def test_an_episode_that_begins_again_has_only_its_new_streams(config, tmp_path)
 def test_the_samples_have_a_column_for_each_stream_and_older_files_are_read(config, tmp_path):
     queue, path = new_queue(config), tmp_path / "step.parquet"
     run_replica(config, queue, [[20, 21]])
-    (group,) = queue.take_seats()
+    (group,) = queue.hand_out()
     write_samples(path, 1, [group])
     assert read_groups(path)[0].trajectories[0].streams == group.trajectories[0].streams
     table = pq.read_table(path)
@@ -115,7 +115,7 @@ def test_tokens_without_a_value_get_the_fill_value():
 def test_a_stream_that_cannot_work_is_refused(monkeypatch, tmp_path):
     with pytest.raises(RunError, match=r"routes must give values of shape \(4, 2, 3\), not \(4,\)"):
         routes.STREAM.encode([0] * 4, 4, MODEL)
-    with pytest.raises(RunError, match="routes, which the embedded engine does not report"):
+    with pytest.raises(ConfigError, match="routes, which the embedded engine does not report"):
         check_reports_streams(load_config(None, ["learner.replay_routing=true"]))
     with pytest.raises(ValueError, match="must cover the prompt"):
         replace(routes.STREAM, covers_prompt=False)
@@ -167,9 +167,9 @@ def test_the_trial_of_a_loss_gets_the_streams_that_the_settings_want(tmp_path):
     for loss, setting in [("kl", "algo.kl_coef=0.1"), ("experts", "learner.replay_routing=true")]:
         chosen = f"algo.loss={tmp_path / 'own.py'}:{loss}"
         wanting, plain = load_config(None, [chosen, setting]), load_config(None, [chosen])
-        check_algo(wanting.algo, 4, wanting, MODEL)
+        check_algo(wanting, MODEL)
         with pytest.raises(ConfigError, match="KeyError"):
-            check_algo(plain.algo, 4, plain, MODEL)
+            check_algo(plain, MODEL)
 
 
 def test_the_queue_and_the_sglang_rollouter_find_the_streams_without_torch():

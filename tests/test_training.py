@@ -15,7 +15,7 @@ from tests.conftest import assert_sound, finish
 from tests.support import reference
 from tests.support.audit import read_jsonl, read_samples
 from tests.support.live_run import LiveRun
-from tests.support.tiny import make_model
+from tests.support.tiny import SPECIAL, make_model
 
 STEPS = 24
 LONG_AND_UNEVEN = ["rollout.max_new_tokens=150", "staleness.max_lag=2", "rollout.chunk_tokens=8"]
@@ -51,9 +51,18 @@ def test_responses_span_versions_and_both_sides_overlap(run):
     assert max(row["lag/max"] for row in rows) == 2
 
 
-def test_it_learns(run):
-    rewards = [row["reward/mean"] for row in read_jsonl(run.folder / "metrics.jsonl")]
-    assert sum(rewards[-6:]) > sum(rewards[:6])
+def test_it_learns(run, task_folder):
+    """The reward is the share of even words, so compare their chance in the same contexts."""
+    contexts = [x["prompt_tokens"] + x["tokens"] for x in read_samples(run.folder)[:16]]
+
+    def chance_of_even(folder):
+        with torch.no_grad():
+            model = reference.load(folder)
+            logits = torch.cat([model(torch.tensor([ids])).logits[0] for ids in contexts])
+        return logits[:, len(SPECIAL) :].softmax(-1)[:, ::2].sum(-1).mean()
+
+    # Runs gain about 0.09, and one that learns nothing gains exactly 0.
+    assert chance_of_even(run.folder / "model") > chance_of_even(task_folder / "model") + 0.02
 
 
 def test_the_final_model_equals_a_replay_in_transformers(run, task_folder, tmp_path):

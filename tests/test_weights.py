@@ -181,7 +181,8 @@ def test_the_queue_passes_over_replicas_that_are_lost_or_evaluating():
 
     def orders(*arguments):
         return {
-            x.name: (x.told_to_serve, "".join(x.chain)) for x in replicas.new_orders(*arguments)
+            x.name: (x.told_to_serve, "".join(x.relays))
+            for x in replicas.new_orders(*arguments, now=0)
         }
 
     assert orders(1, {}) == {"a": (1, ""), "b": (1, "a"), "c": (1, "a"), "d": (1, "a")}

@@ -9,8 +9,8 @@ import numpy as np
 
 from asyncrl.algo import advantages
 from asyncrl.algo.needs import needs_of
-from asyncrl.config import Config, load_config
-from asyncrl.config.algo import LOSSES, AlgoSettings, Method
+from asyncrl.config import Config
+from asyncrl.config.algo import LOSSES, Method
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.models.architecture import Architecture
 from asyncrl.tasks.user_code import import_name
@@ -62,23 +62,13 @@ def load_loss(name: str) -> "Loss":
     return checked
 
 
-def check_algo(
-    settings: AlgoSettings,
-    group_size: int,
-    config: Config | None = None,
-    model: Architecture | None = None,
-) -> None:
-    """Try a user's own functions on made-up numbers.
-
-    The loss gets the streams that `config` wants, or without it, those that `settings` alone want.
-    A stream whose shape depends on the model is left out unless `model` is given.
-    """
-    config = config or load_config().model_copy(update={"algo": settings})
-    method, streams = settings.method, {}
-    for stream in needs_of(config).streams:
-        if model is not None or stream.shape is None:
-            shape = stream.shape_for(model) if model else ()
-            streams[stream.name] = stream.blank(MADE_UP_TOKENS, shape)
+def check_algo(config: Config, model: Architecture) -> None:
+    """Try a user's own functions on made-up numbers, with the streams that the settings want."""
+    method, group_size = config.algo.method, config.batch.samples_per_prompt
+    streams = {
+        stream.name: stream.blank(MADE_UP_TOKENS, stream.shape_for(model))
+        for stream in needs_of(config).streams
+    }
     try:
         load_advantage(method.advantage)(
             [float(n % 2) for n in range(group_size)], [2] * group_size

@@ -110,11 +110,6 @@ class LearnerSettings(Section):
         copy = self.tensor_parallel * self.context_parallel * self.pipeline_parallel
         return copy * self.data_parallel
 
-    @property
-    def shares(self) -> bool:
-        """Prefixes are shared only if no response brings routes of its own."""
-        return self.share_prefixes and not self.replay_routing
-
 
 class LoraSettings(Section):
     rank: int = setting(0, "number", "Train adapters of this rank alone. 0: all weights.", ge=0)

@@ -70,7 +70,7 @@ def pack_nodes(
     return nodes
 
 
-def planned_nodes(config: Config) -> list[list[NodeAllocation]]:
+def fewest_nodes(config: Config) -> list[list[NodeAllocation]]:
     """Return the allocations on each of the fewest nodes that take the layout."""
     per_node = config.cluster.gpus_per_node or USUAL_GPUS_PER_NODE
     teams = teams_of(config, config.rollout.replicas, per_node)

@@ -13,7 +13,7 @@ from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
 from asyncrl.learner.bound import check_bound
 from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint, load_model_only
-from asyncrl.learner.mapping import speaks_for_experts, speaks_for_stage
+from asyncrl.learner.mapping import has_weights_to_publish
 from asyncrl.learner.rounds import Round, RoundCollector, share_round
 from asyncrl.learner.setup import collective_timeout
 from asyncrl.learner.trainer import Trainer
@@ -42,12 +42,11 @@ class Learner:
         self.saving: int | None = None
 
         self.heartbeat.doing = "loading the model"
-        speaks = speaks_for_stage() or speaks_for_experts(spec.model.architecture)
-        self.sender = _open_sender(role) if speaks else None
         publishes_version_0 = spec.resume_step is None or 0 in spec.unscored
         needs_first_weights = publishes_version_0 or needs_of(config).has_reference
         weights = Path(spec.model.weights) if needs_first_weights else None
         self.trainer = Trainer(config, spec.model.architecture, weights, self.heartbeat.advance)
+        self.sender = _open_sender(role) if has_weights_to_publish(self.trainer.policy) else None
         for warning in self.trainer.warnings if spec.index == 0 else []:
             self.heartbeat.say(warning)
         self.unscored = spec.unscored

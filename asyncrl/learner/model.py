@@ -7,6 +7,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 from asyncrl.learner.layers import PackParams, block_spec, layers_of_stage
@@ -30,7 +31,7 @@ class Policy(GPTModel):
         config: Config,
         fast_paths: Collection[str] = (),
     ) -> None:
-        if config.learner.shares and not family_of(model).shares_prefixes:
+        if needs_of(config).shares_prefixes and not family_of(model).shares_prefixes:
             raise ConfigError(
                 f"A {model.family} model cannot share prefixes. Set learner.share_prefixes=false."
             )

@@ -46,7 +46,7 @@ def test_a_stream_in_one_file_goes_from_the_rollouter_to_the_loss(train, models,
     with made_up_streams_visible():
         queue = new_queue(config)
         run_replica(config, queue, SCRIPTS)
-        sampled = queue.take_seats()
+        sampled = queue.hand_out()
         sampled[1].trajectories[-1].observations.append((3, 9))
         write_samples(path, 1, sampled)
         groups = read_groups(path)

@@ -6,9 +6,11 @@ from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
+from asyncrl.config.live import LiveSettings
 from asyncrl.models.source import open_architecture
 from asyncrl.queue.groups import Groups
-from asyncrl.queue.state import QueueState, decode_state, encode_state
+from asyncrl.queue.state import QueueState, decode_state, encode_state, pack_state
+from asyncrl.queue.workload import DrawnPrompt
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.interface import Output
 from asyncrl.rollout.rollouter import Rollouter
@@ -48,18 +50,23 @@ class ScriptedEngine:
         return outputs
 
 
-def draw(number):
-    return 0, Prompt("made-up", number, Ints([3, 7, 10 + number]), '{"row": {}}')
+def new_queue(config, state=None):
+    def draw(group):
+        return DrawnPrompt(0, Prompt("made-up", group, Ints([3, 7, 10 + group]), '{"row": {}}'))
 
-
-def new_queue(config):
-    return Groups(config, QueueState(), draw)
+    workload = SimpleNamespace(
+        draw=draw,
+        sampling_for=lambda *_: m.Sampling(config.rollout.max_new_tokens, 1.0),
+        reward_for=lambda group, index, scored: scored,
+    )
+    return Groups(config, LiveSettings.of(config), state or QueueState(), workload)
 
 
 def restarted(config, queue):
     """Return the queue that a checkpoint of this one gives."""
-    state = QueueState(queue.scheduler.books, list(queue.by_id.values()))
-    return Groups(config, decode_state(encode_state(state)), draw)
+    groups = list(queue.by_id.values())
+    state = QueueState(queue.scheduler.state, groups, live=LiveSettings.of(config))
+    return new_queue(config, decode_state(encode_state(pack_state(state))))
 
 
 def run_replica(config, queue, scripts, episodes=None, is_lost_at=lambda message: False):

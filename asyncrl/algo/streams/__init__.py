@@ -77,6 +77,9 @@ class Stream:
         """Return the shape of one token's value."""
         return self.shape(model) if self.shape else ()
 
+    def bytes_per_token(self, model: Architecture) -> int:
+        return math.prod(self.shape_for(model)) * np.dtype(self.dtype).itemsize
+
     def blank(self, tokens: int, shape: tuple[int, ...]) -> np.ndarray:
         """Return the fill value for so many tokens, in a wider type if `dtype` cannot hold it."""
         dtype = np.dtype(self.dtype)
@@ -96,9 +99,8 @@ class Stream:
     def decode(self, response: Trajectory, model: Architecture) -> np.ndarray:
         """Return the values that a response holds, which may end before its tokens do."""
         content, shape = response.streams.get(self.name, b""), self.shape_for(model)
-        numbers = math.prod(shape)
-        tokens = len(content) // (numbers * np.dtype(self.dtype).itemsize)
-        return np.frombuffer(content, self.dtype, tokens * numbers).reshape(tokens, *shape)
+        tokens = len(content) // self.bytes_per_token(model)
+        return np.frombuffer(content, self.dtype, tokens * math.prod(shape)).reshape(tokens, *shape)
 
     def values_of(
         self, response: Trajectory, prompt_length: int, model: Architecture

@@ -6,7 +6,7 @@ import sys
 import time
 
 from asyncrl.config import Config
-from asyncrl.launch.placement import devices_of, planned_nodes
+from asyncrl.launch.placement import devices_of, fewest_nodes
 
 SIZES = {"cpu": 2048, "cuda": 8192}
 REPEATS = 8
@@ -22,7 +22,7 @@ def device_rate(config: Config) -> float | None:
     rate = machine_rate(config.run.device, config.learner.dtype)
     if rate is None or config.run.device == "cuda":
         return rate
-    nodes = 1 if config.run.launcher == "local" else len(planned_nodes(config))
+    nodes = 1 if config.run.launcher == "local" else len(fewest_nodes(config))
     return rate * nodes / devices_of(config)
 
 

@@ -19,7 +19,7 @@ from asyncrl.commands.doctor.findings import Finding, attempt, size_of
 from asyncrl.config import Config
 from asyncrl.errors import RunError
 from asyncrl.launch.driver import SHARED_MEMORY
-from asyncrl.launch.placement import planned_nodes
+from asyncrl.launch.placement import fewest_nodes
 from asyncrl.launch.preflight.hosts import HostNeeds
 from asyncrl.launch.preflight.versions import check_versions, import_error
 from asyncrl.records import checkpoints
@@ -156,7 +156,7 @@ def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
             if time.monotonic() - began > WRITE_S:
                 break
         rate = written / (time.monotonic() - began)
-    writers = sum(any(x.team == "learner" for x in node) for node in planned_nodes(config))
+    writers = sum(any(x.team == "learner" for x in node) for node in fewest_nodes(config))
     seconds = needs.checkpoint / rate / (1 if config.run.launcher == "local" else writers)
     found = (
         f"A node writes {rate / 1e6:,.0f} MB/s, so a checkpoint of {size_of(needs.checkpoint)} "

@@ -4,6 +4,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.config.schema import LearnerSettings
 from asyncrl.errors import ConfigError
@@ -86,7 +87,7 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
     learner = config.learner
     copy_ranks = learner.ranks // learner.data_parallel
     passes = 3 + (learner.megatron_args.get("recompute_granularity") == "full")
-    passes += bool(config.algo.kl_coef) + (config.algo.method.proximal == "published")
+    passes += needs_of(config).has_reference + (config.algo.method.proximal == "published")
     senders = learner.pipeline_parallel * learner.expert_parallel
     is_collective = config.weights.transport == "collective"
     return Costs(

@@ -33,6 +33,7 @@ from asyncrl.models.source import (
 from asyncrl.records import changes
 from asyncrl.records.folder import RunFolder
 from asyncrl.role import ModelFacts
+from asyncrl.rollout.engines import check_reports_streams
 from asyncrl.rollout.engines.sglang.options import check_sglang
 from asyncrl.tasks.data.prepare import Prepared
 from asyncrl.tasks.rewards.load import asks_for_answer, check_reward
@@ -72,9 +73,9 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
             raise ConfigError(" ".join([str(error), *notes, advice])) from None
     config.freeze()
     check_reward(config.reward)
-    check_algo(config.algo, config.batch.samples_per_prompt)
 
     source = open_source(config.model)
+    check_algo(config, source.architecture)
     if not family_of(source.architecture).shares_prefixes:
         config = config.model_copy(deep=True)
         config.learner.share_prefixes = False
@@ -85,6 +86,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
         warnings += check_versions(config, imports=purpose in ("train", "eval"))
     if config.mode is Mode.TRAIN:
         warnings += check_learner(config, source.architecture)
+        check_reports_streams(config)
     warnings += _check_rollout(config, source, has_own_packages, purpose)
     task = prepare_task(config, source)
     for info in [prepared.info for prepared in task.train + task.eval]:

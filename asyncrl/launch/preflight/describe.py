@@ -3,10 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.config.algo import AlgoSettings
 from asyncrl.config.schema import Mode
-from asyncrl.launch.placement import NodeAllocation, planned_nodes
+from asyncrl.launch.placement import NodeAllocation, fewest_nodes
 from asyncrl.launch.preflight import CheckedRun
 from asyncrl.launch.preflight.hosts import host_needs
 from asyncrl.tasks.data.columns import value_at
@@ -50,7 +51,7 @@ def describe_as_json(checked: CheckedRun) -> dict[str, Any]:
         "eval_rows": sum(source.rows for source in checked.eval),
         "longest_prompt": max(source.longest for source in checked.train + checked.eval),
         "resume_step": checked.resume_step,
-        "placement": [list(map(asdict, node)) for node in planned_nodes(checked.config)],
+        "placement": [list(map(asdict, node)) for node in fewest_nodes(checked.config)],
         "memory": _estimate(checked),
         "warnings": checked.warnings,
         "config": checked.config.model_dump(mode="json"),
@@ -94,7 +95,7 @@ def _layout(config: Config) -> Topics:
         details.append("Transformer Engine")
     if config.lora.rank:
         details.append(f"LoRA of rank {config.lora.rank}")
-    if not learner.shares:
+    if not needs_of(config).shares_prefixes:
         details.append("prefixes not shared")
     return [
         ("steps", steps),
@@ -118,7 +119,7 @@ def _algo(settings: AlgoSettings) -> str:
 def _placement(config: Config) -> Topics:
     if config.run.launcher == "local":
         return [("nodes", "this machine; the learner takes the first devices")]
-    nodes = [", ".join(map(_share, shares)) for shares in planned_nodes(config)]
+    nodes = [", ".join(map(_share, shares)) for shares in fewest_nodes(config)]
     return [(f"node {number}", text) for number, text in enumerate(nodes)]
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
-from asyncrl.launch.placement import NodeAllocation, planned_nodes
+from asyncrl.launch.placement import NodeAllocation, fewest_nodes
 from asyncrl.launch.preflight.memory import BYTES, GIB, Memory, adam_bytes, estimate_memory
 from asyncrl.models.architecture import Architecture, weight_bytes
 
@@ -29,7 +30,7 @@ class HostNeeds:
 def host_needs(config: Config, model: Architecture, longest_prompt: int | None = None) -> HostNeeds:
     """Estimate the needs of a run whose `config` has its device and dtypes resolved."""
     prompt = config.data.max_prompt_tokens or longest_prompt or USUAL_PROMPT
-    memory, nodes = estimate_memory(config, model, prompt), planned_nodes(config)
+    memory, nodes = estimate_memory(config, model, prompt), fewest_nodes(config)
     if config.run.launcher == "local":
         nodes = [[share for node in nodes for share in node]]
     least = [_tensors_of(config, memory, node) for node in nodes]
@@ -80,5 +81,8 @@ def _of_queue(config: Config, model: Architecture, prompt: int) -> int:
     """Return the queue's size with every response that the bound allows at its full length."""
     batch, new_tokens = config.batch, config.rollout.max_new_tokens
     responses = (config.staleness.max_lag + 1) * batch.prompts * batch.samples_per_prompt
-    routes = model.layers * model.experts_per_token * config.learner.replay_routing
-    return QUEUE_COPIES * responses * (new_tokens * TOKEN_BYTES + (prompt + new_tokens) * routes)
+    each = new_tokens * TOKEN_BYTES
+    for stream in needs_of(config).streams:
+        if stream.travels:
+            each += (prompt * stream.covers_prompt + new_tokens) * stream.bytes_per_token(model)
+    return QUEUE_COPIES * responses * each

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
@@ -60,7 +61,8 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
     if options.get("optimizer_cpu_offload"):
         offloaded = updated * float(str(options.get("optimizer_offload_fraction", 1)))
     keeps_published = config.algo.method.proximal == "published"
-    snapshots = bool(config.algo.kl_coef) + (keeps_published and config.staleness.publish_every > 1)
+    keeps_published = keeps_published and config.staleness.publish_every > 1
+    snapshots = needs_of(config).has_reference + keeps_published
     state = held * width + trained * (4 + snapshots * width) + (updated - offloaded) * adam
     frozen = held if config.lora.rank else 0
     return Memory(
@@ -157,7 +159,9 @@ def _learner_activations(config: Config, model: Architecture, sequence: int) -> 
     stream = model.hidden_size / (split if options.get("sequence_parallel") else 1)
     attention = 2 * (model.heads + model.kv_heads) * model.head_size
     # A key and a value, times the copies that the sequences of a shared prefix may have of them.
-    copies = 2 * model.head_size * (KEYS_PER_TOKEN if learner.shares else 0) / split
+    copies = (
+        2 * model.head_size * (KEYS_PER_TOKEN if needs_of(config).shares_prefixes else 0) / split
+    )
 
     def kept_by(layer: Layer) -> float:
         mlp = 4 * layer.mlp_size

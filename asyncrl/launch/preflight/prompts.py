@@ -10,7 +10,7 @@ from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT
 from asyncrl.tasks.data.prepare import Prepared, RowRequirements, prepare
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.envs.episodes import load_driver
+from asyncrl.tasks.envs.episodes import load_episode_function
 from asyncrl.tasks.envs.tools import tool_schemas, uses_tags
 from asyncrl.tasks.rewards.load import check_reward, needs_answer
 
@@ -30,7 +30,7 @@ def prepare_task(config: Config, source: ModelSource) -> PreparedTask:
     if data.chat_template not in (None, "none"):
         source.tokenizer.chat_template = data.chat_template  # the roles and the export get it too
     if config.env.fn:
-        load_driver(config.env)
+        load_episode_function(config.env)
     tools = tool_schemas(config.env.tools)
     renderer = Renderer(source.tokenizer, data, tools)
     if tools:

@@ -11,7 +11,7 @@ from typing import Any
 from asyncrl.config import Config
 from asyncrl.config.load import as_overrides
 from asyncrl.errors import ConfigError
-from asyncrl.launch.placement import USUAL_GPUS_PER_NODE, planned_nodes
+from asyncrl.launch.placement import USUAL_GPUS_PER_NODE, fewest_nodes
 
 REQUEUE = 75  # the exit code with which the driver asks for another allocation
 USED_IN_THE_JOB = ("slurm.max_requeues=", "slurm.lead_s=", "slurm.spare_nodes=")
@@ -93,7 +93,7 @@ def sbatch_script(config: Config, task: str = "train", memory: str | None = None
 
 def allocation_of(config: Config) -> tuple[int, int]:
     """Return how many nodes the job asks for, and how many devices on each."""
-    nodes = planned_nodes(config)
+    nodes = fewest_nodes(config)
     devices = max(sum(allocation.devices for allocation in node) for node in nodes)
     if config.slurm.spare_nodes:
         devices = config.cluster.gpus_per_node or USUAL_GPUS_PER_NODE

@@ -2,8 +2,8 @@
 
 from asyncrl.algo.needs import needs_of
 from asyncrl.algo.streams import FromEngine, routes
-from asyncrl.config.schema import Config, Mode
-from asyncrl.errors import RunError
+from asyncrl.config import Config
+from asyncrl.errors import ConfigError
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine
 from asyncrl.rollout.engines.sglang.server import Server, ServerNode
@@ -12,7 +12,6 @@ REPORTED_STREAMS = {"embedded": [], "sglang": [routes.STREAM.name]}
 
 
 def start_engine(role: Role) -> Engine:
-    check_reports_streams(role.config)
     if role.config.rollout.engine == "sglang":
         from asyncrl.rollout.engines.sglang.engine import SglangEngine
 
@@ -30,9 +29,9 @@ def start_engine(role: Role) -> Engine:
 def check_reports_streams(config: Config) -> None:
     """Refuse to train with an engine that would leave a stream at its fill value."""
     engine = config.rollout.engine
-    for stream in needs_of(config).streams if config.mode is Mode.TRAIN else []:
+    for stream in needs_of(config).streams:
         if isinstance(stream.source, FromEngine) and stream.name not in REPORTED_STREAMS[engine]:
-            raise RunError(
+            raise ConfigError(
                 f"The settings want the stream {stream.name}, which the {engine} engine does not "
                 "report."
             )

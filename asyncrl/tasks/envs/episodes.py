@@ -45,7 +45,7 @@ class Ended:
     error: str | None = None
 
 
-def load_driver(settings: EnvSettings) -> EpisodeFunction:
+def load_episode_function(settings: EnvSettings) -> EpisodeFunction:
     """Return what `env.fn` names, as a function of a row and `generate`."""
     assert settings.fn is not None
     found = import_name("env.fn", settings.fn)
@@ -74,7 +74,9 @@ class Episodes:
     def __init__(self, settings: EnvSettings, renderer: Renderer, start_s: float) -> None:
         self._settings, self._renderer = settings, renderer
         self._drive = (
-            load_driver(settings) if settings.fn else ToolLoop(settings, renderer, start_s)
+            load_episode_function(settings)
+            if settings.fn
+            else ToolLoop(settings, renderer, start_s)
         )
         self._events: queue.SimpleQueue[TurnWanted | Ended] = queue.SimpleQueue()
         self._running: dict[int, Future[None]] = {}  # asyncio itself does not keep a task alive

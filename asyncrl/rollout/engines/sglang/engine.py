@@ -19,6 +19,7 @@ import numpy as np
 
 from asyncrl.algo.streams.routes import STREAM as ROUTES
 from asyncrl.errors import RunError
+from asyncrl.models.architecture import layers_of
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.interface import Output, Request
 from asyncrl.rollout.engines.sglang.server import Server
@@ -236,8 +237,11 @@ class SglangEngine:
         experts = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), np.int32)
         if len(experts) != (len(request.context) - 1) * model.layers * model.experts_per_token:
             raise self._server.error("did not send the experts of each of a request's tokens")
-        by_choice = np.sort(experts.reshape(-1, model.experts_per_token))
-        if (by_choice[:, 1:] == by_choice[:, :-1]).any():
+        has_router = [layer.router is not None for layer in layers_of(model)]
+        by_choice = np.sort(
+            experts.reshape(-1, model.layers, model.experts_per_token)[:, has_router]
+        )
+        if (by_choice[..., 1:] == by_choice[..., :-1]).any():
             raise RunError(
                 "SGLang reported one expert twice for a token, so its MoE backend does not record "
                 "its routes. Set rollout.sglang_args.moe_runner_backend=triton, or turn "
