@@ -56,12 +56,12 @@ def compare(name: str, runs: list[str], gpus: int, steps: int | None, speed: flo
         same_steps = simulation.run(steps)
 
         # A synchronous run is warm at once. It skips the groups of the others' warm-up.
-        replayed = workload[(WARMUP - warmup) * config.batch.prompts :]
+        shapes = workload[(WARMUP - warmup) * config.batch.prompts :]
         settings = [f"staleness={{max_lag: {max_lag}, overdue: {rule}}}"]
         settings.append(f"rollout.replicas={choice.replicas}")
         emulation = Emulation(COSTS, choice.data_parallel, speed)
         with tempfile.TemporaryDirectory() as scratch:
-            request = BenchOptions(steps, warmup, None, replayed)
+            request = BenchOptions(steps, warmup, None, shapes)
             checked = run_emulated(Path(scratch), common + settings, request, emulation)
             found = measure(checked, warmup, steps, None)
         rate = found["tokens_per_s"] / speed

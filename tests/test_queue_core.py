@@ -1,13 +1,14 @@
 """How runs end, evaluate and keep checkpoints, on the real queue core with no process."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
-from asyncrl import RunError
+from asyncrl import RunError, load_config
 from asyncrl.config.live import LiveSettings
-from asyncrl.learner.bound import check_bound
-from asyncrl.queue.core import MAX_PENDING_EVALS
+from asyncrl.learner.rounds import RoundCollector
+from asyncrl.queue.core import MAX_PENDING_EVALS, MAX_UNWRITTEN_STEPS
 from asyncrl.queue.resume import read_state
 from asyncrl.records import checkpoints
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
@@ -175,6 +176,23 @@ def test_live_settings_are_checkpointed_and_a_start_with_others_changes_them(tmp
     assert [row["staleness/max_lag"] for row in rows] == [3] * stopped_at + [1] * (12 - stopped_at)
 
 
+def test_a_change_that_is_taken_back_while_the_learner_starts_reaches_it(tmp_path):
+    run = SimulatedRun(tmp_path, ["run.steps=6", "learner.lr=0.1", "checkpoint.every_steps=1"])
+    run.run_until(lambda: checkpoints.latest_step(run.folder))
+    run.change("learner.lr=0.2")
+    run.start()
+    run.change("learner.lr=0.1")
+    assert {row["lr"] for row in read_jsonl(run.finish().folder.metrics)} == {0.1}
+
+
+def test_a_slow_disk_holds_training_back(tmp_path):
+    run, ticks = SimulatedRun(tmp_path, ["run.steps=20"], odds=Odds(slow_disk=1)), itertools.count()
+    run.run_until(lambda: next(ticks) == 500)
+    assert MAX_UNWRITTEN_STEPS < run.step <= MAX_UNWRITTEN_STEPS + 2
+    run.odds = Odds()
+    assert_sound(run.finish().folder.root, ROWS)
+
+
 def test_a_replica_that_reconnects_is_told_to_start_over_and_a_stranger_is_counted(tmp_path):
     core = SimulatedRun(tmp_path, []).core
     received = [(b"reconnected", m.Serving(0)), (b"stranger", m.StepDone(1, False, {}))]
@@ -198,6 +216,15 @@ def test_the_audit_excuses_only_the_steps_that_allow(tmp_path):
     assert audit(tmp_path, ROWS)["tokens over the bound"] > 0
 
 
+def collector_of(messages):
+    return RoundCollector(load_config(), SimpleNamespace(receive=lambda timeout_s: messages))
+
+
+def test_a_stop_does_not_hide_the_target_that_comes_right_after_it():
+    collector = collector_of([m.Halt(), m.Halt(model_version=4)])
+    assert collector.next_round(version=5).halt == m.Halt(model_version=4)
+
+
 @pytest.mark.parametrize(
     ("versions", "fields", "excused", "wrong_lag"),
     [
@@ -212,10 +239,11 @@ def test_the_audit_excuses_only_the_steps_that_allow(tmp_path):
 def test_the_learner_checks_the_bound_itself(versions, fields, excused, wrong_lag):
     response = Trajectory(tokens=Ints([7, 7, 7]), versions=Ints(versions), **fields)
     group = Group(9, 0, 2, Prompt("", 0, Ints([1]), "{}"), [response], excused)
+    collector = collector_of([m.Train(group)])
     if wrong_lag is None:
-        assert check_bound([group], version=5) is None
+        assert collector.next_round(version=5).groups == [group]
     else:
         with pytest.raises(
             RunError, match=f"Step 6 was given a token at lag {wrong_lag} in group 9"
         ):
-            check_bound([group], version=5)
+            collector.next_round(version=5)

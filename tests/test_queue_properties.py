@@ -57,7 +57,7 @@ def strike(run, fault, rules):
 
 
 def live_through_faults(root, seed, prompts, rules):
-    """Every kind of fault strikes once, at a random step and moment."""
+    """Each of the faults strikes at a random step and moment."""
     chance = random.Random(seed)
     running = chance.choice([3, 16, 64] if prompts == 2 else [2 * prompts, 8 * prompts])
     settings = [
@@ -79,7 +79,11 @@ def live_through_faults(root, seed, prompts, rules):
         rare, 0.05, bad_reward=rare / 2, bad_prompt=rare / 2, skipped_step=0.1, slow_disk=0.7
     )
     run = SimulatedRun(root, settings, seed, odds)
-    for step, fault in sorted((chance.randrange(STEPS), fault) for fault in FAULTS):
+    # A retune shows only if steps come before and after it.
+    moments = {
+        fault: range(2, STEPS - 2) if fault == "retune" else range(STEPS) for fault in FAULTS
+    }
+    for step, fault in sorted((chance.choice(moments[fault]), fault) for fault in FAULTS):
         run.run_until(lambda step=step: run.step >= step and chance.random() < 0.2)
         strike(run, fault, rules)
     assert run.run_until() is Phase.FINISHED, run.core.failure
@@ -106,7 +110,9 @@ def check_promises(run, rules):
         seen["stragglers trained"] += sample["straggler"]
     assert "allow" in rules or not seen["tokens beyond the bound"]
 
-    for row in read_jsonl(run.folder.metrics):  # queue and learner change at the same step
+    steps = read_jsonl(run.folder.metrics)
+    seen["changes of the rate"] += len({row["lr"] for row in steps}) - 1
+    for row in steps:  # queue and learner change at the same step
         assert row["staleness/max_lag"] == row["learner/max_lag"]
         seen["groups overdue"] += row["overdue/groups"]
 
@@ -136,6 +142,12 @@ def test_the_promises_hold_through_every_fault(tmp_path, prompts, seeds, rules):
         run = live_through_faults(tmp_path / str(seed), f"{seed} {rules}", prompts, rules)
         check_promises(run, rules)
         seen += run.seen
-    wanted = [*FAULTS, "Retune", "evaluations", "tokens at the bound", "set aside: reward_error"]
+    wanted = [
+        *FAULTS,
+        "changes of the rate",
+        "evaluations",
+        "tokens at the bound",
+        "set aside: reward_error",
+    ]
     wanted += [SIGN_OF_RULE[rules[0]]] if len(rules) == 1 else []
     assert [name for name in wanted if not seen[name]] == [], "the test did not reach these"

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace as replace_field
@@ -14,6 +15,7 @@ from asyncrl.config.schema import Mode
 from asyncrl.launch import orders
 from asyncrl.launch.fleet import Fleet, ProcessState
 from asyncrl.launch.host import Host
+from asyncrl.launch.local import LocalLauncher
 from asyncrl.launch.supervisor import Supervisor
 from asyncrl.wire import messages as m
 from asyncrl.wire.status import Phase, QueueStatus
@@ -81,6 +83,7 @@ class Roles:
     def _carry_out(self, decided):
         self.orders += decided
         for order in decided:
+            assert self.supervisor.queue or not isinstance(order, orders.TellQueue)
             for role in order.roles if isinstance(order, orders.StartRoles) else []:
                 assert role.name not in self.processes
                 assert role.attempt > self.attempts.get(role.name, -1)
@@ -241,6 +244,39 @@ def test_a_rank_that_dies_during_a_stop_fails_the_run():
     roles.wait(0.1, stop=True)
     roles.end("learner-0")
     assert roles.error_after(1).startswith("The run could not checkpoint as it stopped")
+
+
+def test_a_stop_just_after_a_crash_is_a_stop():
+    roles = Roles()
+    roles.end("learner-0")
+    roles.wait(0.1)
+    roles.wait(0.1, stop=True)
+    roles.slow.add("queue")
+    roles.wait(1)
+    assert (roles.supervisor.outcome, roles.of(orders.FailRun)) == ("stopped", [])
+
+
+def test_a_change_is_not_sent_to_a_queue_that_is_being_replaced():
+    roles = Roles("faults.frozen_s=1")
+    roles.freeze("queue")
+    for lr in range(20):
+        roles.supervisor.retune(replace_field(roles.supervisor.wanted, lr=lr))
+        roles.wait(0.1)
+    assert roles.supervisor.restarts == 1
+
+
+def test_local_replicas_that_are_added_divide_the_cores_among_all(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
+    threads = []
+    monkeypatch.setattr(
+        Host, "start", lambda _, __, given: threads.append(given["OMP_NUM_THREADS"])
+    )
+    launcher = LocalLauncher(load_config(None, ["run.device=cpu"]).freeze(), janitor=None)
+    for replicas in (1, 7):
+        launcher.reserve(replicas)
+        launcher.start(SimpleNamespace(kind="rollout", index=replicas - 1))
+    assert threads == ["8", "2"]
 
 
 def test_replicas_are_added_at_once_and_removed_when_drained():

@@ -69,6 +69,8 @@ def listen(
 
 
 class Driver:
+    """The driver owns the sockets, the launcher and the status file of a live run."""
+
     def __init__(
         self,
         config: Config,

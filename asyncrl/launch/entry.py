@@ -23,6 +23,7 @@ OPEN_FILES = 2**16
 
 
 def run_role(spec: RoleSpec) -> int:
+    """Run one role in this process, and return its exit code."""
     gc.disable()  # until the role is ready: collecting would take a fifth of the time to import
     # A rollouter has a socket for each running response, and login nodes often allow 1,024 files.
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)

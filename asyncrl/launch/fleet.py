@@ -67,12 +67,16 @@ class RunningRole:
 
 @dataclass(frozen=True)
 class Fault:
+    """A fault names the role that died, froze or failed, and says how."""
+
     role: RunningRole
     reason: str
     fatal: bool  # a restart would not help
 
 
 class Fleet:
+    """The fleet holds the roles that have been started and not yet killed."""
+
     def __init__(self, settings: FaultSettings, exit_delay_s: float) -> None:
         self.roles: dict[str, RunningRole] = {}
         self._settings = settings

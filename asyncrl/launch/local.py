@@ -24,6 +24,10 @@ class LocalLauncher:
 
     def reserve(self, replicas: int) -> None:
         check_local_gpus(self._config, replicas, len(self._gpus))
+        # Roles that start from now on share the machine's cores with this many replicas.
+        resized = self._config.model_copy(deep=True)
+        resized.rollout.replicas = replicas
+        self._config = resized.freeze()
 
     def start(self, spec: RoleSpec) -> None:
         resources = local_resources(self._config, spec.kind, spec.index, self._gpus)

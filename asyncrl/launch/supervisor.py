@@ -19,6 +19,8 @@ from asyncrl.wire.status import Phase, QueueStatus
 
 
 class Supervisor:
+    """The supervisor keeps a run's roles alive, as far as `faults.max_restarts` allows."""
+
     def __init__(
         self,
         config: Config,
@@ -38,6 +40,7 @@ class Supervisor:
         self._logs = logs
         self._latest_checkpoint = latest_checkpoint
         self._attempt = 0
+        self._must_stop = False
         self._queue_was_told = self.wanted
         self._first_error: str | None = None
         self._orders: list[Order] = []
@@ -78,19 +81,21 @@ class Supervisor:
         """Act on what the fleet has observed since the last call."""
         self._orders = []
         self._follow_queue()
-        # A broken replica must be counted as a fault before anything can replace it.
-        if self.queue is not None and not self.stopping and not self.fleet.has_broken_role:
-            if self._queue_was_told != self.wanted:
-                self._queue_was_told = self.wanted
-                self._orders.append(orders.TellQueue(m.Retune(self.wanted)))
-            self._match_replicas(self.queue)
-        by_role = any(role.beat and role.beat.wants_stop for role in self.fleet.roles.values())
-        if (is_asked_to_stop or by_role) and not self.stopping:
+        roles = self.fleet.roles.values()
+        self._must_stop |= is_asked_to_stop or any(x.beat and x.beat.wants_stop for x in roles)
+        # Without its queue or a rank, the run cannot save. It is restarted first, and then stops.
+        can_save = not any(role.is_broken and role.id.kind != "rollout" for role in roles)
+        if self._must_stop and can_save and not self.stopping:
             self._stop()
+        # A broken role is named as a fault only after a delay, in which nothing may replace it.
         if fault := self.fleet.first_fault():
             self._recover(fault)
-        elif self.queue is not None and not self.fleet.has_broken_role and self.fleet.is_stalled():
-            self._orders.append(orders.ExplainStall(self.queue.groups))
+        elif self.queue is not None and not self.fleet.has_broken_role:
+            if not self.stopping:
+                self._pass_on_changes()
+                self._match_replicas(self.queue)
+            if self.fleet.is_stalled():
+                self._orders.append(orders.ExplainStall(self.queue.groups))
         return self._orders
 
     def _start_queue(self) -> None:
@@ -127,6 +132,11 @@ class Supervisor:
         )
         if self.queue is not None:
             self._orders.append(orders.TellQueue(m.Halt()))
+
+    def _pass_on_changes(self) -> None:
+        if self._queue_was_told != self.wanted:
+            self._queue_was_told = self.wanted
+            self._orders.append(orders.TellQueue(m.Retune(self.wanted)))
 
     def _match_replicas(self, queue: QueueStatus) -> None:
         """End the replicas that the queue has drained, and start those that are missing."""

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from asyncrl.algo.needs import needs_of
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
-from asyncrl.learner.bound import check_bound
 from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint, load_model_only
 from asyncrl.learner.mapping import has_weights_to_publish
 from asyncrl.learner.rounds import Round, RoundCollector, share_round
@@ -91,7 +90,7 @@ class Learner:
                 self._finish(self.version)
             self.heartbeat.doing = self._waiting_for()
             this_round = share_round(
-                self.collector.next_round() if self.collector else None, self.control
+                self.collector.next_round(self.version) if self.collector else None, self.control
             )
             self._report_busy(bool(this_round.groups))
             if this_round.halt and (not self.done or this_round.halt.model_version is not None):
@@ -108,8 +107,6 @@ class Learner:
             self.trainer.live = this_round.retune.settings
             self._publish()  # a lower bound may admit nothing at the last version published
         if this_round.groups:
-            if self.collector:  # one rank is enough, as its error ends the run
-                check_bound(this_round.groups, self.version)
             self.heartbeat.doing = f"training step {self.version + 1}"
             sizes = list(map(self.collector.size_of, this_round.groups)) if self.collector else []
             tokens, pairs = sum(size[0] for size in sizes), sum(size[1] for size in sizes)

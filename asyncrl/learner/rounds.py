@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
-from asyncrl.queue.scheduler.rounds import RoundRule
-from asyncrl.records.metrics.spans import pass_size
+from asyncrl.learner.bound import check_bound
+from asyncrl.queue.scheduler.rounds import RoundRule, pass_size
 from asyncrl.trajectory import Group
 from asyncrl.wire import messages as m
 from asyncrl.wire.codec import pack, unpack
@@ -45,7 +45,8 @@ class RoundCollector:
     def has_work(self) -> bool:
         return self._ready_count() > 0
 
-    def next_round(self) -> Round:
+    def next_round(self, version: int) -> Round:
+        """Return the next round for the weights of `version`, with its tokens' lags checked."""
         this_round = Round()
         for message in self._queue.receive(0 if self.has_work else IDLE_S):
             if isinstance(message, m.Train):
@@ -60,6 +61,7 @@ class RoundCollector:
             return Round(halt=this_round.halt)
         count = self._ready_count()
         this_round.groups, self._backlog = self._backlog[:count], self._backlog[count:]
+        check_bound(this_round.groups, version)
         self._free_seats -= sum(group.takes_seat for group in this_round.groups)
         if self._free_seats == 0:
             self._free_seats = self._seats

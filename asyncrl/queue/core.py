@@ -40,10 +40,12 @@ EVENTS = (
 )
 # Beyond these, the next step is held back: a slow evaluation or disk must not take more memory.
 MAX_PENDING_EVALS = 2  # the learner keeps a copy of the weights for each
-MAX_UNWRITTEN_RECORDS = 5
+MAX_UNWRITTEN_STEPS = 5
 
 
 class QueueCore:
+    """The core holds all of the queue's state. Only `advance` changes it."""
+
     def __init__(
         self,
         config: Config,
@@ -70,6 +72,7 @@ class QueueCore:
 
         self._replicas = Replicas()
         self._learner: bytes | None = None
+        self._learner_knows_live = False
         self._published: m.Published | None = None
         self._meter = Meter(state.time_s)
         self._deliveries = Deliveries()
@@ -78,7 +81,7 @@ class QueueCore:
         self._output = output.QueueOutput()
 
     def advance(
-        self, received: Iterable[tuple[bytes, m.Message]], now: float, unwritten_records: int = 0
+        self, received: Iterable[tuple[bytes, m.Message]], now: float, unwritten_steps: int = 0
     ) -> output.QueueOutput:
         """Take in messages, each with its sender, and then do whatever has become possible.
 
@@ -96,7 +99,7 @@ class QueueCore:
             self._retune_between_steps()
             self._drain_replicas()
             self._send_versions()
-            self._send_groups(unwritten_records)
+            self._send_groups(unwritten_steps)
             self._send_tasks()
         at_work = [bool(replica.leases) for replica in self.scheduler.replicas.values()]
         self._meter.sampling = sum(at_work) / max(len(at_work), 1)
@@ -282,8 +285,10 @@ class QueueCore:
     # Outgoing
 
     def _retune_between_steps(self) -> None:
-        if self._wanted != self.live and self._learner is not None and not self.scheduler.seated:
-            self.live = self._wanted
+        # A new learner is always told: the user may have changed a value while it was starting.
+        must_tell = self._wanted != self.live or not self._learner_knows_live
+        if must_tell and self._learner is not None and not self.scheduler.seated:
+            self.live, self._learner_knows_live = self._wanted, True
             self.groups.retune(self.live)
             self._tell_learner(m.Retune(self.live))
 
@@ -311,8 +316,8 @@ class QueueCore:
             order = m.Serve(peer.told_to_serve, self._published.sources, peer.relays)
             self._send(peer.identity, order)
 
-    def _send_groups(self, unwritten_records: int) -> None:
-        is_held_back = self._is_evaluation_behind() or unwritten_records > MAX_UNWRITTEN_RECORDS
+    def _send_groups(self, unwritten_steps: int) -> None:
+        is_held_back = self._is_evaluation_behind() or unwritten_steps > MAX_UNWRITTEN_STEPS
         if self._learner is not None and not is_held_back:
             for group in self.groups.hand_out():
                 self._tell_learner(m.Train(group))

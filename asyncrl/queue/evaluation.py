@@ -32,6 +32,8 @@ class Evaluated:
 
 
 class Evaluator:
+    """The evaluator gives out the prompts of the oldest pending version, and scores it."""
+
     def __init__(self, config: Config, tables: Sequence[PromptSet], scheduler: Scheduler) -> None:
         self.replica = ""
         self.pending: deque[int] = deque()  # versions; the first is being evaluated

@@ -51,7 +51,7 @@ def serve(
     heartbeat.beat()  # the other roles start as soon as the driver has our address
     while not core.phase.is_final and heartbeat.status.step < last_step:
         received = listener.receive(LONGEST_WAIT_S)
-        output = core.advance(received, time.monotonic(), writer.backlog)
+        output = core.advance(received, time.monotonic(), writer.unwritten_steps)
         for peer, message in output.messages:
             listener.send(peer, message)
         for record in output.records:

@@ -19,28 +19,38 @@ from asyncrl.trajectory import Group, Ints
 
 
 class RecordWriter:
+    """The writer puts the records that the core returns into the run's folder."""
+
     def __init__(
         self, folder: RunFolder, settings: CheckpointSettings, decode: Callable[[Ints], str]
     ) -> None:
         self._folder, self._settings, self._decode = folder, settings, decode
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="records")
-        self._writes: deque[Future[None]] = deque()
+        self._writes: deque[tuple[Future[None], bool]] = deque()  # each with whether it is a step's
+        self._unwritten_steps = 0
         self._has_failed = False
 
     @property
-    def backlog(self) -> int:
-        """Count the records that are still to be written. Raise the error of one that failed."""
-        while self._writes and self._writes[0].done():
-            self._writes.popleft().result()
-        return len(self._writes)
+    def unwritten_steps(self) -> int:
+        """Count the steps that are still to be written. Raise the error of a write that failed."""
+        while self._writes and self._writes[0][0].done():
+            self._wait_for_oldest()
+        return self._unwritten_steps
 
     def add(self, record: output.Record) -> None:
-        self._writes.append(self._thread.submit(self._write_unless_failed, record))
+        is_step = isinstance(record, output.StepClosed)
+        self._unwritten_steps += is_step
+        self._writes.append((self._thread.submit(self._write_unless_failed, record), is_step))
 
     def finish(self) -> None:
         """Wait for every write. The driver's deadline for a stall covers a disk that hangs."""
         while self._writes:
-            self._writes.popleft().result()
+            self._wait_for_oldest()
+
+    def _wait_for_oldest(self) -> None:
+        write, is_step = self._writes.popleft()
+        write.result()
+        self._unwritten_steps -= is_step
 
     def _write_unless_failed(self, record: output.Record) -> None:
         # After a failure nothing more is written: a checkpoint must not cover a gap in history.

@@ -17,10 +17,12 @@ QUEUE = "queue.msgpack"
 
 
 def path_of(folder: RunFolder, step: int) -> Path:
+    """Return the folder of a step's checkpoint."""
     return folder.checkpoints / f"step-{step:06d}"
 
 
 def draft_of(folder: RunFolder, step: int) -> Path:
+    """Return the folder in which a step's checkpoint is written until it is whole."""
     return folder.drafts / f"step-{step:06d}"
 
 
@@ -69,6 +71,7 @@ def commit(folder: RunFolder, step: int) -> None:
 
 
 def prune(folder: RunFolder, keep_last: int, keep_also: Collection[int | None]) -> None:
+    """Delete all checkpoints but the newest `keep_last` and those of the steps in `keep_also`."""
     for step in saved_steps(folder)[:-keep_last]:
         if step not in keep_also:
             # Moved out first, so that a crash leaves no half-deleted checkpoint behind.

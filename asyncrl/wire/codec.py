@@ -34,6 +34,7 @@ _decoder = msgspec.msgpack.Decoder(Message, dec_hook=_unpack_array)
 
 
 def pack(value: Any) -> bytes:
+    """Serialise a value as msgpack, without a signature."""
     return msgspec.msgpack.encode(value, enc_hook=_pack_array)
 
 
@@ -46,10 +47,12 @@ def sign(body: bytes, key: bytes) -> bytes:
 
 
 def encode(message: Message, key: bytes) -> bytes:
+    """Serialise and sign a message."""
     return sign(pack(message), key)
 
 
 def decode(data: bytes, key: bytes) -> Message:
+    """Check a message's signature and parse it, or raise `Refused`."""
     signature, body = data[:SIGNATURE_BYTES], data[SIGNATURE_BYTES:]
     if not hmac.compare_digest(signature, hmac.digest(key, body, "sha256")):
         raise Refused("unsigned")

@@ -12,8 +12,8 @@ from asyncrl.launch.local import visible_gpus
 from asyncrl.launch.placement import devices_of
 from asyncrl.launch.preflight import CheckedRun
 from asyncrl.models.flops import flops_of
+from asyncrl.queue.scheduler.rounds import pass_size
 from asyncrl.records.files import read_rows
-from asyncrl.records.metrics.spans import pass_size
 
 SHARES_OF_TIME = {"rollout_idle": "busy/replicas", "learner_idle": "busy/learner"}
 

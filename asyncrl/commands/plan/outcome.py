@@ -8,6 +8,8 @@ from asyncrl.config.schema import Overdue
 
 @dataclass(frozen=True)
 class Choice:
+    """A choice is a split of the GPUs, with a staleness bound and an overdue rule."""
+
     replicas: int
     data_parallel: int
     max_lag: int
@@ -17,6 +19,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Outcome:
+    """An outcome is what a simulation predicts for one choice."""
+
     choice: Choice
     step_s: float
     tokens_per_s: float  # that reach the loss
@@ -35,6 +39,8 @@ class Outcome:
 
 @dataclass
 class Tally:
+    """A tally holds the running counts from which an outcome is worked out."""
+
     since: float = 0.0
     rollout_busy_s: float = 0.0
     learner_busy_s: float = 0.0

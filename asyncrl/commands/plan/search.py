@@ -26,6 +26,8 @@ LARGEST_BOUND = 128  # a simulation takes twice as many steps
 
 @dataclass(frozen=True)
 class Forecast:
+    """A forecast holds the outcomes that `asyncrl plan` compares."""
+
     synchronous: Outcome
     configured: Outcome | None  # if its layout fits the GPUs
     by_split: list[Outcome]

@@ -15,8 +15,7 @@ from asyncrl.commands.plan.workload import GroupShape
 from asyncrl.config import Config
 from asyncrl.config.schedule import round_up
 from asyncrl.queue.scheduler import Limits, Scheduler
-from asyncrl.queue.scheduler.rounds import RoundRule
-from asyncrl.records.metrics.spans import pass_size
+from asyncrl.queue.scheduler.rounds import RoundRule, pass_size
 
 MEASURED_RESPONSES = 30_000
 MOST_MEASURED_STEPS = 200
@@ -50,6 +49,8 @@ def simulate(
 
 
 class Simulation:
+    """A simulation moves replicas, queue and learner from one event to the next."""
+
     def __init__(
         self, config: Config, costs: Costs, workload: list[GroupShape], choice: Choice
     ) -> None:

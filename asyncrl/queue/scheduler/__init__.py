@@ -33,6 +33,8 @@ __all__ = ["Lease", "Limits", "Scheduler", "SchedulerState"]
 
 
 class Scheduler:
+    """The scheduler admits groups, leases their responses to replicas, and seats them in steps."""
+
     def __init__(self, limits: Limits, state: SchedulerState | None = None) -> None:
         self.limits = limits  # may be replaced at any time
         self.state = state or SchedulerState()

@@ -13,8 +13,17 @@ from asyncrl.config.schema import LearnerSettings
 MICRO_BATCHES_PER_STAGE = 4
 
 
+def pass_size(prompt: int, lengths: list[int], shares: bool) -> tuple[int, float]:
+    """Count the tokens that a pass computes for some responses, and the pairs that attend."""
+    prompts = min(len(lengths), 1) if shares else len(lengths)
+    pairs = prompts * prompt**2 / 2 + sum(length * (prompt + length / 2) for length in lengths)
+    return prompts * prompt + sum(lengths), pairs
+
+
 @dataclass(frozen=True)
 class RoundRule:
+    """The rule says how many tokens fill a round, and whether a round waits until it is full."""
+
     full_tokens: int  # a round has this limit, because a stop waits for its end
     is_pipelined: bool
 

@@ -15,6 +15,8 @@ from rich.text import Text
 
 
 class Display:
+    """A display shows the user the steps, evaluations and notes, and passes rows to loggers."""
+
     def __init__(self, steps: int, score_name: str) -> None:
         self.loggers: list[Callable[[str, dict[str, Any]], None]] = []  # get steps and evaluations
         self._steps = steps

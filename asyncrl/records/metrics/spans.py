@@ -11,15 +11,9 @@ LONGEST_SPAN_S = 30.0
 RECORDED_REPLICAS = 4  # a fleet's would make a large file, and say little more
 
 
-def pass_size(prompt: int, lengths: list[int], shares: bool) -> tuple[int, float]:
-    """For a group's responses that get a pass: tokens computed, and pairs of them that attend."""
-    prompts = min(len(lengths), 1) if shares else len(lengths)
-    pairs = prompts * prompt**2 / 2 + sum(length * (prompt + length / 2) for length in lengths)
-    return prompts * prompt + sum(lengths), pairs
-
-
 @contextmanager
 def timed(send: Callable[[Span], None], activity: str, **counts: float) -> Iterator[None]:
+    """Send a `Span` that says how long the block took."""
     began = time.monotonic()
     yield
     send(Span(activity, time.monotonic() - began, counts))

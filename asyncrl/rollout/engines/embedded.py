@@ -165,7 +165,7 @@ class EmbeddedEngine:
         return outputs
 
     def _regroup(self, ended: set[int]) -> None:
-        """Twins that drew different tokens get rows of their own, and the last row fills a gap."""
+        """Requests that drew different tokens get rows of their own. The last row fills a gap."""
         for row in reversed(range(len(self._rows))):
             running = [request for request in self._rows[row] if request.id not in ended]
             if running:

@@ -6,7 +6,7 @@ from asyncrl.commands.plan.costs import Costs
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import is_published
 from asyncrl.learner.rounds import RoundCollector
-from asyncrl.records.metrics.spans import pass_size
+from asyncrl.queue.scheduler.rounds import pass_size
 from asyncrl.role import Role
 from asyncrl.trajectory import Group
 from asyncrl.wire import messages as m
@@ -24,7 +24,7 @@ def main(role: Role) -> None:
     queue.send(m.LearnerHello())
     queue.send(m.Published(0, []))
     while True:
-        this_round = collector.next_round()
+        this_round = collector.next_round(version)
         if not this_round.groups:
             continue
         queue.send(m.Busy(True))

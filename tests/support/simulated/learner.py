@@ -2,7 +2,6 @@
 
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
-from asyncrl.learner.bound import check_bound
 from asyncrl.learner.rounds import RoundCollector
 from asyncrl.records import checkpoints
 from asyncrl.wire import messages as m
@@ -38,7 +37,7 @@ class SimulatedLearner:
             self._report_save()
         if self.version == self.config.run.steps and not self.done:
             self._finish(self.version)
-        this_round = self.collector.next_round()
+        this_round = self.collector.next_round(self.version)
         if this_round.halt and (not self.done or this_round.halt.model_version is not None):
             self._finish(this_round.halt.model_version)
         if not self.done:
@@ -49,7 +48,6 @@ class SimulatedLearner:
         if this_round.retune:
             self.live = this_round.retune.settings
             self._publish()
-        check_bound(this_round.groups, self.version)
         if this_round.closes_step:
             self.version += 1
             metrics = {"lr": self.live.lr, "learner/max_lag": self.live.max_lag}

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from asyncrl import load_config
 from asyncrl.config import dump_config
 from asyncrl.config.live import LiveSettings
-from asyncrl.queue.core import MAX_UNWRITTEN_RECORDS, QueueCore
+from asyncrl.queue.core import QueueCore
 from asyncrl.queue.flaws import Flaw
+from asyncrl.queue.output import StepClosed
 from asyncrl.queue.resume import read_state, rewind
 from asyncrl.queue.workload import DrawnPrompt
 from asyncrl.queue.writer import RecordWriter
@@ -164,11 +165,9 @@ class SimulatedRun:
                 received += [(peer, message) for message in role.outbox]
                 role.outbox = []
         received = [(peer, over_the_wire(message)) for peer, message in received]
-        output = self.core.advance(received, self.now, len(self.unwritten))
+        unwritten_steps = sum(isinstance(record, StepClosed) for record in self.unwritten)
+        output = self.core.advance(received, self.now, unwritten_steps)
         for peer, message in output.messages:
-            is_held_back = len(self.unwritten) > MAX_UNWRITTEN_RECORDS
-            assert not (is_held_back and isinstance(message, m.Train))
-            self.seen[type(message).__name__] += 1
             if peer in self.peers:
                 self.peers[peer].hear(over_the_wire(message))
         self.notes += [report.row["text"] for report in output.reports if report.kind == "note"]

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 
 def install() -> None:
+    """Patch SGLang in this process so that it starts without a GPU."""
     import torch
 
     # SGLang imports torchvision even for text. PyPI builds that for CUDA, so beside a CPU torch
