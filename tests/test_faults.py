@@ -27,11 +27,11 @@ ENDLESS = "run.steps=1000000"
 LONG = ["rollout.max_new_tokens=200", "rollout.chunk_tokens=16", "staleness.max_lag=2"]
 
 
-def stop_and_complete(start, run, *overrides, **options):
+def stop_and_complete(start, run, stop_signal, *overrides):
     """End an endless run properly, so that it can be audited."""
-    run.driver.terminate()
-    finish(run)
-    run = finish(start(*overrides, f"run.steps={run.status()['step'] + 5}", **options))
+    run.driver.send_signal(stop_signal)
+    assert finish(run).status()["state"] == "stopped"
+    run = finish(start(*overrides, f"run.steps={run.status()['step'] + 5}"))
     assert_sound(run.folder)
     return run
 
@@ -41,12 +41,13 @@ def is_continued(prefix, samples):
 
 
 def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path):
-    settings = [*LONG, "learner.megatron_args.adam_eps=1e-5"]
+    settings = [*LONG, "learner.megatron_args.adam_eps=1e-5", "checkpoint.keep_last=1"]
     stops = [
         (["learner.tensor_parallel=2"], lambda run: command("stop", run.folder).check_returncode()),
-        (["learner.pipeline_parallel=2"], lambda run: run.driver.send_signal(signal.SIGUSR1)),
-        (["rollout.replicas=2"], lambda run: run.driver.send_signal(signal.SIGINT)),
-        ([], lambda run: os.kill(run.pid("learner-0"), signal.SIGTERM)),
+        (
+            ["learner.pipeline_parallel=2", "rollout.replicas=2"],
+            lambda run: os.kill(run.pid("learner-0"), signal.SIGTERM),
+        ),
     ]
     step, halves = 0, []
     for layout, stop in stops:
@@ -56,11 +57,10 @@ def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path
         finish(run)
         status = json.loads(command("status", run.folder, "--json").stdout)
         step = status["step"]
-        assert (status["state"], status["checkpoints"][-1]) == ("stopped", step)
+        assert (status["state"], status["checkpoints"]) == ("stopped", [step])
         state = read_state(RunFolder(run.folder), step)
         assert len(state.groups) <= 3 * 2
         halves += [t for g in state.groups for t in g.trajectories if t.tokens and not t.finish]
-    assert len(status["checkpoints"]) == 2
 
     finish(start(*settings, f"run.steps={step + 4}", "learner.data_parallel=2"))
     assert_sound(run.folder)
@@ -97,7 +97,7 @@ def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
     run.wait_for_step(run.status()["step"] + 3)
     assert run.status()["restarts"] == 1
 
-    stop_and_complete(start, run, *settings)
+    stop_and_complete(start, run, signal.SIGINT, *settings)
     sampled = json.loads((triggers.folder / "sampling.confession").read_text())
     samples = read_samples(run.folder)
     assert max(map(len, sampled)) > 60
@@ -122,7 +122,7 @@ def test_a_killed_sglang_server_is_replaced(start, sglang_python):
     run.wait_until(lambda: run.status()["restarts"] == 1)
     run.wait_for_step(run.status()["step"] + 6)
     assert "The SGLang server" in run.output
-    stop_and_complete(start, run, *settings)
+    stop_and_complete(start, run, signal.SIGUSR1, *settings)
     assert any(len(set(sample["versions"])) > 1 for sample in read_samples(run.folder)[:24])
 
 

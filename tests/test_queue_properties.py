@@ -130,8 +130,8 @@ def check_promises(run, rules):
 @pytest.mark.parametrize(
     ("prompts", "seeds"),
     [
-        (2, range(8)),
-        pytest.param(2, range(8, 30), marks=pytest.mark.slow),
+        (2, range(6)),
+        pytest.param(2, range(6, 30), marks=pytest.mark.slow),
         pytest.param(512, range(1), marks=pytest.mark.slow),
     ],
     ids=["2", "2-more-seeds", "512"],

@@ -15,7 +15,10 @@ from tests.made_up.rollouts import fingerprints, new_queue, run_replica
 from tests.support import reference
 
 # None of this depends on Megatron's version.
-pytestmark = pytest.mark.parametrize("train", ["installed"], indirect=True, scope="package")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("train", ["installed"], indirect=True, scope="package"),
+]
 
 WATCHED = f"algo.loss={LOSSES_FILE}:policy_gradient"
 # The first four answer one prompt and start alike, and the last fills a micro-batch.
