@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from asyncrl import load_config
 from asyncrl.cli import main
 from tests.support.audit import audit
 from tests.support.live_run import LiveRun
@@ -33,6 +34,21 @@ def task_folder(tmp_path_factory):
 def task(task_folder):
     """Overrides that train a tiny model on ten prompts."""
     return make_task(task_folder, ROWS)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """Download the quickstart's model into Hugging Face's local cache, and return its folder.
+
+    The files are fetched one by one. A mirror of the hub may serve a model's main branch and yet
+    be unable to list its newest commit, which a snapshot download asks for.
+    """
+    from huggingface_hub import hf_hub_download  # which reads the environment as it is imported
+
+    files = ["config.json", "generation_config.json", "model.safetensors"]
+    files += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    paths = [hf_hub_download(load_config().model.path, file) for file in files]
+    return Path(paths[0]).parent
 
 
 @pytest.fixture

@@ -152,8 +152,8 @@ def test_a_folder_with_other_things_is_not_overwritten(refused, tmp_path):
 
 
 @pytest.mark.slow
-def test_smollm2_cannot_be_split_in_two(refused):
-    error = refused("learner.tensor_parallel=2", "run.device=cpu", base=[])
+def test_smollm2_cannot_be_split_in_two(refused, smollm2):
+    error = refused("learner.tensor_parallel=2", "run.device=cpu", base=[f"model.path={smollm2}"])
     assert "9 attention heads. This model can take: 1, 3." in error
 
 

@@ -40,7 +40,8 @@ def run_example(task, task_folder, tmp_path, monkeypatch):
     return run_example
 
 
-def test_the_python_api_trains_the_real_model(tmp_path):
+def test_the_python_api_trains_the_real_model(smollm2, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # it finds the model by name, as a Slurm job does
     script = [sys.executable, ROOT / "examples" / "python_api.py", "run.steps=1", "batch.prompts=1"]
     assert b"Rewards: [-" in subprocess.check_output(script, cwd=tmp_path)
     (metrics,) = tmp_path.glob("runs/*/metrics.jsonl")

@@ -215,8 +215,8 @@ def test_a_resume_takes_the_new_learning_rate(train, models, tmp_path):
 
 
 @slow
-def test_logprobs_of_the_real_smollm2(train):
-    settings = load_config().model
+def test_logprobs_of_the_real_smollm2(train, smollm2):
+    settings = load_config(None, [f"model.path={smollm2}"]).model
     source = open_source(settings)
     fetch_weights(settings, source)
     rounds = make_step(1, vocabulary=5000)[:1]
