@@ -48,6 +48,7 @@ class RunFolder:
         self.stop_request = self.live / "stop"
         self.requests = self.live / "requests"
         self.prompts = self.live / "prompts"
+        self.sources = self.live / "sources"
         self.drafts = self.live / "drafts"
 
     def samples_of(self, step: int) -> Path:
