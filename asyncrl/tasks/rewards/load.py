@@ -2,8 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Protocol
 
 from asyncrl.config.load import suggest
 from asyncrl.config.task import RewardSettings, Term
@@ -13,6 +15,7 @@ from asyncrl.tasks.rewards.forms import ANSWER_CARRIERS, TOKEN_CARRIERS, adapt, 
 from asyncrl.tasks.rewards.response import Response, Score
 from asyncrl.tasks.user_code import import_name, resolve_name
 from asyncrl.tasks.workers.pool import Pool, PoolLimits
+from asyncrl.tasks.workers.process import CallResult
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": rules.math,
@@ -28,6 +31,14 @@ NEED_AN_ANSWER = ("math", "exact")
 USUAL_MAX_WORKERS = 16
 
 Reward = Callable[[Response], Score]
+
+
+class Scorer(Protocol):
+    """A scorer scores responses in the background. Cancelling a future gives up its work."""
+
+    def submit(self, response: Response, group: Hashable = None, /) -> Future[CallResult]: ...
+
+    def close(self) -> None: ...
 
 
 def resolve_reward(name: str) -> str:
@@ -89,7 +100,12 @@ def load_reward(settings: RewardSettings) -> Reward:
     return reward
 
 
-def reward_pool(settings: RewardSettings, start_s: float) -> Pool:
+def reward_pool(
+    settings: RewardSettings,
+    start_s: float,
+    notes: Path | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> Scorer:
     """Start a pool of workers whose calls take a `Response` and give a `Score`."""
     holds_a_model = any(term.fn == "model" for term in settings.terms())
     most = settings.max_workers or (1 if holds_a_model else USUAL_MAX_WORKERS)
