@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from tests.test_render import TURNS, renderer_with
 
 def play(tmp_path, source, replies, new_tokens=1000, **settings):
     """Returns how the episode ended, and the text that it added before each turn."""
-    (tmp_path / "env.py").write_text("import asyncio, sqlite3, time\n" + source)
+    (tmp_path / "env.py").write_text("import asyncio, sqlite3, sys, time\n" + source)
     name = f"{tmp_path / 'env.py'}:it"
     chosen = {"tools": [name]} if settings.pop("as_tool", False) else {"fn": name}
     renderer = renderer_with(TURNS)
@@ -27,14 +28,16 @@ def play(tmp_path, source, replies, new_tokens=1000, **settings):
     episodes = Episodes(EnvSettings(**chosen, **settings), renderer, start_s=120)
     prompt = Prompt("test", 0, Ints(tokenizer.encode("Go")), json.dumps({"row": {"n": 2}}))
     episodes.start(0, prompt, Budget(50, new_tokens, len(tokenizer)))
-    while True:
-        time.sleep(0.01)
-        for event in episodes.events():
-            if isinstance(event, Ended):
-                episodes.close()
-                return event, added
-            added.append(tokenizer.decode(event.order.added))
-            event.answer.set_result((tokenizer.encode(next(replies) + "<|end|>"), "stop"))
+    deadline = time.monotonic() + 60
+    with closing(episodes):
+        while True:
+            assert time.monotonic() < deadline, "The episode hangs."
+            time.sleep(0.01)
+            for event in episodes.events():
+                if isinstance(event, Ended):
+                    return event, added
+                added.append(tokenizer.decode(event.order.added))
+                event.answer.set_result((tokenizer.encode(next(replies) + "<|end|>"), "stop"))
 
 
 GAME = """
@@ -86,6 +89,83 @@ def test_a_broken_episode_ends_in_an_error(tmp_path, source, reply, message):
     assert message in ended.error
 
 
+EXITS = """
+async def leave(): raise {error}
+def leave_at_once(): raise {error}
+async def it(row, generate):
+    await generate(generate.prompt)
+    {how}
+    await asyncio.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "error"),
+    [
+        ("await asyncio.gather(leave())", "SystemExit"),
+        ("task = asyncio.create_task(leave())", "SystemExit"),
+        ("task = asyncio.create_task(leave())", "KeyboardInterrupt"),
+        ("asyncio.get_running_loop().call_later(0, leave_at_once)", "SystemExit"),
+        ("asyncio.get_running_loop().call_soon(leave_at_once)", "BaseException"),
+        ("await asyncio.to_thread(leave_at_once)", "KeyboardInterrupt"),
+        ("asyncio.get_running_loop().stop(); await asyncio.sleep(0); await leave()", "SystemExit"),
+    ],
+)
+def test_an_exit_in_a_subtask_or_callback_ends_its_episode(tmp_path, how, error):
+    ended, _ = play(tmp_path, EXITS.format(how=how, error=f"{error}('bye')"), "x", timeout_s=600)
+    assert ended.finish == "error" and f"{error}: bye" in ended.error
+
+
+def test_an_exit_ends_no_other_episode(tmp_path):
+    source = """import asyncio, sys
+async def it(row, generate):
+    if row['exits']: asyncio.get_running_loop().call_soon(sys.exit)
+    await generate(generate.prompt)
+    await asyncio.sleep(0.05)
+    return 1"""
+    (tmp_path / "env.py").write_text(source)
+    settings, rewards = EnvSettings(fn=f"{tmp_path / 'env.py'}:it"), {}
+    with closing(Episodes(settings, renderer_with(TURNS), start_s=120)) as episodes:
+        for number in range(3):
+            reference = json.dumps({"row": {"exits": number == 1}})
+            episodes.start(number, Prompt("test", 0, Ints([1]), reference), Budget(50, 50, 50))
+        deadline = time.monotonic() + 60
+        while len(rewards) < 3 and time.monotonic() < deadline:
+            time.sleep(0.01)
+            for event in episodes.events():
+                if isinstance(event, Ended):
+                    rewards[event.episode] = event.reward
+                else:
+                    event.answer.set_result(([1], "stop"))
+    assert rewards == {0: 1, 1: None, 2: 1}
+
+
+@pytest.mark.parametrize("error", ["SystemExit", "KeyboardInterrupt", "StopIteration"])
+def test_an_exit_in_a_step_ends_its_episode(tmp_path, error):
+    source = GAME.replace("time.sleep(600)", f"raise {error}")
+    assert error in play(tmp_path, source, ["hang"], timeout_s=20)[0].error
+
+
+@pytest.mark.slow
+def test_code_that_blocks_the_loop_is_named(tmp_path):
+    with pytest.raises(RuntimeError, match=r"(?s)env.timeout_s=0.1.*time.sleep\(600\)"):
+        play(tmp_path, ROLLOUT + "time.sleep(600)", "x", timeout_s=0.1)
+
+
+def test_the_death_of_the_loop_is_raised(tmp_path):
+    source = ROLLOUT + "asyncio.get_running_loop()._selector.select = lambda _: 1 / 0\n"
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        play(tmp_path, source + "    await asyncio.sleep(600)", "x", timeout_s=600)
+
+
+def test_lone_surrogates_reach_neither_the_tokenizer_nor_an_error(tmp_path):
+    source = GAME.replace("Count", "\\ud800").replace("Got", "\\udfff")
+    source = source.replace("time.sleep(600)", "raise ValueError('a\\ud800')")
+    ended, added = play(tmp_path, source, ["1", "hang"])
+    assert [text.count("?") for text in added] == [1, 1]
+    assert "ValueError: a\\ud800" in ended.error
+
+
 def call_of(name, argument):
     return '<tool_call>{"name":"%s","arguments":{"n":%s}}</tool_call>' % (name, argument)  # noqa: UP031
 
@@ -99,6 +179,14 @@ def test_a_tool_that_fails_or_never_ends_is_an_observation(tmp_path):
     assert "Error: ZeroDivisionError" in added[1]
     assert "there is no tool other" in added[2]
     assert "env.timeout_s=1" in added[3]
+
+
+@pytest.mark.parametrize("cannot", ["start", "load"])
+def test_a_tools_worker_that_cannot_work_is_no_observation(tmp_path, monkeypatch, cannot):
+    if cannot == "start":
+        monkeypatch.setattr("asyncrl.tasks.workers.pool.Worker", lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        play(tmp_path, "1 / 0", [call_of("it", 1), "Done"], as_tool=True)
 
 
 @pytest.fixture

@@ -4,8 +4,6 @@ import asyncio
 import inspect
 import json
 import queue
-import threading
-import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -17,10 +15,13 @@ from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
 from asyncrl.tasks.envs.generate import Budget, Generate, TurnRequest
 from asyncrl.tasks.envs.gym import GymLoop
+from asyncrl.tasks.envs.loop import ON_EXIT, LoopThread
 from asyncrl.tasks.envs.tools import ToolLoop
 from asyncrl.tasks.user_code import import_name
-from asyncrl.tasks.workers.process import MAX_ERROR_CHARACTERS
+from asyncrl.tasks.workers.calls import error_text
 from asyncrl.trajectory import Prompt
+
+BLOCKED_GRACE_S = 2  # beyond env.timeout_s, so that a short overrun costs only its own episode
 
 EpisodeFunction = Callable[[Row, Generate], Awaitable[float | None]]
 
@@ -80,26 +81,51 @@ class Episodes:
         )
         self._events: queue.SimpleQueue[TurnWanted | Ended] = queue.SimpleQueue()
         self._running: dict[int, Future[None]] = {}  # asyncio itself does not keep a task alive
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True).start()
+        self._thread = LoopThread("episodes")
+        self._failure: BaseException | None = None
 
     def start(self, episode: int, prompt: Prompt, budget: Budget) -> None:
-        running = asyncio.run_coroutine_threadsafe(self._run(episode, prompt, budget), self._loop)
+        def forget(running: Future[None]) -> None:
+            self._running.pop(episode, None)
+            if not running.cancelled():
+                self._failure = self._failure or running.exception()
+
+        playing = self._run(episode, prompt, budget)
+        running = asyncio.run_coroutine_threadsafe(playing, self._thread.loop)
         self._running[episode] = running
-        running.add_done_callback(lambda _: self._running.pop(episode, None))
+        running.add_done_callback(forget)
 
     def cancel(self, episode: int) -> None:
         if running := self._running.get(episode):
             running.cancel()
 
     def events(self) -> list[TurnWanted | Ended]:
-        """Take the events that have arrived since the last call, without waiting."""
-        return [self._events.get() for _ in range(self._events.qsize())]
+        """Take the events that have arrived since the last call, without waiting.
+
+        Raise if the episodes cannot go on: their loop has died or is blocked, or the tools' pool
+        has failed.
+        """
+        # These are taken first, so that none that a failure has caused gets past the check.
+        events = [self._events.get() for _ in range(self._events.qsize())]
+        self._check()
+        return events
 
     def close(self) -> None:
         if isinstance(self._drive, ToolLoop):
             self._drive.pool.close()
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.close()
+
+    def _check(self) -> None:
+        failure, timeout_s = self._failure or self._thread.failure, self._settings.timeout_s
+        if isinstance(self._drive, ToolLoop):
+            failure = failure or self._drive.pool.failure
+        elif stack := self._thread.blocked_at(timeout_s + BLOCKED_GRACE_S):
+            raise RuntimeError(
+                f"env.fn has blocked all episodes for longer than env.timeout_s={timeout_s:g}. "
+                f"Async code must not block, and this does:\n{stack}"
+            )
+        if failure is not None:
+            raise RuntimeError(f"The episodes cannot go on: {failure!r}") from failure
 
     async def _run(self, episode: int, prompt: Prompt, budget: Budget) -> None:
         async def sample(order: TurnRequest) -> tuple[list[int], str]:
@@ -108,18 +134,28 @@ class Episodes:
             self._events.put(wanted)
             return await asyncio.wrap_future(wanted.answer)
 
+        def end_with(error: BaseException) -> None:
+            exits.append(error)
+            assert task is not None
+            task.cancel()
+
+        exits: list[BaseException] = []
+        task = asyncio.current_task()
+        ON_EXIT.set(end_with)
         row = json.loads(prompt.reference)["row"]
         generate = Generate(
             list(prompt.tokens), row, budget, self._settings, self._renderer, sample
         )
         try:
             reward: Any = await self._drive(row, generate)
+            if exits:  # the user's code has swallowed the cancellation
+                raise exits[0]
             if generate._finish is None or generate._is_sampling:
                 raise RuntimeError("The episode must await at least one turn, and every turn.")
             reward = None if reward is None else float(reward)
             ended = Ended(episode, generate._finish, generate._turns, reward)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            text = traceback.format_exc()[-MAX_ERROR_CHARACTERS:]
+        except BaseException as error:
+            text = error_text(exits[0] if exits else error)
             if isinstance(error, TimeoutError) and not error.args:
                 text += f"No answer within env.timeout_s={self._settings.timeout_s:g}."
             ended = Ended(episode, "error", error=text)

@@ -98,7 +98,9 @@ class Generate:
 
     def render(self, prompt: str | Chat) -> list[int]:
         """Return the ids of a first prompt, templated as a row's would be."""
-        return self._renderer.encode_prompts([self._renderer.text(as_prompt(prompt), self._row)])[0]
+        text = self._renderer.text(as_prompt(prompt), self._row)
+        text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
+        return self._renderer.encode_prompts([text])[0]
 
     def reply(self, messages: str | Chat) -> list[int]:
         """Return the ids that close the model's turn, say these messages, and open its next."""

@@ -79,7 +79,9 @@ class _OwnThread:
                 continue
             try:
                 future.set_result(work())
-            except (SystemExit, StopIteration) as error:  # asyncio cannot pass these on
-                future.set_exception(RuntimeError(repr(error)))
-            except Exception as error:
-                future.set_exception(error)
+            except BaseException as error:
+                if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                    future.set_exception(error)
+                else:  # asyncio cannot pass these on
+                    stand_in = RuntimeError(repr(error))
+                    future.set_exception(stand_in.with_traceback(error.__traceback__))

@@ -81,7 +81,7 @@ class ToolLoop:
         limits = PoolLimits(
             1, settings.max_concurrent, settings.timeout_s, "env.timeout_s", start_s
         )
-        self.pool = Pool(functools.partial(_load_caller, settings.tools), limits)
+        self.pool = Pool(functools.partial(_load_caller, settings.tools), limits, must_load=True)
 
     async def __call__(self, row: Row, generate: Generate) -> None:
         ids, turns = generate.prompt, 0

@@ -1,19 +1,24 @@
 """The pool of workers grows while calls are slow, and lets no group of calls take them all."""
 
+import contextlib
+import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Hashable
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, replace
 from typing import Any
 
-from asyncrl.tasks.workers.process import CallResult, FunctionLoader, Worker
+from asyncrl.tasks.user_code import known_sources
+from asyncrl.tasks.workers.backlog import Backlog, Call
+from asyncrl.tasks.workers.calls import CallResult, FunctionLoader
+from asyncrl.tasks.workers.process import Worker, WorkerError
 
 SLOW_S = 0.1  # a call this long is waiting for something, so another process would help
 PATIENCE_S = 0.5  # how long a call waits before another worker is started for it
 SPARE_IDLE_S = 120
 RETRY_AFTER_S = 0.25  # doubled each time
+GROW_AGAIN_AFTER_S = 30  # when an extra worker could not start
 
 
 @dataclass(frozen=True)
@@ -28,126 +33,171 @@ class PoolLimits:
     retries: int = 0
 
 
-@dataclass(eq=False)
-class _Call:
-    job: Any
-    group: Hashable
-    future: Future[CallResult] = field(default_factory=Future)
-    since: float = field(default_factory=time.monotonic)  # when the call may start, or started
-    retries: int = 0
-
-
 class Pool:
     """A pool runs one function in worker processes.
 
-    A thread for each worker does the waiting, so the caller never blocks.
+    A thread for each worker does the waiting, so the caller never blocks. If the pool itself
+    fails, all of its futures raise that error. A function that cannot be loaded is such a failure
+    with `must_load`, and otherwise an error of each call.
     """
 
-    def __init__(self, load: FunctionLoader, limits: PoolLimits) -> None:
-        self._load, self._limits = load, limits
+    def __init__(self, load: FunctionLoader, limits: PoolLimits, must_load: bool = False) -> None:
+        self._load, self._limits, self._must_load = load, limits, must_load
+        self.failure: BaseException | None = None
         self._changed = threading.Condition()  # guards all below
-        self._waiting: list[_Call] = []
-        self._running: list[_Call] = []
+        self._sources = known_sources()
+        self._backlog = Backlog(most_per_group=max(1, limits.max_workers // 2))
         self._workers: dict[threading.Thread, Worker | None] = {}
+        self._may_grow_at = 0.0
         self._closed = False
         with self._changed:
             for _ in range(limits.workers):
                 self._add_worker()
-        threading.Thread(target=self._grow_when_needed, name="pool", daemon=True).start()
+        self._start_thread("pool", self._grow_when_needed)
 
     def submit(self, job: Any, group: Hashable = None) -> Future[CallResult]:
         """Queue a call of the function with `job`.
 
-        When a call has failed for good, the calls of its group that still wait fail with it.
+        When a call has failed for good, the calls of its group that still wait fail with it. The
+        future may be cancelled at any time: the call is then neither started nor tried again.
         """
-        call = _Call(job, object() if group is None else group)
+        call = Call(job, object() if group is None else group)
         with self._changed:
-            self._waiting.append(call)
-            self._changed.notify()
+            if self._closed:
+                self._abandon(call)
+            else:
+                self._backlog.add(call)
+                self._changed.notify()
         return call.future
 
     def close(self) -> None:
+        """Cancel all calls, and end the workers with everything that they have started."""
         with self._changed:
             self._closed = True
-            for worker in filter(None, self._workers.values()):
-                worker.kill()
+            calls, workers = self._backlog.take_all(), list(filter(None, self._workers.values()))
             self._changed.notify_all()
+        for worker in workers:
+            worker.begin_to_kill()
+        for call in calls:
+            self._abandon(call)
+        for worker in workers:
+            worker.kill()
+
+    def _abandon(self, call: Call) -> None:
+        if self.failure is None:
+            call.future.cancel()
+            return
+        with contextlib.suppress(InvalidStateError):  # it was cancelled
+            call.future.set_exception(self.failure)
+
+    def _start_thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                with self._changed:
+                    if not self._closed:
+                        self.failure, self._closed = error, True
+                self.close()
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
 
     def _add_worker(self) -> None:
-        thread = threading.Thread(target=self._serve, name="worker", daemon=True)
-        self._workers[thread] = None
-        thread.start()
+        self._workers[self._start_thread("worker", self._serve)] = None
 
     def _grow_when_needed(self) -> None:
         while not self._closed:
             time.sleep(SLOW_S)
             with self._changed:
-                now = time.monotonic()
-                slow = sum(now - call.since > SLOW_S for call in self._running)
+                now, call = time.monotonic(), self._backlog.next_call()
+                slow = sum(now - each.since > SLOW_S for each in self._backlog.running)
                 has_room = slow == len(self._workers) < self._limits.max_workers
-                if has_room and any(now - call.since > PATIENCE_S for call in self._startable()):
-                    self._add_worker()
+                if has_room and call and now - call.since > PATIENCE_S and now > self._may_grow_at:
+                    try:
+                        self._add_worker()
+                    except RuntimeError as error:  # there are too many threads
+                        self._pause_growth(error)
 
-    def _startable(self) -> list[_Call]:
-        """List the calls that may start now, those whose groups hold the fewest workers first.
-
-        No group gets more than half of the workers.
-        """
-        held = Counter(call.group for call in self._running)
-        most, now = max(1, self._limits.max_workers // 2), time.monotonic()
-        calls = [call for call in self._waiting if held[call.group] < most and call.since <= now]
-        return sorted(calls, key=lambda call: held[call.group])
+    def _pause_growth(self, reason: object) -> None:
+        self._may_grow_at = time.monotonic() + GROW_AGAIN_AFTER_S
+        print(f"An extra worker could not start, so the others go on: {reason}", file=sys.stderr)
 
     def _serve(self) -> None:
+        """Run one worker after another, until this thread is not needed."""
+        is_needed = True
+        while is_needed:
+            try:
+                with self._changed:  # so that none starts after close
+                    if self._closed:
+                        return
+                    worker = self._workers[threading.current_thread()] = Worker()
+                with contextlib.closing(worker):
+                    is_needed = self._serve_with(worker)
+            except (OSError, WorkerError) as error:
+                if not self._retire_after(error):
+                    raise
+                return
+
+    def _serve_with(self, worker: Worker) -> bool:
+        """Make calls until the worker has ended, and return whether another should follow it."""
         limits = self._limits
-        while worker := self._start_process():
-            loaded = worker.wait_until_loaded(limits.start_s)
-            while True:
-                call = self._take_call()
-                if call is None:
-                    worker.kill()
-                    return
-                outcome = loaded
-                if loaded.error is None:
-                    outcome = worker.call(call.job, limits.timeout_s, limits.timeout_setting)
-                self._settle(call, outcome)
-                if not worker.is_usable:
-                    break
+        loaded = worker.load(self._load, self._sources, limits.start_s)
+        if loaded.error is None:
+            with self._changed:
+                self._sources = loaded.value | self._sources
+        elif self._must_load:
+            raise WorkerError(f"A worker could not load its function. {loaded.error}")
+        elif self._retire_after(loaded.error):
+            return False
+        while call := self._take_call():
+            outcome = loaded
+            if loaded.error is None:
+                outcome = worker.call(call.job, limits.timeout_s, limits.timeout_setting)
+            self._settle(call, outcome)
+            if not worker.is_usable:
+                return True
+        return False
 
-    def _start_process(self) -> Worker | None:
-        with self._changed:  # so that none starts after close
-            worker = None if self._closed else Worker(self._load)
-            self._workers[threading.current_thread()] = worker
-            return worker
+    def _retire_after(self, failed_start: object) -> bool:
+        with self._changed:
+            if is_retired := not self._closed and self._retire():
+                self._pause_growth(failed_start)
+            return is_retired
 
-    def _take_call(self) -> _Call | None:
+    def _retire(self) -> bool:
+        """Take this thread's worker out of the pool if it is an extra one, and return whether."""
+        if is_extra := len(self._workers) > self._limits.workers:
+            del self._workers[threading.current_thread()]
+        return is_extra
+
+    def _take_call(self) -> Call | None:
         """Wait for this worker's next call. Return None when the worker is no longer needed."""
         idle_since = time.monotonic()
         with self._changed:
-            while not (self._closed or (calls := self._startable())):
-                is_spare = len(self._workers) > self._limits.workers
-                if is_spare and time.monotonic() - idle_since > SPARE_IDLE_S:
-                    del self._workers[threading.current_thread()]
-                    return None
+            while not self._closed:
+                if call := self._backlog.next_call():
+                    self._backlog.start(call)
+                    return call
+                if time.monotonic() - idle_since > SPARE_IDLE_S and self._retire():
+                    break
                 self._changed.wait(SLOW_S)
-            if self._closed:
-                return None
-            self._waiting.remove(calls[0])
-            self._running.append(calls[0])
-            calls[0].since = time.monotonic()
-            return calls[0]
+            return None
 
-    def _settle(self, call: _Call, outcome: CallResult) -> None:
+    def _settle(self, call: Call, outcome: CallResult) -> None:
         with self._changed:
-            self._running.remove(call)
-            if outcome.error is not None and call.retries < self._limits.retries:
-                call.since = time.monotonic() + RETRY_AFTER_S * 2 ** min(call.retries, 7)
-                call.retries += 1
-                self._waiting.append(call)
+            if self._closed:
+                return  # close settles every call
+            self._backlog.running.remove(call)
+            if call.future.cancelled():
                 return
             settled = [call]
             if outcome.error is not None:
-                settled += [other for other in self._waiting if other.group == call.group]
-                self._waiting = [other for other in self._waiting if other.group != call.group]
+                if call.retries < self._limits.retries:
+                    self._backlog.retry(call, RETRY_AFTER_S * 2 ** min(call.retries, 7))
+                    return
+                settled += self._backlog.take_group(call.group)
         for each in settled:
-            each.future.set_result(replace(outcome, retries=each.retries))
+            with contextlib.suppress(InvalidStateError):  # it was cancelled
+                each.future.set_result(replace(outcome, retries=each.retries))

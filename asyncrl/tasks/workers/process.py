@@ -4,79 +4,118 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import multiprocessing
+import itertools
 import os
-import threading
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+import pickle
+import signal
+import socket
+import subprocess
+import sys
 from typing import Any
 
-import psutil
+from asyncrl.tasks.user_code import Sources
+from asyncrl.tasks.workers import keeper
+from asyncrl.tasks.workers.calls import CallResult, FunctionLoader, error_text, pack, read_message
 
-MAX_ERROR_CHARACTERS = 4000
+__all__ = ["CallResult", "Worker", "WorkerError", "awaited_result"]
 
-# A loader runs in the worker, and gives the function to call.
-FunctionLoader = Callable[[], Callable[[Any], Any]]
+EXIT_WAIT_S = 10
+LONGEST_WAIT_S = 1e9  # a socket takes no infinite timeout
+PROGRAM = """import sys
+_, owner, socket, *sys.path = sys.argv
+del sys.argv[1:]
+from asyncrl.tasks.workers.serve import main
+main(int(owner), int(socket))"""
 
 
-@dataclass(frozen=True)
-class CallResult:
-    """A call's result holds the function's value, or else the text of its error."""
-
-    value: Any = None
-    error: str | None = None
-    retries: int = 0
+class WorkerError(RuntimeError):
+    """A worker could not be started, which is no fault of any call."""
 
 
 class Worker:
-    """A worker runs one call at a time. It is killed, with its children, if a call overruns."""
+    """A worker runs one call at a time. It is killed, with its descendants, if a call overruns.
 
-    def __init__(self, load: FunctionLoader) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(load, theirs))
-        self._process.start()
+    One thread makes the calls and closes the worker. Any thread may end it.
+    """
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._replies = self._socket.makefile("rb")
+        self._call_ids = itertools.count()
         self.is_usable = True
-        theirs.close()
+        words = map(str, [os.getpid(), theirs.fileno(), *sys.path])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, keeper.HELD)
+        try:
+            theirs.setblocking(True)  # whatever default timeout the user's code has set
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-c", PROGRAM, *words],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what a user's function prints must not mix with a command's JSON
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
 
-    def wait_until_loaded(self, timeout_s: float) -> CallResult:
-        outcome = self._exchange(lambda: None, timeout_s, f"did not load within {timeout_s:g} s")
-        if outcome.error is not None:
+    def load(self, loader: FunctionLoader, sources: Sources, timeout_s: float) -> CallResult:
+        """Load the function from these sources. The result's value is all the sources it used.
+
+        Raise WorkerError if the process does not get as far as the user's code.
+        """
+        started = self._exchange(sources, timeout_s, f"did not answer within {timeout_s:g} s")
+        if started.error is not None:
+            raise WorkerError(f"A worker failed to start. {started.error}")
+        loaded = self._exchange(loader, timeout_s, f"did not load within {timeout_s:g} s")
+        if loaded.error is not None:
             self.kill()
-        return outcome
+        return loaded
 
     def call(self, job: Any, timeout_s: float, setting: str) -> CallResult:
-        overrun = f"gave no result within {setting}={timeout_s:g}"
-        return self._exchange(lambda: self._pipe.send(job), timeout_s, overrun)
+        return self._exchange(job, timeout_s, f"gave no result within {setting}={timeout_s:g}")
+
+    def begin_to_kill(self) -> None:
+        self.is_usable = False
+        self._keeper.send_signal(keeper.END)
+        self._keeper.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        self.is_usable = False
-        doomed: list[Any] = []
-        if self._process.is_alive():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                doomed = psutil.Process(self._process.pid).children(recursive=True)
-        for process in [self._process, *doomed]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        """End the worker and its descendants, and wait until they are gone."""
+        self.begin_to_kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(EXIT_WAIT_S)
 
-    def _exchange(self, send: Callable[[], None], timeout_s: float, overrun: str) -> CallResult:
-        # The poll's timeout is not enough, because sending much to a frozen process blocks.
-        timer = threading.Timer(timeout_s, self.kill)
-        timer.daemon = True
-        timer.start()
+    def close(self) -> None:
+        self.kill()
+        self._replies.close()
+        self._socket.close()
+
+    def _exchange(self, content: Any, timeout_s: float, overrun: str) -> CallResult:
+        call_id = next(self._call_ids)
         try:
-            send()
-            if self._pipe.poll(timeout_s):
-                return self._pipe.recv()
+            request = pack(call_id, content)
+        except Exception as error:
+            return CallResult(error=error_text(error))
+        try:
+            self._socket.settimeout(min(timeout_s, LONGEST_WAIT_S))
+            self._socket.sendall(request, socket.MSG_NOSIGNAL)
+            answered_id, reply = read_message(self._replies)
+            if answered_id == call_id:
+                return _unpickled(reply)
+            what_happened = "answered another call"
+        except TimeoutError:
             what_happened = overrun
         except (EOFError, OSError):
-            what_happened = "died" if self.is_usable else overrun
-        finally:
-            timer.cancel()
+            what_happened = "died"
         self.kill()
         return CallResult(error=f"The function's process {what_happened}.")
+
+
+def _unpickled(reply: bytes) -> CallResult:
+    try:
+        return pickle.loads(reply)
+    except Exception as error:
+        return CallResult(error=error_text(error))
 
 
 def awaited_result(result: Any) -> Any:
@@ -88,21 +127,3 @@ def awaited_result(result: Any) -> Any:
 def _loop() -> asyncio.AbstractEventLoop:
     """Return the one event loop of all calls, since users keep HTTP sessions that belong to it."""
     return asyncio.new_event_loop()
-
-
-def _work(load: FunctionLoader, pipe: Connection) -> None:
-    # The default here would be spawn, whose children cannot import the user's file by our name.
-    multiprocessing.set_start_method("fork", force=True)
-    os.dup2(2, 1)  # what a user's function prints must not mix with a command's JSON
-    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-        loaded = _attempt(load)
-        pipe.send(CallResult(error=loaded.error))
-        while True:
-            pipe.send(_attempt(loaded.value, pipe.recv()))
-
-
-def _attempt(function: Callable[..., Any], *arguments: Any) -> CallResult:
-    try:
-        return CallResult(function(*arguments))
-    except Exception:
-        return CallResult(error=traceback.format_exc()[-MAX_ERROR_CHARACTERS:])
