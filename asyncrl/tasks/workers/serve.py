@@ -27,7 +27,7 @@ def main(owner: int, socket: int) -> NoReturn:
     requests, replies = (open(socket, mode, closefd=False) for mode in ("rb", "wb"))  # noqa: SIM115
 
     def answer(function: Callable[[Any], Any]) -> None:
-        call_id, request = read_message(requests)  # type: ignore[arg-type]
+        call_id, request = read_message(requests)
         try:
             value = function(pickle.loads(request))
             if os.getpid() != worker:
