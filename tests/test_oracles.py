@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import msgspec
@@ -9,7 +10,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from asyncrl import ConfigError
-from asyncrl.tasks.rewards.load import check_reward, load_reward
+from asyncrl.tasks.rewards.load import check_reward, load_reward, reward_pool
 from asyncrl.tasks.rewards.response import Response, Score
 from tests.test_rewards import REFERENCE, RESPONSE, settings_of
 
@@ -43,29 +44,41 @@ def url():
         server.shutdown()
 
 
+def ask(settings, response=RESPONSE):
+    with closing(reward_pool(settings, start_s=120)) as scorer:
+        return scorer.submit(response).result(120)
+
+
 def test_a_service(url, monkeypatch):
     settings = settings_of(f"reward.fn={url}/score", "reward.args.api_key_env=SERVICE_KEY")
     with pytest.raises(ConfigError, match="SERVICE_KEY, which is not set"):
         check_reward(settings)
     monkeypatch.setenv("SERVICE_KEY", "open sesame")
-    assert load_reward(settings)(RESPONSE) == Score(2.0, {"acc": 1.0})
-    assert load_reward(settings_of(f"reward.fn={url}/get_feedback"))(RESPONSE).reward == 6
+    assert ask(settings).value == Score(2.0, {"acc": 1.0})
+    assert ask(settings_of(f"reward.fn={url}/get_feedback")).value.reward == 6
 
 
 @pytest.mark.parametrize(("path", "status"), [("down", 503), ("moved", 302)])
 def test_a_service_that_does_not_answer_gives_no_score(url, path, status):
-    with pytest.raises(OSError, match=f"answered {status}"):
-        load_reward(settings_of(f"reward.fn={url}/{path}"))(RESPONSE)
+    outcome = ask(settings_of(f"reward.fn={url}/{path}", "reward.retries=0"))
+    assert (outcome.value, f"answered {status}" in outcome.error) == (None, True)
+
+
+@pytest.mark.parametrize(
+    "bad", ["http://:80", "http://127.0.0.1:port/", "http://[::1/", "127.0.0.1"]
+)
+def test_a_bad_url_is_refused_before_any_request(bad):
+    with pytest.raises(ConfigError, match=r"reward\.args of judge"):
+        check_reward(settings_of("reward.fn=judge", f"reward.args.url='{bad}'"))
 
 
 def test_the_judge_gives_a_verdict_or_an_error(url):
     echo = [f"reward.args.url={url}/v1", "reward.args.prompt='{{ response }}'"]
-    judge = load_reward(settings_of("reward.fn=judge", *echo))
-    assert judge(Response("No... well, YES.", REFERENCE)).reward == 1
-    assert judge(Response("no {{ 1 / 0 }}", REFERENCE)).reward == 0
-    assert judge(Response("Yes. It has no errors.", REFERENCE)).reward == 1
-    with pytest.raises(ValueError, match="no verdict"):
-        judge(Response("<think>yes</think> Nobody knows", REFERENCE))
+    judge = settings_of("reward.fn=judge", "reward.retries=0", *echo)
+    assert ask(judge, Response("No... well, YES.", REFERENCE)).value.reward == 1
+    assert ask(judge, Response("no {{ 1 / 0 }}", REFERENCE)).value.reward == 0
+    assert ask(judge, Response("Yes. It has no errors.", REFERENCE)).value.reward == 1
+    assert "no verdict" in ask(judge, Response("<think>yes</think> Nobody knows", REFERENCE)).error
 
 
 def test_a_reward_model(task, task_folder, tmp_path):

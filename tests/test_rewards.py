@@ -1,6 +1,7 @@
 """These tests score with the built-in rewards, and with functions written for other trainers."""
 
 import json
+import math
 import re
 
 import pytest
@@ -204,7 +205,7 @@ def test_a_bad_function(tmp_path, source, message):
         check_reward(settings_of(f"reward.fn={reward_in(tmp_path, source)}"), list(ROW))
 
 
-@pytest.mark.parametrize("result", ["None", "'1'", "{'acc': 1}", "[1, 0]"])
+@pytest.mark.parametrize("result", ["None", "'1'", "{'acc': 1}", "[1, 0]", "1j"])
 def test_a_result_that_is_no_number_is_an_error(tmp_path, result):
     name = reward_in(tmp_path, f"def score(solution_str): return {result}")
     with pytest.raises(TypeError, match=re.escape(f"returned {result}")):
@@ -247,6 +248,25 @@ def test_the_score_command(cli, tmp_path):
     code, output, error = cli("score", "rows.csv", f"reward.fn={name}")
     assert (code, [json.loads(line)["reward"] for line in output.splitlines()]) == (1, [1, 1, None])
     assert "ZeroDivisionError" in error
+
+
+def test_any_number_and_any_name_can_be_recorded(tmp_path):
+    source = "def score(solution_str): return {'score': -10**400, 'a\\ud800': 10**400, 7: 2**70}"
+    score = load_reward(settings_of(f"reward.fn={reward_in(tmp_path, source)}"))(RESPONSE)
+    assert score == Score(-math.inf, {"a\\ud800": math.inf, "7": 2.0**70})
+
+
+@pytest.mark.slow
+def test_the_score_command_survives_huge_rewards_and_broken_text(cli, tmp_path):
+    (tmp_path / "rows.csv").write_text("response,answer\nhuge,4\nhuge,4\nraise,4\n")
+    source = (
+        "def score(solution_str):\n"
+        "    if solution_str == 'raise': raise ValueError('a\\ud800')\n"
+        "    return -1.7e308"
+    )
+    code, output, error = cli("score", "rows.csv", f"reward.fn={reward_in(tmp_path, source)}")
+    assert "The mean of 2 rewards is -1.7000e+308." in error
+    assert (code, "a\\ud800" in json.loads(output.splitlines()[2])["error"]) == (1, True)
 
 
 def test_grpo_advantages():

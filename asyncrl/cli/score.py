@@ -27,7 +27,7 @@ def score(
     from asyncrl.launch.preflight.resolve import resolve_names
 
     with contextlib.redirect_stdout(sys.stderr):  # a reward's file may print as it is imported
-        results = score_file(str(file), resolve_names(config, data=False))
+        results = score_file(str(file), resolve_names(config, data=False), _say)
     rewards, errors = [], []
     for number, outcome in enumerate(results):
         line: dict[str, Any] = {"row": number, "reward": None, "scores": {}, "error": outcome.error}
@@ -41,9 +41,11 @@ def score(
             errors.append(line["error"])
         print(json.dumps(line), flush=True)
     if rewards:
-        print(
-            f"The mean of {len(rewards)} rewards is {statistics.fmean(rewards):.4f}.",
-            file=sys.stderr,
-        )
+        mean = statistics.mean(rewards)  # exact, where a sum of floats can overflow
+        _say(f"The mean of {len(rewards)} rewards is {mean:{'.4f' if abs(mean) < 1e9 else '.4e'}}.")
     if errors:
         raise RunError(f"{len(errors)} rows could not be scored. The first:\n{errors[0]}")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
@@ -22,19 +22,22 @@ from asyncrl.tasks.workers.process import CallResult
 IN_FLIGHT = 256
 
 
-def score_file(file: str, config: Config) -> Iterator[CallResult]:
+def score_file(file: str, config: Config, say: Callable[[str], None]) -> Iterator[CallResult]:
     """Check every row of the file, and then yield the rows' results in their order."""
     responses = _read_responses(resolve_source("FILE", file), config)
     check_reward(config.reward, list(responses[0].reference["row"]))
-    return _score(responses, config)
+    return _score(responses, config, say)
 
 
-def _score(responses: list[Response], config: Config) -> Iterator[CallResult]:
+def _score(
+    responses: list[Response], config: Config, say: Callable[[str], None]
+) -> Iterator[CallResult]:
     futures: deque[Future[CallResult]] = deque()
-    with closing(reward_pool(config.reward, config.faults.start_s)) as pool:
+    most = max(IN_FLIGHT, 2 * config.reward.request_limit())
+    with closing(reward_pool(config.reward, config.faults.start_s, say=say)) as pool:
         for response in responses:
             futures.append(pool.submit(response))
-            if len(futures) > IN_FLIGHT:
+            if len(futures) > most:
                 yield futures.popleft().result()
         for future in futures:
             yield future.result()

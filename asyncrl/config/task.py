@@ -152,7 +152,9 @@ class RewardSettings(Section):
         "A built-in, `file.py:function` or a URL. Unset: `math`, or with `env.fn`, `env`.",
     )
     args: dict[str, JsonValue] = setting({}, "mapping", "Keyword arguments for a single `fn`.")
-    timeout_s: float = setting(30.0, "seconds", "A call that takes longer is killed.", gt=0)
+    timeout_s: float = setting(
+        30.0, "seconds", "A call, or one request, that takes longer fails.", gt=0
+    )
     retries: int = setting(
         1, "calls", "How often a failed call is repeated before its group is set aside.", ge=0
     )
@@ -164,6 +166,25 @@ class RewardSettings(Section):
         "`reward.workers` with the `model` reward.",
         ge=1,
     )
+    max_requests: int | None = setting(
+        None,
+        "requests",
+        "The most requests that a replica has in flight to each URL or judge. Unset: "
+        "`reward.max_workers` if that is set, or else 64.",
+        ge=1,
+    )
+    outage_s: float = setting(
+        600.0,
+        "seconds",
+        "How long a service's 408, 429, 5xx or lost connections are waited out.",
+        ge=0,
+    )
+
+    def request_limit(self) -> int:
+        """Return the most requests that may be in flight to one service."""
+        return self.max_requests or (
+            max(self.max_workers, self.workers) if self.max_workers else 64
+        )
 
     def terms(self) -> list[Term]:
         """List the reward's terms. A single `fn`, or none, gives one term."""

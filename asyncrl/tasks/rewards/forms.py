@@ -6,6 +6,7 @@ Functions that take a batch get a batch of one, so that a slow response holds up
 import contextlib
 import inspect
 import json
+import math
 import numbers
 import sys
 from collections.abc import Callable, Collection
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.rewards.response import Response, Score
+from asyncrl.tasks.rewards.response import Response, Score, valid_text
 from asyncrl.tasks.workers.process import awaited_result
 
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -98,9 +99,9 @@ def as_score(result: Any, name: str, may_abstain: bool = False) -> Score:
         value = _only(value.get(total, value))
     if value is None and may_abstain:
         return Score(None)
-    if not isinstance(value, numbers.Number):
+    if not isinstance(value, numbers.Number) or isinstance(value, complex):
         raise TypeError(f"{name} returned {result!r}, not a number or a dict with a score")
-    return Score(float(value), _numbers_in(details))  # type: ignore[arg-type]
+    return Score(_as_float(value), _numbers_in(details))
 
 
 def _check(
@@ -190,11 +191,18 @@ def _only(value: Any) -> Any:
     return _only(value[0]) if isinstance(value, list) and len(value) == 1 else value
 
 
+def _as_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:  # an int or a fraction beyond the range of floats
+        return math.inf if number > 0 else -math.inf
+
+
 def _numbers_in(details: Any) -> dict[str, float]:
     found = {}
     for key, part in details.items() if isinstance(details, dict) else []:
         if isinstance(value := _only(part), numbers.Real):
-            found[str(key)] = float(value)
+            found[valid_text(str(key))] = _as_float(value)
         else:
             found |= _numbers_in(value)
     return found

@@ -3,20 +3,18 @@
 import json
 import os
 import re
-import urllib.error
-import urllib.request
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import jinja2
 import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from asyncrl.tasks.rewards.response import Response
+from asyncrl.tasks.rewards.terms import is_url
 
-Oracle = Callable[[Response], Any]
-
-MAX_REPLY_BYTES = 2**24
 # A "no" in the middle of a sentence is no verdict.
 IN_CAPITALS = re.compile(r"\b(YES|NO)\b")
 OPENS_WITH = re.compile(r"\A\W*(yes|no)\b", re.IGNORECASE)
@@ -68,21 +66,48 @@ class RewardModel:
         return float(logits[0] if self._label is None else logits.softmax(0)[self._label])
 
 
-def service(url: str, api_key_env: str | None = None) -> Oracle:
+@dataclass(frozen=True)
+class RemoteOracle:
+    """A remote oracle says what to post to a URL for a response, and how to read the reply."""
+
+    url: str
+    write: Callable[[Response], bytes]
+    read: Callable[[bytes], Any]
+    key: str | None = field(repr=False)
+    content_type: str = "application/json"
+
+    def __post_init__(self) -> None:
+        parts = urlsplit(self.url)
+        if not (is_url(self.url) and parts.hostname and parts.port != 0):
+            raise ValueError("url must start with http:// or https://, and name a host")
+        parts.hostname.encode("idna")  # raises for a name that cannot be looked up
+        if self.key is not None and parts.username is not None:
+            raise ValueError("a url with a user's name cannot also have api_key_env")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        authorization = {} if self.key is None else {"Authorization": f"Bearer {self.key}"}
+        return {"Content-Type": self.content_type} | authorization
+
+
+def service(url: str, api_key_env: str | None = None) -> RemoteOracle:
     """Return a reward that posts each response to a URL: as JSON, or as OAT's services take it."""
-    headers = _authorization(api_key_env)
 
-    def ask(response: Response) -> Any:
+    def write(response: Response) -> bytes:
         asked = {key: response.reference[key] for key in ("prompt", "answer", "row")}
-        return _post_json(url, asked | {"response": response.text}, headers)
+        return json.dumps(asked | {"response": response.text}).encode()
 
-    def ask_as_oat(response: Response) -> Any:
+    def write_for_oat(response: Response) -> bytes:
         batch = {"batch_prompt": [response.question], "batch_response": [response.text]}
-        body = msgspec.msgpack.encode(batch)
-        reply = _post(url, body, headers | {"Content-Type": "application/msgpack"})
+        return msgspec.msgpack.encode(batch)
+
+    def read_from_oat(reply: bytes) -> Any:
         return msgspec.msgpack.decode(reply)["batch_score"]
 
-    return ask_as_oat if url.rstrip("/").endswith("/get_feedback") else ask
+    key = _key_in(api_key_env)
+    if url.rstrip("/").endswith("/get_feedback"):
+        return RemoteOracle(url, write_for_oat, read_from_oat, key, "application/msgpack")
+    return RemoteOracle(url, write, json.loads, key)
 
 
 def judge(
@@ -92,23 +117,23 @@ def judge(
     pattern: str | None = None,
     api_key_env: str | None = None,
     request: dict[str, Any] | None = None,
-) -> Oracle:
+) -> RemoteOracle:
     """Return a reward that asks a language model to grade each response.
 
     `url` is the base of an OpenAI-compatible API. `pattern` finds yes, no or a number in the reply.
     """
-    if not url.startswith(("http://", "https://")):
-        raise ValueError("url must start with http:// or https://")
     endpoint = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
     template = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(prompt)
-    own_pattern, headers = pattern and re.compile(pattern), _authorization(api_key_env)
+    own_pattern = pattern and re.compile(pattern)
     options = {"model": model, "temperature": 0, "max_tokens": 512} | (request or {})
 
-    def ask(response: Response) -> float:
+    def write(response: Response) -> bytes:
         own = {"question": response.question, "answer": response.answer, "response": response.text}
         message = {"role": "user", "content": template.render(response.reference["row"] | own)}
-        reply = _post_json(endpoint, options | {"messages": [message]}, headers)
-        choice = reply["choices"][0]
+        return json.dumps(options | {"messages": [message]}).encode()
+
+    def read(reply: bytes) -> float:
+        choice = json.loads(reply)["choices"][0]
         said = (choice["message"]["content"] or "").rpartition("</think>")[2]
         was_cut = choice.get("finish_reason") == "length"
         if own_pattern:
@@ -122,40 +147,15 @@ def judge(
         within = " within request.max_tokens" if was_cut else ""
         raise ValueError(f"The judge gave no verdict{within}. It said: {said[-500:]!r}")
 
-    return ask
+    return RemoteOracle(endpoint, write, read, _key_in(api_key_env))
 
 
-def _authorization(variable: str | None) -> dict[str, str]:
-    """Return the header with the API key.
-
-    The key comes from the environment, so that it is never written to `config.yaml`.
-    """
+def _key_in(variable: str | None) -> str | None:
+    """Return the API key. It comes from the environment, so that no `config.yaml` holds it."""
     if variable is None:
-        return {}
+        return None
     if variable not in os.environ:
         raise ValueError(f"api_key_env names {variable}, which is not set")
-    return {"Authorization": f"Bearer {os.environ[variable]}"}
-
-
-def _post_json(url: str, body: Any, headers: dict[str, str]) -> Any:
-    headers = headers | {"Content-Type": "application/json"}
-    return json.loads(_post(url, json.dumps(body).encode(), headers))
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """This handler refuses redirects, which would take the key to a host the user did not name."""
-
-    def redirect_request(self, *_: Any) -> None:
-        return None
-
-
-def _post(url: str, body: bytes, headers: dict[str, str]) -> bytes:
-    # The request needs no timeout: the worker is killed at reward.timeout_s.
-    request = urllib.request.Request(url, body, headers)
-    try:
-        with urllib.request.build_opener(_NoRedirects).open(request) as reply:
-            return reply.read(MAX_REPLY_BYTES)
-    except urllib.error.HTTPError as error:
-        raise OSError(f"{url} answered {error.code}: {error.read(500)!r}") from None
-    except urllib.error.URLError as error:
-        raise OSError(f"Cannot reach {url}: {error.reason}") from None
+    if not (key := os.environ[variable].strip()).isprintable():
+        raise ValueError(f"api_key_env names {variable}, which holds a control character")
+    return key

@@ -46,3 +46,8 @@ class Score:
 
     reward: float | None  # None: this function has nothing to say about this row
     parts: dict[str, float] = field(default_factory=dict)
+
+
+def valid_text(text: str) -> str:
+    """Spell out lone surrogates, which neither a message nor a record can hold."""
+    return text.encode(errors="backslashreplace").decode()

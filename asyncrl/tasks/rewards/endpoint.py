@@ -1,0 +1,110 @@
+"""An `Endpoint` makes one request to a reward's service, and says what kind of failure it met."""
+
+import contextlib
+import math
+import time
+import urllib.request
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from urllib.parse import parse_qsl, urlsplit
+
+import aiohttp
+
+MAX_REPLY_BYTES = 2**24
+MAX_QUOTED_CHARACTERS = 500
+SHORTEST_SECRET = 4  # hiding a shorter text would garble the rest of a message
+
+
+class RequestFailed(OSError):
+    """A request has failed. Unless it is `Unavailable`, waiting would not help."""
+
+    def __init__(self, text: str, status: int | None = None, retry_after_s: float | None = None):
+        super().__init__(text)
+        self.retry_after_s = retry_after_s
+        self.shows_life = status == 429 or retry_after_s is not None
+
+
+class Unavailable(RequestFailed):
+    """The request failed in a way that usually passes: 408, 429, 5xx or a lost connection."""
+
+
+def open_session() -> aiohttp.ClientSession:
+    """Open a session without cookies, and without limits of its own on time or connections."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+class Endpoint:
+    """An endpoint is a URL to post to. It knows the secrets that no message may show."""
+
+    def __init__(self, url: str, keys: list[str], session: aiohttp.ClientSession) -> None:
+        self.url, self._session, self._proxy = url, session, _proxy_for(url)
+        parts = urlsplit(url)
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        in_query = [value for _, value in parse_qsl(parts.query)]
+        passwords = [parts.password or "", urlsplit(self._proxy or "").password or ""]
+        self._secrets = [
+            each for each in keys + in_query + passwords if len(each) >= SHORTEST_SECRET
+        ]
+
+    async def post(self, body: bytes, headers: dict[str, str]) -> bytes:
+        """Return the body of a successful reply, or raise `RequestFailed` or `Unavailable`."""
+        try:
+            # A redirect would take the key to a host that the user did not name.
+            async with self._session.post(
+                self.url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
+            ) as reply:
+                if reply.status // 100 != 2:
+                    raise await self._failure_of(reply)
+                return await self._read(reply)
+        except aiohttp.ClientError as error:
+            cause = self.without_secrets(str(error) or type(error).__name__)
+            raise Unavailable(f"Cannot reach {self.name}: {cause}.") from None
+
+    def without_secrets(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
+        body = bytearray()
+        async for piece in reply.content.iter_any():
+            body += piece
+            if len(body) > MAX_REPLY_BYTES:
+                raise RequestFailed(
+                    f"{self.name} answered with more than {MAX_REPLY_BYTES:,} bytes."
+                )
+        return bytes(body)
+
+    async def _failure_of(self, reply: aiohttp.ClientResponse) -> RequestFailed:
+        said = ""
+        with contextlib.suppress(aiohttp.ClientError, RequestFailed):  # the status says enough
+            said = self.without_secrets((await self._read(reply)).decode(errors="replace"))
+        kind = Unavailable if reply.status in (408, 429) or reply.status >= 500 else RequestFailed
+        text = f"{self.name} answered {reply.status}: {said[:MAX_QUOTED_CHARACTERS]!r}."
+        return kind(text, reply.status, seconds_to_wait(reply.headers.get("Retry-After", "")))
+
+
+def seconds_to_wait(retry_after: str) -> float | None:
+    """Read a Retry-After header, which holds seconds or a date. A bad one gives None."""
+    with contextlib.suppress(ValueError):
+        return seconds if 0 <= (seconds := float(retry_after)) < math.inf else None
+    with contextlib.suppress(ValueError, OverflowError):
+        date = parsedate_to_datetime(retry_after)
+        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
+    return None
+
+
+def _proxy_for(url: str) -> str | None:
+    """Return the proxy that the environment names for a URL.
+
+    aiohttp's `trust_env` would find it too, but would also send the passwords in `~/.netrc`.
+    """
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    if not proxy or urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

@@ -1,0 +1,34 @@
+"""A reward is the weighted sum of its terms, some of which may be remote."""
+
+from asyncrl.config.task import Term
+from asyncrl.tasks.rewards.response import Score
+
+
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def is_remote(term: Term) -> bool:
+    """Return whether a term is a request to a service, and so needs no worker process."""
+    return term.fn == "judge" or is_url(term.fn)
+
+
+def name_of(term: Term) -> str:
+    return term.name or ("service" if is_url(term.fn) else term.fn.rpartition(":")[2])
+
+
+def weighted_sum(terms: list[Term], scores: list[Score]) -> Score:
+    """Add up the terms' scores. With several terms, each becomes a sub-score under its name."""
+    weighted, parts = [], {}
+    for term, score in zip(terms, scores, strict=True):
+        if score.reward is None:
+            continue
+        weighted.append(term.weight * score.reward)
+        if len(terms) == 1:
+            parts = score.parts
+        else:
+            parts[name_of(term)] = score.reward
+            parts |= {f"{name_of(term)}/{key}": part for key, part in score.parts.items()}
+    if not weighted:
+        raise ValueError("Every reward function returned None for this response.")
+    return Score(sum(weighted), parts)
