@@ -10,6 +10,7 @@ from asyncrl.cli.arguments import RunArgument, folder_from
 from asyncrl.config import load_config
 from asyncrl.errors import ConfigError
 from asyncrl.records import checkpoints
+from asyncrl.records.checksums import verify
 
 
 def export(
@@ -34,6 +35,7 @@ def export(
     target = (out or folder.root / "exports" / checkpoint.name).absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"{target} exists already. Name a new folder.")
+    verify(checkpoint)
     target.parent.mkdir(parents=True, exist_ok=True)
 
     from asyncrl.config.schema import ModelSettings

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from asyncrl.errors import ConfigError
 from asyncrl.learner import storage
 from asyncrl.learner.adam import AdamShard, create_state, shares_of
+from asyncrl.learner.disk import Progress, ignore_progress
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.model import Policy
 from asyncrl.learner.pieces import ParameterLocation, Piece, places_of
 from asyncrl.learner.trainer import Trainer
+from asyncrl.records.checksums import verify
 
 
 class BackgroundSaver:
@@ -23,8 +26,9 @@ class BackgroundSaver:
     writes the live tensors while training changes them.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, on_progress: Progress = ignore_progress) -> None:
         self._group = group  # its own, because training uses the others meanwhile
+        self._on_progress = on_progress
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
@@ -38,7 +42,9 @@ class BackgroundSaver:
         counters: dict[str, Any] = {"updates": trainer.updates}
         if trainer.loss_scale:
             counters["loss_scale"] = dataclasses.asdict(trainer.loss_scale)
-        self._writing = self._thread.submit(storage.write, folder, pieces, counters, self._group)
+        self._writing = self._thread.submit(
+            storage.write, folder, pieces, counters, self._group, self._on_progress
+        )
 
     def is_done(self, wait: bool = False) -> bool:
         """Say whether every rank's files are written, or raise what any of them ran into."""
@@ -46,6 +52,19 @@ class BackgroundSaver:
             writing, self._writing = self._writing, None
             writing.result()
         return self._writing is None
+
+
+def verify_on_ranks(checkpoint: Path, group: dist.ProcessGroup) -> None:
+    """Check a share of the checkpoint's files on each rank. Damage raises on all of them."""
+    problem = None
+    try:
+        verify(checkpoint, group.rank(), group.size())
+    except ConfigError as error:
+        problem = str(error)
+    problems: list[str | None] = [None] * group.size()
+    dist.all_gather_object(problems, problem, group=group)
+    if problem := next(filter(None, problems), None):
+        raise ConfigError(problem)
 
 
 def load_checkpoint(trainer: Trainer, folder: Path, version: int) -> None:

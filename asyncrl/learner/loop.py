@@ -11,10 +11,15 @@ import torch.distributed as dist
 from asyncrl.algo.needs import needs_of
 from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
-from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint, load_model_only
+from asyncrl.learner.checkpoint import (
+    BackgroundSaver,
+    load_checkpoint,
+    load_model_only,
+    verify_on_ranks,
+)
 from asyncrl.learner.mapping import has_weights_to_publish
 from asyncrl.learner.rounds import Round, RoundCollector, share_round
-from asyncrl.learner.setup import collective_timeout
+from asyncrl.learner.setup import patient_group
 from asyncrl.learner.trainer import Trainer
 from asyncrl.records import checkpoints
 from asyncrl.records.metrics.spans import timed
@@ -34,11 +39,17 @@ class Learner:
         config, spec = role.config, role.spec
         self.config, self.folder, self.heartbeat = config, role.folder, role.heartbeat
         # On the CPU even with GPUs: waiting here takes no GPU time and blocks no stream.
-        self.control = dist.new_group(backend="gloo", timeout=collective_timeout(config))
-        self.saver = BackgroundSaver(
-            dist.new_group(backend="gloo", timeout=collective_timeout(config))
-        )
+        self.control = patient_group()
+        self.saver = BackgroundSaver(patient_group(), self.heartbeat.advance)
         self.saving: int | None = None
+
+        # Preflight has verified the checkpoint from which the run's first attempt resumes.
+        unverified = [version for version in spec.unscored if version > 0]
+        if spec.resume_step is not None and spec.attempt > 0:
+            unverified.append(spec.resume_step)
+        for step in unverified:
+            self.heartbeat.doing = f"verifying checkpoint {step}"
+            verify_on_ranks(checkpoints.path_of(self.folder, step), self.control)
 
         self.heartbeat.doing = "loading the model"
         publishes_version_0 = spec.resume_step is None or 0 in spec.unscored
@@ -188,14 +199,18 @@ class Learner:
     def _write_model(self, version: int) -> None:
         self.heartbeat.doing = "writing the final model"
         folder, dtype = self.folder, self.config.learner.dtype
+        draft, on_progress = folder.drafts / "model", self.heartbeat.advance
         files: Iterable[np.ndarray] = publish.buckets(self.trainer.policy, dtype)
         if version == self.version:
-            adapter = folder.drafts / "model" / "adapter"
-            publish.write_adapter(self.trainer.policy, self.config, adapter)
+            publish.write_adapter(
+                self.trainer.policy, self.config, draft / "adapter", self.control, on_progress
+            )
         else:  # training went on while it was evaluated
             files = self.sender.stored(version) if self.sender else []
             dtype = self.config.weights.dtype
-        publish.write_model(files, dtype, folder.model_files, folder.drafts / "model", folder.model)
+        publish.write_model(
+            files, dtype, folder.model_files, draft, folder.model, self.control, on_progress
+        )
 
     def _report_busy(self, busy: bool) -> None:
         if busy != self.busy:

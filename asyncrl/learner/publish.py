@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save, save_file
+from safetensors.torch import load_file, save
 
 from asyncrl.config import Config
+from asyncrl.learner.disk import Progress, ignore_progress, write_file
 from asyncrl.learner.lora import adapter_tensors
 from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
@@ -28,23 +29,40 @@ def buckets(policy: Policy, dtype: str, size: int = FILE_BUCKET_BYTES) -> Iterat
 
 
 def write_model(
-    files: Iterable[np.ndarray], dtype: str, model_files: Path, draft: Path, target: Path
+    files: Iterable[np.ndarray],
+    dtype: str,
+    model_files: Path,
+    draft: Path,
+    target: Path,
+    group: dist.ProcessGroup | None = None,
+    on_progress: Progress = ignore_progress,
 ) -> None:
-    """Write a Hugging Face folder. Every rank calls this, with the buckets that it has."""
+    """Write a Hugging Face folder. Every rank calls this, with the buckets that it has.
+
+    The ranks wait for each other's writes in `group`.
+    """
     draft.mkdir(exist_ok=True)
     names = (f"model-{dist.get_rank():04d}-{index:03d}.safetensors" for index in itertools.count())
     for content in files:
-        file = draft / next(names)
-        file.write_bytes(content.data)
+        write_file(draft / next(names), content.data, on_progress)
         del content  # before the next is made
-        sync(file)
-    dist.barrier()
+    dist.barrier(group)
     if dist.get_rank() == 0:
         complete_folder(draft, model_files, dtype)
+        for path in [*draft.iterdir(), draft]:
+            sync(path)
+            on_progress()
         replace_folder(draft, target)
+    dist.barrier(group)
 
 
-def write_adapter(policy: Policy, config: Config, folder: Path) -> None:
+def write_adapter(
+    policy: Policy,
+    config: Config,
+    folder: Path,
+    group: dist.ProcessGroup | None = None,
+    on_progress: Progress = ignore_progress,
+) -> None:
     """Write the adapter, if there is one, in PEFT's format. Every rank calls this."""
     if not config.lora.rank:
         return
@@ -53,10 +71,15 @@ def write_adapter(policy: Policy, config: Config, folder: Path) -> None:
         ours = {
             name: x.detach().to("cpu", copy=True) for name, x in adapter_tensors(policy).items()
         }
-        save_file(ours, folder / f"part-{dist.get_rank()}")
-    dist.barrier()
-    if dist.get_rank() != 0:
-        return
+        write_file(folder / f"part-{dist.get_rank()}", save(ours), on_progress)
+    dist.barrier(group)
+    if dist.get_rank() == 0:
+        _join_adapter(config, folder, on_progress)
+    dist.barrier(group)
+
+
+def _join_adapter(config: Config, folder: Path, on_progress: Progress) -> None:
+    """Replace the stages' parts in the folder with PEFT's two files."""
     tensors: dict[str, torch.Tensor] = {}
     for part in folder.glob("part-*"):
         tensors |= load_file(part)
@@ -69,7 +92,6 @@ def write_adapter(policy: Policy, config: Config, folder: Path) -> None:
         "lora_alpha": config.lora.alpha,
         "target_modules": sorted({name.split(".")[-3] for name in tensors}),
     }
-    (folder / "adapter_model.safetensors").write_bytes(save(tensors, METADATA))
-    (folder / "adapter_config.json").write_text(json.dumps(description, indent=2))
-    for file in folder.iterdir():
-        sync(file)
+    write_file(folder / "adapter_model.safetensors", save(tensors, METADATA), on_progress)
+    text = json.dumps(description, indent=2)
+    write_file(folder / "adapter_config.json", text.encode(), on_progress)

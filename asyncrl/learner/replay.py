@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from asyncrl.config import load_config
 from asyncrl.config.schedule import is_published
-from asyncrl.learner.setup import form_layout, join_ranks, prepare_megatron
+from asyncrl.errors import ConfigError
+from asyncrl.learner.setup import form_layout, join_ranks, patient_group, prepare_megatron
 from asyncrl.models.architecture import Architecture
 from asyncrl.records.files import append_rows
 from asyncrl.records.metrics.step import batch_metrics
@@ -38,11 +39,14 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
     config, out = load_config(replay.settings).freeze(), Path(replay.out)
     prepare_megatron(config.run.device)
     from asyncrl.learner import publish
-    from asyncrl.learner.checkpoint import load_checkpoint
+    from asyncrl.learner.checkpoint import load_checkpoint, verify_on_ranks
     from asyncrl.learner.trainer import Trainer
 
     join_ranks(config, rank, rendezvous)
     form_layout(config)
+    group = patient_group()
+    if replay.checkpoint is not None:
+        verify_on_ranks(Path(replay.checkpoint).parent, group)
     trainer = Trainer(config, replay.model, Path(replay.weights))
     for warning in trainer.warnings if rank == 0 else []:
         print(warning)
@@ -65,13 +69,18 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
     if profiler is not None:
         profiler.export_chrome_trace(str(out / f"trace-{rank}.json"))
     dtype, draft = config.learner.dtype, out / ".model"
-    publish.write_adapter(trainer.policy, config, draft / "adapter")
+    publish.write_adapter(trainer.policy, config, draft / "adapter", group)
     files = publish.buckets(trainer.policy, dtype)
-    publish.write_model(files, dtype, Path(replay.model_files), draft, out / "model")
-    torch.distributed.barrier()
+    publish.write_model(files, dtype, Path(replay.model_files), draft, out / "model", group)
 
 
 if __name__ == "__main__":
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Replay)
-    run_rank(job, int(sys.argv[1]), sys.argv[2])
+    try:
+        run_rank(job, int(sys.argv[1]), sys.argv[2])
+    except ConfigError as error:  # which every rank raises alike
+        if sys.argv[1] == "0":
+            print(error, file=sys.stderr, flush=True)
+        torch.distributed.barrier()
+        os._exit(2)
     os._exit(0)  # a normal exit can wait on the collectives' threads

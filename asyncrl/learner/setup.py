@@ -10,6 +10,8 @@ import torch.distributed as dist
 from asyncrl.config import Config
 from asyncrl.learner import cpu_compat
 
+PATIENCE = timedelta(days=7)
+
 
 def prepare_megatron(device: str) -> None:
     """Make Megatron usable on the device. Call this before importing the rest of the learner."""
@@ -25,6 +27,14 @@ def prepare_megatron(device: str) -> None:
 def collective_timeout(config: Config) -> timedelta:
     """Return a timeout beyond the driver's deadlines, whose messages say more than its own."""
     return timedelta(seconds=max(config.faults.start_s, config.faults.stall_s) + 60)
+
+
+def patient_group() -> dist.ProcessGroup:
+    """Make a group on the CPU in which ranks can wait for a disk, however slow it is.
+
+    A rank that dies breaks its connections, and a disk that takes nothing is a stall of the run.
+    """
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
 def join_ranks(config: Config, rank: int, rendezvous: str | dist.Store) -> None:

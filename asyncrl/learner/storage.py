@@ -4,6 +4,8 @@ import dataclasses
 import io
 import warnings
 from collections import defaultdict
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,22 @@ import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from torch.distributed.checkpoint import metadata, planner
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from asyncrl.errors import RunError
+from asyncrl.learner.disk import Progress, create_file, ignore_progress, write_file
 from asyncrl.learner.pieces import Piece, canonical
+from asyncrl.records.checksums import (
+    COUNTERS_FILE,
+    COUNTERS_KEY,
+    MANIFEST,
+    Checksum,
+    checksum_of,
+    encode_manifest,
+)
 
-COUNTERS_FILE = "common.pt"
-COUNTERS_KEY = "common_state/shard_0_1"  # where Megatron 0.19 itself puts them
+MEGATRON_CONFIG = "metadata.json"
 # Megatron pickles these classes among an offloading optimizer's settings, which nothing reads.
 UNUSED_CLASSES = [
     "torch.optim.adam.Adam",
@@ -30,19 +41,31 @@ UNUSED_CLASSES = [
 
 
 def write(
-    folder: Path, pieces: list[Piece], counters: dict[str, Any], group: dist.ProcessGroup
+    folder: Path,
+    pieces: list[Piece],
+    counters: dict[str, Any],
+    group: dist.ProcessGroup,
+    on_progress: Progress = ignore_progress,
 ) -> None:
     """Write a checkpoint. All ranks call this, and their pieces must fill each tensor."""
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
+    writer.fs = files = _WatchedFiles(on_progress)
     try:
         dcp.save({}, storage_writer=writer, planner=_Writing(pieces), process_group=group)
     except dcp.CheckpointException as failure:
         raise _cause_of(failure) from None
+    of_ranks: list[Any] = [None] * group.size()
+    dist.all_gather_object(of_ranks, files.checksums, group=group)
     if group.rank() == 0:
+        checksums = {name: entry for theirs in of_ranks for name, entry in theirs.items()}
         content = io.BytesIO()  # torch's own file writer would not report a full disk as such
         torch.save(counters, content)
-        (folder / COUNTERS_FILE).write_bytes(content.getvalue())
+        checksums[COUNTERS_FILE] = write_file(
+            folder / COUNTERS_FILE, content.getvalue(), on_progress
+        )
         save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+        checksums[MEGATRON_CONFIG] = checksum_of(folder / MEGATRON_CONFIG)
+        write_file(folder / MANIFEST, encode_manifest(checksums), on_progress)
 
 
 def read(folder: Path, pieces: list[Piece]) -> None:
@@ -71,15 +94,29 @@ def _load(folder: Path, reading: dcp.LoadPlanner) -> None:
 
 
 def _cause_of(failure: dcp.CheckpointException) -> BaseException:
-    error = next(iter(failure.failures.values()))[0]
-    # torch reports a failed write as its own confusion about the file's position.
-    while isinstance(error.__context__, OSError):
-        error = error.__context__
-    return error
+    return next(iter(failure.failures.values()))[0]
 
 
 def _chunk_of(piece: Piece) -> metadata.ChunkStorageMetadata:
     return metadata.ChunkStorageMetadata(piece.offsets, piece.data.shape)
+
+
+class _WatchedFiles(FileSystem):
+    """torch writes through this file system, which syncs each file and keeps its checksum."""
+
+    def __init__(self, on_progress: Progress) -> None:
+        self.checksums: dict[str, Checksum] = {}
+        self._on_progress = on_progress
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Generator[io.IOBase, None, None]:
+        with create_file(Path(path), self._on_progress) as file:
+            yield file
+        self.checksums[Path(path).name] = file.checksum()
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        super().rename(path, new_path)
+        self.checksums[Path(new_path).name] = self.checksums.pop(Path(path).name)
 
 
 class _Writing(dcp.DefaultSavePlanner):

@@ -5,7 +5,6 @@ import pickle
 import re
 import shlex
 import zipfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -31,14 +30,13 @@ class Checksum(msgspec.Struct, frozen=True):
     xxh3: str
 
 
-def checksum_of(file: Path, on_progress: Callable[[], None] = lambda: None) -> Checksum:
+def checksum_of(file: Path) -> Checksum:
     """Read a file, and return its entry for the manifest."""
     digest, size = xxhash.xxh3_64(), 0
     with file.open("rb") as stream:
         while content := stream.read(READ_BYTES):
             digest.update(content)
             size += len(content)
-            on_progress()
     return Checksum(size, digest.hexdigest())
 
 
@@ -46,12 +44,7 @@ def encode_manifest(files: dict[str, Checksum]) -> bytes:
     return msgspec.json.format(msgspec.json.encode(files, order="sorted"))
 
 
-def verify(
-    checkpoint_folder: Path,
-    rank: int = 0,
-    ranks: int = 1,
-    on_progress: Callable[[], None] = lambda: None,
-) -> None:
+def verify(checkpoint_folder: Path, rank: int = 0, ranks: int = 1) -> None:
     """Raise a ConfigError if a file is damaged. Each of several ranks reads its share of them."""
     learner = checkpoint_folder / LEARNER
     if not (learner / MANIFEST).exists():
@@ -66,7 +59,7 @@ def verify(
         raise damaged(checkpoint_folder, f"{LEARNER}/{MANIFEST} cannot be read")
     ours = sorted(files, key=lambda name: files[name].size, reverse=True)[rank::ranks]
     with ThreadPoolExecutor(THREADS, thread_name_prefix="checksum") as threads:
-        for flaw in threads.map(lambda name: _flaw(learner / name, files[name], on_progress), ours):
+        for flaw in threads.map(lambda name: _flaw(learner / name, files[name]), ours):
             if flaw:
                 threads.shutdown(cancel_futures=True)
                 raise damaged(checkpoint_folder, flaw)
@@ -91,12 +84,12 @@ def damaged(checkpoint_folder: Path, what: str) -> ConfigError:
     )
 
 
-def _flaw(file: Path, written: Checksum, on_progress: Callable[[], None]) -> str | None:
+def _flaw(file: Path, written: Checksum) -> str | None:
     name = f"{LEARNER}/{file.name}"
     try:
         if (size := file.stat().st_size) != written.size:
             return f"{name} has {size:,} bytes, and {written.size:,} were written"
-        if checksum_of(file, on_progress) != written:
+        if checksum_of(file) != written:
             return f"{name} does not match its checksum"
     except FileNotFoundError:
         return f"{name} is missing"

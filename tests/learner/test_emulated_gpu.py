@@ -204,7 +204,7 @@ def test_a_recipe_trains_publishes_saves_resumes_and_exports(gpu, models, tmp_pa
     assert reference.largest_difference(resumed["weights"], unbroken[1]["weights"]) == 0
 
     exporting = command("export", tmp_path, tmp_path / "exported")  # with no GPU, and no engine
-    assert exporting.returncode == 0, exporting.stderr
+    assert (exporting.returncode, exporting.stderr) == (0, ""), "not even a warning"
     for name in ("published", "exported"):
         weights = reference.weights_of(reference.load(tmp_path / name))
         assert reference.largest_difference(weights, first["weights"]) == 0
