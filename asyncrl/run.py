@@ -18,20 +18,28 @@ from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.launch.preflight.describe import describe
 from asyncrl.launch.ray.connect import connected
 from asyncrl.launch.signals import stop_on_signals
+from asyncrl.launch.slurm.job import read_job
 from asyncrl.models.source import save_model_files
+from asyncrl.queue.resume import take_up_records
 from asyncrl.records import checkpoints
 from asyncrl.records.files import read_rows, replace_folder, write_atomically
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.loggers import Logger, logger_names
 from asyncrl.records.metrics.display import Display
 from asyncrl.tasks.data.table import save_table
+from asyncrl.tasks.user_code import save_sources
+
+# Not every model has these, and those of another model would be taken for its own.
+OPTIONAL_MODEL_FILES = (
+    r"generation_config\.json|chat_template\.jinja|additional_chat_templates/.*\.jinja"
+)
 
 
 def run(config: Config) -> Path:
     """Train or resume, and return the run's folder."""
     checked = preflight(config)
     folder = checked.folder
-    if (version := target_version(checked)) is not None and folder.model.exists():
+    if (version := target_version(checked)) is not None and folder.has_model():
         print(f"Step {version} reached eval.target already. Raise or unset that to train on.")
         return folder.root
     with open_display(checked) as display:
@@ -67,8 +75,12 @@ def run_roles(
         ExitStack() as loggers,
     ):
         display.say("\n".join(describe(checked)))
+        folder.check_usable()  # again, since another run may have started during the checks
         janitor.watch(str(folder.live))
+        janitor.watch(str(folder.checkpoint_drafts))
         try:
+            for note in take_up_records(folder):
+                display.say(note)
             lay_out(checked)
         except OSError as error:
             raise RunError(f"Cannot write to {folder.root}: {error}") from None
@@ -111,20 +123,30 @@ def open_launcher(config: Config, folder: RunFolder, janitor: Janitor) -> Iterat
 def lay_out(checked: CheckedRun) -> None:
     """Write all that the roles read."""
     folder = checked.folder
+    forget_earlier_start(folder)
     folder.mark(checked.identity)
     write_atomically(folder.config, dump_config(checked.config).encode())
     for path in (folder.samples, folder.checkpoints, folder.logs):
         path.mkdir(exist_ok=True)
 
-    folder.status.unlink(missing_ok=True)
     make_live(folder)
+    save_sources(folder.sources)
     for kind, sources in (("train", checked.train), ("eval", checked.eval)):
         for number, source in enumerate(sources):
             with source.spool:
                 stem = folder.prompts / f"{kind}-{number}"
                 save_table(stem, source.info, source.spool, source.index)
     save_model_files(checked.source, folder.live / "model_files")
-    replace_folder(folder.live / "model_files", folder.model_files)
+    replace_folder(folder.live / "model_files", folder.model_files, OPTIONAL_MODEL_FILES)
+
+
+def forget_earlier_start(folder: RunFolder) -> None:
+    """Remove the last status, and in a copy, what leads to the original's job and wandb run."""
+    folder.status.unlink(missing_ok=True)
+    if read_job(folder) is None:
+        folder.job.unlink(missing_ok=True)
+    if folder.is_copy_of(folder.last_root()):
+        (folder.wandb / "id").unlink(missing_ok=True)
 
 
 def make_live(folder: RunFolder) -> None:

@@ -51,10 +51,10 @@ def submit_job(config: Config, bench_request: bytes | None = None) -> None:
                 f"run.dir: job {earlier.id} has {folder.root}, and has not ended yet."
             )
         print("\n".join(describe(checked)))
-        if bench_request is None:
-            folder.mark(checked.identity)
-        else:
+        if bench_request is not None:
             write_atomically(BenchFolder(folder.root).request, bench_request)
+        elif not folder.marker.exists():  # an earlier start's is kept with that start's records
+            folder.mark(checked.identity)
         task = "train" if bench_request is None else "bench"
         number = job.submit(folder, config, task, host_memory_of(config))
         job.write_job(folder, job.SlurmJob(number, job_name(folder.root)))

@@ -1,7 +1,6 @@
 """`asyncrl slurm-task` is the hidden command that a job's script runs on the nodes."""
 
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -17,6 +16,7 @@ from asyncrl.launch.slurm.requeue import prepare_requeue, take_up_job
 from asyncrl.launch.slurm.script import REQUEUE
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import BenchFolder, RunFolder
+from asyncrl.records.rolled_back import RolledBack
 
 TASKS = ("ray", "examine", "train", "bench", "doctor")
 DOCTOR_STOPPED = "The doctor was stopped by a signal. If its time ran out, raise slurm.time."
@@ -83,8 +83,12 @@ def _bench(config: Config, folder: BenchFolder) -> None:
     from asyncrl.commands.bench import BenchOptions, bench
     from asyncrl.commands.bench.show import as_text
 
-    for run in folder.runs:  # from before a requeue: a resume would spoil the figures
-        shutil.rmtree(run.root, ignore_errors=True)
+    kept = RolledBack(RunFolder(folder.root))
+    for run in folder.runs:
+        if run.root.exists():  # from before a requeue: a resume would spoil the figures
+            run.root.rename(kept.place_for(run.root))
+    if kept.path:
+        print(f"The benchmark starts over. Its earlier runs were moved to {kept.path}")
     print(
         as_text(bench(config, msgspec.json.decode(folder.request.read_bytes(), type=BenchOptions)))
     )

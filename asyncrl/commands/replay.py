@@ -21,6 +21,9 @@ from asyncrl.learner.replay import Replay, run_rank
 from asyncrl.models.source import fetch_weights, open_source
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import RunFolder
+from asyncrl.records.links import require_target
+
+OUTPUT = ("settings.yaml", "metrics.jsonl", "model", ".model", "trace-[0-9]*.json")
 
 
 def replay(
@@ -31,7 +34,8 @@ def replay(
     if is_a_rank and (out is None or int(os.environ["WORLD_SIZE"]) != config.learner.ranks):
         raise ConfigError(f"Under torchrun, give --out, and start {config.learner.ranks} ranks.")
     out = (out or folder.root / "replays" / new_name()).absolute()
-    if out.is_file() or (out / "metrics.jsonl").exists() or (out / "model").exists():
+    is_first = not is_a_rank or os.environ["RANK"] == "0"  # the others may find what it has written
+    if is_first and (out.is_file() or any(any(out.glob(name)) for name in OUTPUT)):
         raise ConfigError(f"{out} is in use already. Name a new folder.")
     job = _choose_steps(folder, config, start, stop, out, profile)
     gpus = visible_gpus() if config.run.device == "cuda" else []
@@ -41,7 +45,8 @@ def replay(
             "smaller, set run.device=cpu, or start the ranks with torchrun."
         )
     out.mkdir(parents=True, exist_ok=True)
-    (out / "settings.yaml").write_text(dump_config(config))
+    if is_first:
+        (out / "settings.yaml").write_text(dump_config(config))
     if is_a_rank:
         run_rank(job, int(os.environ["RANK"]), "env://")
     else:
@@ -54,6 +59,8 @@ def _choose_steps(
 ) -> Replay:
     resolve_device(config, has_gpus=bool(visible_gpus()))
     resolve_algo(config)
+    for path in [folder.samples, folder.checkpoints] if start else [folder.samples]:
+        require_target(path)
     saved = checkpoints.saved_steps(folder)
     if start and start not in saved:
         raise ConfigError(f"--start is 0 or the step of a checkpoint: {saved}, not {start}.")

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from asyncrl.config.relocate import in_its_folder
 from asyncrl.config.schema import Config, all_settings
 from asyncrl.config.task import UNION_TAGS
 from asyncrl.errors import ConfigError
@@ -54,11 +55,15 @@ for _kind in (_Loader, _Dumper):
 def load_config(
     source: Mapping[str, Any] | str | PathLike[str] | None = None, overrides: Iterable[str] = ()
 ) -> Config:
-    """Read settings from a YAML file or a mapping (None: the quickstart), then apply overrides."""
+    """Read settings from a YAML file or a mapping (None: the quickstart), then apply overrides.
+
+    The `config.yaml` in a run's folder means that folder, wherever the run was started.
+    """
     if isinstance(source, Mapping):
         settings = copy.deepcopy(dict(source))
     else:
-        settings = _read_file(QUICKSTART if source is None else Path(source).expanduser())
+        file = QUICKSTART if source is None else Path(source).expanduser()
+        settings = in_its_folder(_read_file(file), file)
     for section in Config.model_fields:
         if settings.get(section) is None:
             settings[section] = {}

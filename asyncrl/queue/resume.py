@@ -1,15 +1,17 @@
-"""Reading the queue's part of a checkpoint, and taking the run's records back to it."""
+"""This module reads the queue's part of a checkpoint, and takes the run's records back to it."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
-from asyncrl.errors import ConfigError
 from asyncrl.queue.state import QueueState, decode_state
 from asyncrl.records import checkpoints
-from asyncrl.records.files import read_rows, write_atomically
-from asyncrl.records.folder import RunFolder
+from asyncrl.records.checksums import damaged
+from asyncrl.records.files import numbered, write_atomically
+from asyncrl.records.folder import EVAL_SAMPLES, REJECTED, STEP_SAMPLES, RunFolder
+from asyncrl.records.rolled_back import RolledBack
+
+BLOCK_BYTES = 2**16
 
 
 def read_state(folder: RunFolder, step: int | None) -> QueueState:
@@ -19,34 +21,101 @@ def read_state(folder: RunFolder, step: int | None) -> QueueState:
     path = checkpoints.path_of(folder, step)
     try:
         state = decode_state((path / checkpoints.QUEUE).read_bytes())
-        if not (path / checkpoints.LEARNER / ".metadata").is_file():
-            raise ValueError("the learner's part is missing")
     except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"The checkpoint {path} is damaged: {error}. Move it away to resume from the one "
-            "before it, or choose another run.dir."
-        ) from None
+        reason = getattr(error, "strerror", error)
+        raise damaged(path, f"{checkpoints.QUEUE} cannot be read ({reason})") from None
+    if not (path / checkpoints.LEARNER / ".metadata").is_file():
+        raise damaged(path, f"{checkpoints.LEARNER}/.metadata is missing")
     return state
 
 
-def rewind(folder: RunFolder, state: QueueState, has_checkpoint: bool) -> None:
-    """Remove all that was recorded after `state`. Safe to repeat if it is cut off."""
-    last_step = state.scheduler.step - 1
-    _truncate(folder.metrics, state.metrics_bytes)
-    _truncate(folder.ledger, state.ledger_bytes)
-    _truncate(folder.timeline, state.timeline_bytes)
-    for file in [*folder.samples.glob("step-*.parquet"), *folder.eval_samples.glob("*.parquet")]:
-        if int(file.stem.rpartition("-")[2]) > last_step:
-            file.unlink()
-    for file in folder.samples.glob(".*.draft"):
-        file.unlink()
-    evals = read_rows(folder.evals) if has_checkpoint else []
-    kept = "".join(json.dumps(row) + "\n" for row in evals if row["version"] <= last_step)
-    write_atomically(folder.evals, kept.encode())
-    shutil.rmtree(folder.drafts, ignore_errors=True)
-    folder.drafts.mkdir()
+def take_up_records(folder: RunFolder) -> list[str]:
+    """Take an earlier start's records back to the newest checkpoint. Return what to tell the user.
+
+    This comes before a new start writes anything. Without a checkpoint, the earlier start may
+    have been another experiment, so its settings and its rejected groups are kept too.
+    """
+    if not folder.marker.exists():
+        return []
+    step, kept = checkpoints.latest_step(folder), RolledBack(folder)
+    notes = _roll_back(folder, read_state(folder, step), step is not None, kept)
+    if step is None:
+        for name in REJECTED:
+            for file in numbered(folder.rejected, name).values():
+                kept.move(file)
+        for file in (folder.marker, folder.config, folder.changes):
+            if kept.path and file.exists():
+                kept.copy(file)
+    return notes + _say_where(kept, step)
 
 
-def _truncate(path: Path, size: int) -> None:
-    path.touch()
-    os.truncate(path, min(size, path.stat().st_size))
+def rewind(folder: RunFolder, state: QueueState, has_checkpoint: bool) -> list[str]:
+    """Move aside all that was recorded after `state`, and return what to tell the user.
+
+    It is safe to repeat if it is cut off.
+    """
+    for drafts in (folder.drafts, folder.checkpoint_drafts):
+        shutil.rmtree(drafts, ignore_errors=True)
+        drafts.mkdir()
+    kept = RolledBack(folder)
+    notes = _roll_back(folder, state, has_checkpoint, kept)
+    return notes + _say_where(kept, state.scheduler.step - 1 if has_checkpoint else None)
+
+
+def _roll_back(
+    folder: RunFolder, state: QueueState, has_checkpoint: bool, kept: RolledBack
+) -> list[str]:
+    """Move the later records to `kept`. Return a warning for each file that lacks earlier ones."""
+    last_step, warnings = state.scheduler.step - 1 if has_checkpoint else -1, []
+    for file, size in (
+        (folder.metrics, state.metrics_bytes),
+        (folder.ledger, state.ledger_bytes),
+        (folder.timeline, state.timeline_bytes),
+    ):
+        file.open("ab").close()
+        if (found := file.stat().st_size) < size:
+            warnings.append(
+                f"warning: {file} is shorter than it was at the checkpoint of step {last_step}, "
+                f"with {found:,} of {size:,} bytes. The run goes on without the missing rows."
+            )
+        kept.cut(file, _end_of_rows(file, min(size, found)))
+    for place, name in ((folder.samples, STEP_SAMPLES), (folder.eval_samples, EVAL_SAMPLES)):
+        for step, file in numbered(place, name).items():
+            if step > last_step:
+                kept.move(file)
+        for draft in numbered(place, f".{name}.draft").values():
+            draft.unlink()
+    _roll_back_evals(folder.evals, last_step, kept)
+    return warnings
+
+
+def _roll_back_evals(file: Path, last_step: int, kept: RolledBack) -> None:
+    """Evaluations end in any order, so their rows are sorted out by version, and not by place."""
+    file.open("ab").close()
+    earlier: list[bytes] = []
+    later: list[bytes] = []
+    for line in file.read_bytes().splitlines(keepends=True):
+        stays = line.endswith(b"\n") and json.loads(line)["version"] <= last_step
+        (earlier if stays else later).append(line)
+    if later:
+        write_atomically(kept.place_for(file), b"".join(later))
+        write_atomically(file, b"".join(earlier))
+
+
+def _end_of_rows(file: Path, size: int) -> int:
+    """Return where the last whole row within `size` bytes ends. The next row must start there."""
+    with file.open("rb") as stream:
+        while size:
+            start = stream.seek(max(0, size - BLOCK_BYTES))
+            if (newline := stream.read(size - start).rfind(b"\n")) >= 0:
+                return start + newline + 1
+            size = start
+    return 0
+
+
+def _say_where(kept: RolledBack, step: int | None) -> list[str]:
+    if kept.path is None:
+        return []
+    if step is None:
+        return [f"The run has no checkpoint, so it starts over. Its records are in {kept.path}"]
+    return [f"The records after the checkpoint of step {step} were moved to {kept.path}"]

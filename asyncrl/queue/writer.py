@@ -1,5 +1,6 @@
 """The queue's writes to the run's folder, done in order by one background thread."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,17 +14,25 @@ from asyncrl.queue.groups import Finished
 from asyncrl.queue.state import PackedState, encode_state
 from asyncrl.records import checkpoints
 from asyncrl.records.files import append_rows, sync
-from asyncrl.records.folder import RunFolder
+from asyncrl.records.folder import EVAL_SAMPLES, REJECTED_GROUP, RunFolder
 from asyncrl.records.samples import write_eval_samples, write_samples
 from asyncrl.trajectory import Group, Ints
+
+PIECE_BYTES = 2**23  # of the queue's checkpoint, between two reports of progress
 
 
 class RecordWriter:
     """The writer puts the records that the core returns into the run's folder."""
 
     def __init__(
-        self, folder: RunFolder, settings: CheckpointSettings, decode: Callable[[Ints], str]
+        self,
+        folder: RunFolder,
+        settings: CheckpointSettings,
+        decode: Callable[[Ints], str],
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_progress` is called, on the writing thread, whenever more has been written."""
+        self._on_progress = on_progress
         self._folder, self._settings, self._decode = folder, settings, decode
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="records")
         self._writes: deque[tuple[Future[None], bool]] = deque()  # each with whether it is a step's
@@ -71,10 +80,11 @@ class RecordWriter:
             case output.StartCheckpoint(step, state):
                 self._write_state(step, state)
             case output.CommitCheckpoint(step):
-                checkpoints.commit(self._folder, step)
+                checkpoints.commit(self._folder, step, self._on_progress)
             case output.PruneCheckpoints(awaiting_scores):
                 best = checkpoints.best_step(self._folder) if self._settings.keep_best else None
                 checkpoints.prune(self._folder, self._settings.keep_last, [*awaiting_scores, best])
+        self._on_progress()
 
     def _write_step(self, closed: output.StepClosed) -> None:
         step, skipped = closed.row["step"], closed.row["skipped"]
@@ -93,11 +103,11 @@ class RecordWriter:
         row = _fate(group, step, finished.reason) | {"detail": finished.detail}
         row["lengths"] = [response.sampled for response in group.trajectories]
         if group.trajectories and finished.reason not in BY_CHOICE:
-            write_samples(self._folder.rejected / f"group-{group.id:08d}.parquet", step, [group])
+            write_samples(self._folder.rejected / REJECTED_GROUP.format(group.id), step, [group])
         append_rows(self._folder.ledger, [row])
 
     def _write_eval(self, result: Evaluated) -> None:
-        path = self._folder.eval_samples / f"version-{result.version:06d}.parquet"
+        path = self._folder.eval_samples / EVAL_SAMPLES.format(result.version)
         texts = [self._decode(trajectory.tokens) for _, trajectory in result.responses]
         write_eval_samples(path, result.version, result.responses, texts)
         append_rows(self._folder.evals, result.rows)
@@ -105,7 +115,7 @@ class RecordWriter:
     def _write_state(self, step: int, state: PackedState) -> None:
         folder, draft = self._folder, checkpoints.draft_of(self._folder, step)
         # Every earlier write is done and no later one has begun, so these sizes are exact.
-        for path in (folder.metrics, folder.ledger, folder.samples):
+        for path in (folder.metrics, folder.ledger, folder.timeline, folder.samples):
             sync(path)
         content = encode_state(
             state,
@@ -114,8 +124,12 @@ class RecordWriter:
             timeline_bytes=folder.timeline.stat().st_size,
         )
         draft.mkdir(exist_ok=True)
-        (draft / checkpoints.QUEUE).write_bytes(content)
-        sync(draft / checkpoints.QUEUE)
+        with (draft / checkpoints.QUEUE).open("wb") as file:
+            for start in range(0, len(content), PIECE_BYTES):
+                file.write(memoryview(content)[start : start + PIECE_BYTES])
+                file.flush()
+                os.fsync(file.fileno())  # or the wait for a slow disk would all come at the end
+                self._on_progress()
 
 
 def _fate(group: Group, step: int, reason: str | None) -> dict[str, Any]:

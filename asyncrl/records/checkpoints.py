@@ -1,37 +1,52 @@
 """The folders under `checkpoints/`. One is written as a draft, and moved there once it is whole."""
 
-import re
 import shutil
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from asyncrl.config import Config
 from asyncrl.config.schedule import is_evaluated
-from asyncrl.records.files import read_rows, replace_folder, sync
-from asyncrl.records.folder import RunFolder
+from asyncrl.records.files import (
+    delete_ours,
+    has_only,
+    move_file,
+    numbered,
+    read_rows,
+    replace_folder,
+    sync,
+)
+from asyncrl.records.folder import CHECKPOINT, RunFolder
+from asyncrl.records.links import require_target
 from asyncrl.records.metrics.scores import score_of
 
 LEARNER = "learner"  # Megatron's distributed checkpoint
 QUEUE = "queue.msgpack"
+OUR_FILES = (
+    r"queue\.msgpack"
+    r"|learner/(__\d+_\d+\.distcp|\.metadata|metadata\.json|common\.pt|checksums\.json)"
+)
+PRUNED = ".pruned"  # marks a folder that is no checkpoint, and stays for a user's files in it
 
 
 def path_of(folder: RunFolder, step: int) -> Path:
     """Return the folder of a step's checkpoint."""
-    return folder.checkpoints / f"step-{step:06d}"
+    return folder.checkpoints / CHECKPOINT.format(step)
 
 
 def draft_of(folder: RunFolder, step: int) -> Path:
     """Return the folder in which a step's checkpoint is written until it is whole."""
-    return folder.drafts / f"step-{step:06d}"
+    return folder.checkpoint_drafts / CHECKPOINT.format(step)
 
 
 def saved_steps(folder: RunFolder) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.checkpoints.glob("step-*"))
-    return sorted(int(name[1]) for name in names if name)
+    found = numbered(folder.checkpoints, CHECKPOINT)
+    return [step for step, path in found.items() if not (path / PRUNED).exists()]
 
 
 def latest_step(folder: RunFolder) -> int | None:
+    """Find the step to resume from. A link that leads nowhere is an error, not a fresh start."""
+    require_target(folder.checkpoints)
     return max(saved_steps(folder), default=None)
 
 
@@ -56,24 +71,35 @@ def unscored_versions(folder: RunFolder, config: Config, resume_step: int | None
     return sorted(step for step in earlier - scored.keys() if is_evaluated(config, step))
 
 
-def commit(folder: RunFolder, step: int) -> None:
+def commit(folder: RunFolder, step: int, on_progress: Callable[[], None] = lambda: None) -> None:
     """Make a whole draft durable, and move it to `checkpoints/`."""
     draft, target = draft_of(folder, step), path_of(folder, step)
-    if target.exists():
+    if step in saved_steps(folder):
         # No step has closed since it was saved, so only the queue has anything new.
-        (draft / QUEUE).replace(target / QUEUE)
+        move_file(draft / QUEUE, target / QUEUE)
         sync(target)
         shutil.rmtree(draft)
         return
     for path in [*draft.rglob("*"), draft]:
         sync(path)
-    replace_folder(draft, target)
+        on_progress()
+    replace_folder(draft, target, OUR_FILES)
+    (target / PRUNED).unlink(missing_ok=True)
 
 
 def prune(folder: RunFolder, keep_last: int, keep_also: Collection[int | None]) -> None:
-    """Delete all checkpoints but the newest `keep_last` and those of the steps in `keep_also`."""
+    """Delete all checkpoints but the newest `keep_last` and those of the steps in `keep_also`.
+
+    A checkpoint that a user has replaced with a link stays, and so do a user's files in one.
+    """
     for step in saved_steps(folder)[:-keep_last]:
-        if step not in keep_also:
-            # Moved out first, so that a crash leaves no half-deleted checkpoint behind.
-            doomed = path_of(folder, step).rename(folder.drafts / f"old-{step}")
-            shutil.rmtree(doomed)
+        path = path_of(folder, step)
+        if step in keep_also or path.is_symlink():
+            continue
+        # Either way it ends as a checkpoint in one step, so a crash leaves no half-deleted one.
+        if has_only(path, OUR_FILES):
+            shutil.rmtree(path.rename(folder.checkpoint_drafts / f"old-{step}"))
+        else:
+            (path / PRUNED).touch()
+            sync(path)
+            delete_ours(path, OUR_FILES)

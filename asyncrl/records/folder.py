@@ -3,17 +3,29 @@
 import contextlib
 import fcntl
 import json
+import os
 import socket
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import yaml
+
 from asyncrl.errors import ConfigError
-from asyncrl.records.files import write_atomically
+from asyncrl.records import links
+from asyncrl.records.files import MODEL_CONFIG, numbered, write_atomically
 
 FORMAT = 1
 FRESH_STATUS_S = 60
 LOCK_WAIT_S = 3.0  # `status` holds the lock for an instant, and a killed run's clean-up for longer
+
+# Only what has exactly one of these names is ours to read, move or delete.
+CHECKPOINT = "step-{:06d}"
+STEP_SAMPLES = "step-{:06d}.parquet"
+EVAL_SAMPLES = "version-{:06d}.parquet"
+REJECTED_GROUP = "group-{:08d}.parquet"
+CRASHED_STEP = "crash-in-step-{:06d}.parquet"
+REJECTED = (STEP_SAMPLES, REJECTED_GROUP, CRASHED_STEP)
 
 
 class RunFolder:
@@ -36,6 +48,8 @@ class RunFolder:
         self.eval_samples = self.root / "eval_samples"
         self.rejected = self.root / "rejected"
         self.checkpoints = self.root / "checkpoints"
+        self.checkpoint_drafts = self.checkpoints / ".drafts"  # on their disk, to be renamed
+        self.rolled_back = self.root / "rolled_back"
         self.logs = self.root / "logs"
         self.model = self.root / "model"
         self.model_files = self.root / "model_files"
@@ -52,29 +66,70 @@ class RunFolder:
         self.drafts = self.live / "drafts"
 
     def samples_of(self, step: int) -> Path:
-        return self.samples / f"step-{step:06d}.parquet"
+        return self.samples / STEP_SAMPLES.format(step)
+
+    def sample_files(self) -> list[Path]:
+        """List the steps' samples in order, without the files that others have put there."""
+        return list(numbered(self.samples, STEP_SAMPLES).values())
 
     def crashed_step(self, step: int) -> Path:
-        return self.rejected / f"crash-in-step-{step:06d}.parquet"
+        return self.rejected / CRASHED_STEP.format(step)
+
+    def has_model(self) -> bool:
+        return (self.model / MODEL_CONFIG).exists()
+
+    def linkable(self) -> list[Path]:
+        """List the folders that may be links to other disks, or mounts."""
+        records = [self.samples, self.eval_samples, self.rejected, self.logs]
+        return [self.checkpoints, *records, self.model, self.model_files]
 
     def check_usable(self) -> None:
         """Raise unless this is a run that we can read, or a place where we overwrite nothing."""
+        for path in [self.root, *self.linkable()]:
+            links.require_target(path)
+        for path in self.linkable():
+            links.require_unshared(path, self.last_root())
         if self.marker.exists():
             self.require_run()
             return
         if self.root.exists() and not self.root.is_dir():
             raise ConfigError(f"run.dir: {self.root} is not a folder.")
         for path in vars(self).values():
-            if path not in (self.root, self.job) and path.exists():
+            if path not in (self.root, self.job) and self._is_taken(path):
                 raise ConfigError(
                     f"run.dir: {self.root} is not a run's folder, and a run would overwrite "
                     f"its {path.name}. Choose another."
                 )
 
+    def _is_taken(self, path: Path) -> bool:
+        if path not in self.linkable() or not path.is_dir():
+            return path.exists()
+        if path == self.checkpoints and path.is_symlink():
+            return bool(numbered(path, CHECKPOINT))
+        return any(entry.name not in ("lost+found", links.OWNER) for entry in path.iterdir())
+
     def mark(self, identity: dict[str, Any]) -> None:
         """Make this a run's folder. `identity` is what cannot change on resume."""
-        marker = {"format": FORMAT, "identity": identity}
+        marker = {"format": FORMAT, "root": str(self.root.resolve()), "identity": identity}
         write_atomically(self.marker, json.dumps(marker, indent=2).encode())
+        for path in self.linkable():
+            links.claim(path)
+
+    def last_root(self) -> Path | None:
+        """Return where this folder was when its run last started, if it says so."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+            marker = json.loads(self.marker.read_text())
+            if "root" in marker:
+                return Path(marker["root"])
+            root = Path(yaml.safe_load(self.config.read_bytes())["run"]["dir"])
+            return root if root.is_absolute() else None
+        return None
+
+    def is_copy_of(self, original: Path | None) -> bool:
+        """Return whether that is another folder, and still there, as it is not after a move."""
+        if original is None or not os.path.isdir(original):
+            return False
+        return not links.is_same(original, self.root)
 
     def require_run(self) -> None:
         try:
@@ -122,7 +177,8 @@ class RunFolder:
             return False
         age_s = time.time() - status["time"]
         is_running = status["state"] in ("running", "stopping") and age_s < FRESH_STATUS_S
-        return is_running and status["host"] != socket.gethostname()
+        is_elsewhere = is_running and status["host"] != socket.gethostname()
+        return is_elsewhere and not self.is_copy_of(self.last_root())
 
 
 class BenchFolder:

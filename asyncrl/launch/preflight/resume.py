@@ -1,6 +1,7 @@
 """This module decides whether the settings can continue the run that a folder holds."""
 
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -12,8 +13,11 @@ from asyncrl.models.folder import weight_files
 from asyncrl.models.source import ModelSource, has_weights
 from asyncrl.queue.resume import read_state
 from asyncrl.records import checkpoints
+from asyncrl.records.checksums import verify
 from asyncrl.records.folder import RunFolder
 from asyncrl.tasks.data.prepare import Prepared
+from asyncrl.tasks.data.render import Renderer
+from asyncrl.tasks.envs.tools import tool_schemas
 
 SAMPLED_BYTES = 2**20
 UNLESS_STORED = {"lora.rank": 0, "lora.alpha": None}
@@ -24,6 +28,15 @@ CHANGED_CONTENT = {
     "model.weights": "model.path now has other weights",
     "data.rows": "data.train or the data settings now give other prompts or answers",
     "data.weights": "data.train now has other weights",
+    "data.prompt_template": "data.prompt_template is not the one that the run started with",
+    "data.system_prompt": "data.system_prompt is not the one that the run started with",
+    "data.chat_template": (
+        "data.chat_template or else the model's own is not the template that the run started "
+        "with (its model_files/ holds that one)"
+    ),
+    "env.tools": "env.tools now describes other tools to the model",
+    "model.tokenizer": "model.path now has another tokenizer",
+    "data.template_columns": "the columns that data.prompt_template reads now hold other values",
 }
 
 
@@ -34,7 +47,9 @@ def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> d
         "batch.samples_per_prompt": config.batch.samples_per_prompt,
         "run.seed": config.run.seed,
         **learner_identity(config, source),
+        **_prompt_identity(config, source),  # before the rows, since it decides which are skipped
         "data.rows": [prepared.fingerprint for prepared in train],
+        "data.template_columns": [prepared.template_columns for prepared in train],
         "data.weights": [entry.weight for entry in config.data.train_sources()],
     }
 
@@ -59,11 +74,38 @@ def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
     }
 
 
+def _prompt_identity(config: Config, source: ModelSource) -> dict[str, Any]:
+    """Collect what turns a row into a prompt. Its output will not do, as it may hold the date."""
+    data, tools = config.data, tool_schemas(config.env.tools)
+    renderer = Renderer(source.tokenizer, data, tools)
+    told = ("name", "description", "parameters")  # what else there is depends on transformers
+    return {
+        "data.prompt_template": _hash(_as_jinja_reads(data.prompt_template)),
+        "data.system_prompt": _hash(data.system_prompt),
+        "env.tools": _hash([[tool["function"].get(key) for key in told] for tool in tools]),
+        "data.chat_template": _hash(_as_jinja_reads(renderer.template)),
+        "data.chat_template_args": data.chat_template_args,
+        "model.tokenizer": _hash(renderer.describe_tokenizer()),
+    }
+
+
+def _as_jinja_reads(template: str | None) -> str:
+    """Jinja takes all line endings for one, and drops the last, which a file usually has."""
+    return re.sub(r"\r\n?", "\n", template or "").removesuffix("\n")
+
+
+def _hash(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
 def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
-    """Raise `ConfigError` if the folder's run was started with another identity."""
+    """Raise `ConfigError` if the folder's run was started with another identity.
+
+    A key that the release which started the run did not store is not compared.
+    """
     stored = UNLESS_STORED | json.loads(folder.marker.read_text())["identity"]
     for key, value in identity.items():
-        if value != stored[key]:
+        if key in stored and value != stored[key]:
             change = CHANGED_CONTENT.get(key, f"{key} was {stored[key]} and is now {value}")
             raise ConfigError(
                 f"Cannot resume {folder.root}: {change}, and that cannot change on resume. "
@@ -75,10 +117,10 @@ def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) ->
     """Return the step to resume from, or None for a fresh start."""
     step = checkpoints.latest_step(folder)
     if step is None:
-        if folder.model.exists():
+        if folder.has_model():
             raise ConfigError(
                 f"run.dir: {folder.root} holds a finished run whose checkpoints are gone, and "
-                "starting over would erase its records. Choose another."
+                "starting over would replace its model. Put them back, or choose another."
             )
         return None
     check_same(folder, identity)
@@ -89,4 +131,5 @@ def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) ->
             f"Cannot resume {folder.root} with run.steps={config.run.steps}: it has taken on "
             f"prompts for {claimed_steps} steps already."
         )
+    verify(checkpoints.path_of(folder, step))
     return step

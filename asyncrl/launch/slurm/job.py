@@ -1,12 +1,12 @@
 """This module submits, finds and cancels a run's Slurm job, and keeps the job's record."""
 
-import contextlib
 import json
 import re
 import shutil
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError, RunError
@@ -28,13 +28,18 @@ class SlurmJob:
 
 
 def read_job(folder: RunFolder) -> SlurmJob | None:
-    with contextlib.suppress(FileNotFoundError):
-        return SlurmJob(**json.loads(folder.job.read_text()))
-    return None
+    """Return the run's latest job. In a copy of a run, the original's job does not count."""
+    try:
+        record = json.loads(folder.job.read_text())
+    except FileNotFoundError:
+        return None
+    root = Path(record.pop("root")) if "root" in record else folder.last_root()
+    return None if folder.is_copy_of(root) else SlurmJob(**record)
 
 
 def write_job(folder: RunFolder, job: SlurmJob) -> None:
-    write_atomically(folder.job, json.dumps(asdict(job)).encode())
+    record = asdict(job) | {"root": str(folder.root.resolve())}
+    write_atomically(folder.job, json.dumps(record).encode())
 
 
 def active_job(folder: RunFolder, or_ending: bool = False) -> SlurmJob | None:

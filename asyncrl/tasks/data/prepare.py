@@ -54,6 +54,7 @@ class Prepared:
     spool: IO[bytes]
     index: np.ndarray
     digest: xxhash.xxh3_64
+    template_columns: str  # a hash of the columns that `data.prompt_template` reads
     skipped: int = 0  # rows that were left out for being too long
     longest: int = 0  # the tokens of the longest prompt
     highest_token: int = 0
@@ -82,7 +83,7 @@ def prepare(
 ) -> Prepared:
     """Check and spool a source's rows, and leave out those whose prompts are too long."""
     try:
-        prepared, lengths = _spool(source, needs, held_out)
+        prepared, lengths = _spool(source, needs, held_out, renderer.template_columns)
         if prepared.info.columns.prompt is None:
             prepared.index["tokens"] = 0  # the environment makes the prompts
         else:
@@ -105,11 +106,12 @@ def prepare(
 
 
 def _spool(
-    source: DataSource, needs: RowRequirements, held_out: bool
+    source: DataSource, needs: RowRequirements, held_out: bool, template_columns: list[str]
 ) -> tuple[Prepared, np.ndarray]:
     """Write the rows to a temporary file. Return it with each prompt's length in characters."""
     spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the checked run)
     digest, encoder = xxhash.xxh3_64(), msgspec.json.Encoder(enc_hook=str)
+    columns_digest = xxhash.xxh3_64()
     sizes, lengths, columns = array("q"), array("q"), None
     is_header, may_be_localised = functools.partial(names_a_prompt, source=source), False
     for where, row in read_rows(source.path, held_out, is_header):
@@ -124,6 +126,8 @@ def _spool(
                 "thousands point. Save it with commas between cells, and numbers as 1234.5."
             )
         digest.update(encoder.encode((prompt, answer)))
+        if template_columns:
+            columns_digest.update(encoder.encode([row.get(name) for name in template_columns]))
         texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
         lengths.append(sum(map(len, texts)))
     if columns is None:
@@ -133,7 +137,7 @@ def _spool(
     index["row"], index["size"], index["tokens"] = np.arange(len(sizes)), sizes, -1
     index["start"] = np.cumsum(sizes) - index["size"]
     info = SourceInfo(source.label, source.name or Path(source.path).stem, columns)
-    return Prepared(info, spool, index, digest), np.array(lengths)
+    return Prepared(info, spool, index, digest, columns_digest.hexdigest()), np.array(lengths)
 
 
 def _checked(row: Row, where: str, columns: Columns, needs: RowRequirements) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from asyncrl.config.task import DataSettings
@@ -13,6 +14,7 @@ from asyncrl.tasks.data.columns import Chat
 from asyncrl.tasks.data.rows import Row
 
 MARK = "\ue000mark\ue000"  # stands for a message, to show what a template puts around it
+PLAIN_TEXT = "Natalia sold 48 clips in April, and half as many in May.\nWhat is 48 + 24?"
 TOOL_GUIDE = (
     "You can call these functions:\n{tools}\nTo call one, write "
     '<tool_call>{{"name": "its name", "arguments": {{"an argument": "its value"}}}}</tool_call>'
@@ -34,6 +36,7 @@ class Renderer:
         self._tools = tools
         self.template = "" if settings.chat_template == "none" else _template_of(tokenizer, tools)
         self._prompt_template = _compile(settings.prompt_template)
+        self.template_columns = _columns_in(settings.prompt_template)
         if not self.template and (tools or settings.system_prompt):
             raise ConfigError("env.tools and data.system_prompt need a chat template.")
         self.knows_tools = bool(tools)  # assumed for the probe, which then tells the truth
@@ -81,6 +84,19 @@ class Renderer:
             while tokens[:1] == [self._bos]:
                 del tokens[0]
         return [[self._bos, *tokens] for tokens in encoded]
+
+    def describe_tokenizer(self) -> list[Any]:
+        """Return what decides the prompts' token ids, however the tokenizer's files are written.
+
+        Special tokens count only if the template writes them, since transformers adds its own.
+        """
+        added = {
+            token.content: number
+            for number, token in self.tokenizer.added_tokens_decoder.items()
+            if not token.special or token.content in self._turn_marks
+        }
+        vocabulary = self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
+        return [vocabulary, added, self.encode_prompts([PLAIN_TEXT])]
 
     def encode_observation(self, text: str, limit: int) -> list[int]:
         """Tokenise an observation without its special tokens, cut to `limit` tokens."""
@@ -146,6 +162,12 @@ class Renderer:
 
 def _template_of(tokenizer: Any, tools: list[Any]) -> str:
     return tokenizer.get_chat_template(tools=tools or None) if tokenizer.chat_template else ""
+
+
+def _columns_in(template: str | None) -> list[str]:
+    """List the columns that a valid prompt template reads."""
+    names = jinja2.meta.find_undeclared_variables(jinja2.Environment().parse(template or ""))
+    return sorted(names - {"content"})
 
 
 def _compile(template: str | None) -> jinja2.Template | None:
