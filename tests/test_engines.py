@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import socket
 import tempfile
 import time
 import urllib.error
@@ -267,6 +268,26 @@ def test_a_prompt_is_computed_once_for_its_group(embedded, versions):
     with embedding.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel())):
         sample(embedded, [(PROMPT, 1, 1.0)] * 8)
     assert seen == [len(PROMPT)]
+
+
+@pytest.mark.parametrize(
+    "stand_in", ["read keys; exec sleep 60", "read keys"], ids=["starting", "dead"]
+)
+def test_no_other_program_can_take_the_servers_port(tmp_path, stand_in):
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\n{stand_in}\n")
+    python.chmod(0o755)
+    config = load_config(None, ["rollout.engine=sglang", f"rollout.sglang_python={python}"])
+    server = Server(config, None, tmp_path, tmp_path, tmp_path / "log", seed=0)
+    address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+    try:
+        if "sleep" not in stand_in:
+            server._process.wait(timeout=60)
+        for reuses_port in (False, True):
+            with pytest.raises(OSError, match="Address already in use"):
+                socket.create_server(address, reuse_port=reuses_port).close()
+    finally:
+        server.stop()
 
 
 def test_draws_follow_the_distribution():

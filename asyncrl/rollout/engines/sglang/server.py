@@ -49,8 +49,9 @@ class Server:
         self._patience_s = config.faults.start_s if config.run.device == "cuda" else self._frozen_s
         self._silence: tuple[float, float] | None = None  # since when, and the CPU time then
 
-        self._port_holder = _hold_a_port()
-        port = self._port_holder.getsockname()[1]
+        # The server inherits this socket. While it listens, no other program can take its port.
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         settings = options.server_options(config, model, model_files, seed) | {"port": port}
         environment = options.server_environment(config) | {
@@ -70,10 +71,11 @@ class Server:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
+                pass_fds=[self._listener.fileno()],
             )
         assert self._process.stdin is not None
         with self._process.stdin as keys:
-            keys.write(f"{self.api_key} {self.admin_key}\n".encode())
+            keys.write(f"{self.api_key} {self.admin_key} {self._listener.fileno()}\n".encode())
 
     def check(self, owes_answer: bool) -> None:
         """Raise if the server has died, or if it owes an answer and has long been doing nothing."""
@@ -110,7 +112,7 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self._process.wait(timeout=30)
-        self._port_holder.close()
+        self._listener.close()
 
     def _processes(self) -> list[psutil.Process]:
         if self._process.poll() is not None:
@@ -126,11 +128,3 @@ class Server:
                 # With its ended children, or the sum would fall each time a compiler exits.
                 seconds += times.user + times.system + times.children_user + times.children_system
         return seconds
-
-
-def _hold_a_port() -> socket.socket:
-    """While this is open the kernel gives the port to nobody else, but SGLang can listen on it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return holder

@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import os
+import socket
 import sys
 import tempfile
 import threading
@@ -59,12 +60,22 @@ def check(arguments: list[str]) -> None:
     print(json.dumps({"options": options, "problem": problem}))
 
 
+def serve_on(listener: socket.socket) -> None:
+    """Make SGLang answer on a socket that listens already, and bind no HTTP port of its own."""
+    from sglang.srt.entrypoints import engine, http_server
+
+    listener.set_inheritable(False)
+    http_server._reserve_http_socket = lambda _: listener
+    engine.launch_dummy_health_check_server = lambda *_: None  # nobody asks a further node
+
+
 def serve(arguments: list[str]) -> None:
     from sglang.launch_server import load_plugins, prepare_server_args, run_server
 
     # The keys come by standard input, because any user can read a command line.
-    api_key, admin_key = sys.stdin.readline().split()
+    api_key, admin_key, descriptor = sys.stdin.readline().split()
     load_plugins()
+    serve_on(socket.socket(fileno=int(descriptor)))
     keys = ["--api-key", api_key, "--admin-api-key", admin_key]
     run_server(prepare_server_args([*arguments, *keys]))
 
