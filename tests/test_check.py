@@ -2,11 +2,16 @@
 
 import importlib.metadata
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.support.tiny import make_model
+
+ROOT = Path(__file__).parents[1]
+STORED_RUN = ROOT / "tests/stored/format-1/run"
 
 
 @pytest.fixture
@@ -169,4 +174,60 @@ def test_unsupported_versions_are_named(cli, task, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda name: versions.get(name) or real(name))
     code, text, _ = cli("check", *task)
     assert (code, "Engine 1.13.0" in text, "megatron-core 0.12.0" in text) == (0, True, True)
-    assert "there is Ray 2.40.0" in cli("check", *task, "run.launcher=ray")[2]
+    assert "there is Ray 2.40.0" in cli("train", *task, "run.launcher=ray")[2]
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("configs/qwen*.yaml")), ids=lambda x: x.stem)
+def test_a_recipe_is_checked_without_its_weights_and_packages(cli, tmp_path, monkeypatch, recipe):
+    family = {"family": "qwen3_moe", "num_experts": 8} if "a3b" in recipe.name else {}
+    shape = {"num_key_value_heads": 4, "max_position_embeddings": 32768}
+    model = make_model(tmp_path / "model", **family, **shape)
+    (model / "model.safetensors").unlink()
+    (tmp_path / "data.jsonl").write_text('{"prompt": "w1", "answer": "7"}\n')
+    monkeypatch.setattr("asyncrl.launch.preflight.versions._version_of", lambda _: None)
+    monkeypatch.setattr("asyncrl.learner.check._check_megatron_args", lambda *_: None)  # seconds
+    local = [f"model.path={model}", "data.train=data.jsonl", "data.eval=data.jsonl"]
+    lacking = ["rollout.sglang_python=/no/python", "log.tensorboard=true"]
+    code, text, error = cli("check", recipe, *local, *lacking)
+    assert code == 0, error
+    for words in ["estimated for each learner GPU", "no SGLang", "tensorboard", "are not here"]:
+        assert words in text
+    assert ("needs Ray" in text) == ("launcher: ray" in recipe.read_text())
+
+
+@pytest.mark.parametrize(
+    ("part", "step"),
+    [
+        ("", ""),
+        ("checkpoints", ""),
+        ("checkpoints/step-000003", " --step 3"),
+        ("checkpoints/step-000003/learner", " --step 3"),
+    ],
+)
+def test_a_checkpoint_as_the_model_points_to_export(refused, part, step):
+    assert f"`asyncrl export {STORED_RUN}{step}`" in refused(f"model.path={STORED_RUN / part}")
+
+
+def test_a_checkpoint_outside_its_run_points_to_export(refused):
+    checkpoint = ROOT / "tests/stored/format-1-learners/megatron-0.16-plain"
+    assert "asyncrl export" in refused(f"model.path={checkpoint}")
+
+
+@pytest.mark.parametrize("command", ["", "check", "bench", "report", "import verl"])
+def test_help_shows_no_python_types(cli, command):
+    code, text, _ = cli(*command.split(), "--help")
+    assert (code, "--help" in text, re.findall(r"<bool>|list\[", text)) == (0, True, [])
+
+
+@pytest.mark.slow
+def test_report_takes_a_benchmarks_runs_and_skips_what_is_no_run(cli, tmp_path):
+    for name in ["one", "bench/synchronous", "bench/configured", "cut-off/synchronous"]:
+        shutil.copytree(STORED_RUN, tmp_path / "runs" / name)
+    (tmp_path / "runs/empty").mkdir()
+    (tmp_path / "runs/notes.txt").touch()
+    code, _, error = cli("report", *sorted(tmp_path.glob("runs/*")), "--out=page.html")
+    assert (code, error.count("Skipped")) == (0, 2), error
+    page = (tmp_path / "page.html").read_text()
+    assert all(name in page for name in ["runs/one", "bench/configured", "cut-off/synchronous"])
+    assert cli("report", "runs/empty", "runs/notes.txt")[0] == 2
+    assert cli("report", "runs/one", "runs/mistyped")[0] == 2

@@ -1,10 +1,11 @@
-"""Several commands take these arguments."""
+"""Several commands take these arguments, and all show theirs in help in the same way."""
 
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperOption
 
 from asyncrl.config import Config, load_config
 from asyncrl.records.folder import RunFolder
@@ -22,6 +23,16 @@ RunArgument = Annotated[
     Path, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _value_in_help(parameter: Any, ctx: Any) -> str:
+    """Name the type of an option's value. Typer would also name those of flags and arguments."""
+    takes_value = isinstance(parameter, TyperOption) and not parameter.is_flag
+    return (parameter.metavar or parameter.display_type(ctx)) if takes_value else ""
+
+
+for _kind in (TyperArgument, TyperOption):
+    _kind.display_type_rich = _value_in_help  # type: ignore[method-assign, assignment]
 
 
 def config_from(arguments: list[str] | None, without_file: dict[str, Any] | None = None) -> Config:

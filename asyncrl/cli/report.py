@@ -1,19 +1,22 @@
 """`asyncrl report` writes the HTML page about one or more runs."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import folder_from
 from asyncrl.errors import ConfigError
 from asyncrl.records.files import write_atomically
+from asyncrl.records.folder import BenchFolder, RunFolder, runs_at
 
 
 def report(
     runs: Annotated[
         list[Path],
-        typer.Argument(metavar="RUN...", help="The runs' folders. Several runs are overlaid."),
+        typer.Argument(
+            metavar="RUN...", help="Folders of runs or benchmarks. Several runs are overlaid."
+        ),
     ],
     out: Annotated[
         Path | None,
@@ -21,7 +24,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file about runs, live or ended. It needs no network."""
-    folders = [folder_from(run) for run in runs]
+    folders = _runs_among(runs)
     target = out or folders[0].report
 
     from asyncrl.commands.report import render
@@ -32,3 +35,25 @@ def report(
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot write {target}: {error}. Choose another --out.") from None
     print(f"The report is {target}")
+
+
+def _runs_among(paths: list[Path]) -> list[RunFolder]:
+    """List the runs at these paths. What holds none is skipped with a note, if another has one."""
+    folders: dict[Path, RunFolder] = {}
+    problems = []
+    for path in (path.expanduser().absolute() for path in paths):
+        if not path.exists():
+            raise ConfigError(f"{path} is not a run's folder: it does not exist.")
+        try:
+            # A benchmark that is under way, or was cut off, may have only its first run.
+            found = [run for run in BenchFolder(path).runs if run.marker.exists()] or runs_at(path)
+            for folder in found or [RunFolder(path)]:
+                folder.require_run()
+                folders[folder.root] = folder
+        except ConfigError as error:
+            problems.append(error)
+    if not folders:
+        raise problems[0]
+    for problem in problems:
+        print(f"Skipped: {problem}", file=sys.stderr)
+    return list(folders.values())

@@ -1,6 +1,8 @@
 """This module turns `model.path` and `model.overrides` into a checked model on the local disk."""
 
 import json
+import re
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,6 +90,7 @@ def save_model_files(source: ModelSource, folder: Path) -> None:
 def _locate(path: str, patterns: list[str]) -> Path:
     local = Path(path).expanduser()
     if local.is_dir():
+        _refuse_checkpoint(local.absolute())
         return local.absolute()
     if local.exists() or path.startswith((".", "/", "~")) or path.count("/") > 1:
         raise ConfigError(f"model.path: there is no folder {path}.")
@@ -101,6 +104,28 @@ def _locate(path: str, patterns: list[str]) -> Path:
         raise ConfigError(
             f"model.path: {path} is not a folder, and Hugging Face did not provide it: {reason}"
         ) from None
+
+
+def _refuse_checkpoint(folder: Path) -> None:
+    """Say how to get a model from a run's folder, its checkpoints, or a part of one of them."""
+    if (folder / "config.json").exists():
+        return
+    for run in [folder, *folder.parents[:3]]:
+        inside = "/".join(folder.relative_to(run).parts)
+        found = re.fullmatch(r"(?:checkpoints(?:/step-(\d+)(?:/learner)?)?)?", inside)
+        if found and (run / "run.json").exists():
+            step = f" --step {int(found[1])}" if found[1] else ""
+            has_model = not step and (run / "model" / "config.json").exists()
+            raise ConfigError(
+                f"model.path: {folder} belongs to a run, and is not a Hugging Face model. Make one "
+                f"with `asyncrl export {shlex.quote(str(run))}{step}`, and name the folder that it "
+                "prints." + (f" The run's final model is {run / 'model'}." if has_model else "")
+            )
+    if any((part / ".metadata").exists() for part in (folder, folder / "learner")):
+        raise ConfigError(
+            f"model.path: {folder} is a checkpoint, and not a Hugging Face model. Make one with "
+            "`asyncrl export RUN --step N`, while the checkpoint is in its run's folder."
+        )
 
 
 def _read_config(folder: Path, settings: ModelSettings) -> Any:

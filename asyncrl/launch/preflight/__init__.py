@@ -83,7 +83,8 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     # A container has its own packages, which the job checks when it starts.
     has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
     if not has_own_packages:
-        warnings += check_versions(config, imports=purpose in ("train", "eval"))
+        imports = purpose in ("train", "eval")
+        warnings += check_versions(config, imports, may_lack=purpose == "check")
     if config.mode is Mode.TRAIN:
         warnings += check_learner(config, source.architecture)
         check_reports_streams(config)
@@ -172,7 +173,8 @@ def _check_rollout(
         )
         # The nodes of a Ray cluster that is not ours have installations of their own.
         runs_here = purpose != "check" and config.cluster.address is None
-        warnings = [] if has_own_packages else check_sglang(config, runs_here)
+        may_lack = purpose == "check"
+        warnings = [] if has_own_packages else check_sglang(config, runs_here, may_lack)
         if config.weights.transport == "collective" and config.run.device == "cuda":
             warnings.append(
                 "weights.transport=collective has never run on NCCL. There, a replica that dies "

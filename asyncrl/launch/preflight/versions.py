@@ -13,23 +13,15 @@ TRANSFORMER_ENGINE = ((2, 21), (3,))  # from, and up to
 IMPORT_TIMEOUT_S = 600
 
 
-def check_versions(config: Config, imports: bool) -> list[str]:
-    """Return warnings. With `imports`, this machine must be able to load the GPU's libraries."""
-    warnings = []
-    if config.run.launcher == "ray":
-        ray = _version_of("ray")
-        if ray is None or not ray.startswith(RAY):
-            found = f"Ray {ray}" if ray else "no Ray"
-            raise ConfigError(
-                f"The ray launcher needs Ray {RAY}x, and there is {found}. "
-                "Install asyncrl's ray extra."
-            )
-    for package, extra, is_used in [
-        ("wandb", "wandb", config.log.wandb_project),
-        ("tensorboardX", "tensorboard", config.log.tensorboard),
-    ]:
-        if is_used and _version_of(package) is None:
-            raise ConfigError(f"Logging to {extra} needs asyncrl's {extra} extra. Install it.")
+def check_versions(config: Config, imports: bool, may_lack: bool = False) -> list[str]:
+    """Return warnings. With `imports`, this machine must be able to load the GPU's libraries.
+
+    With `may_lack`, a package that the run needs and this machine lacks is only a warning.
+    """
+    missing = _missing_packages(config)
+    if missing and not may_lack:
+        raise ConfigError(missing[0])
+    warnings = [f"On this machine: {problem}" for problem in missing]
     if engine := _version_of("transformer-engine"):
         numbers = tuple(int(part) for part in engine.split(".")[:2])
         if not TRANSFORMER_ENGINE[0] <= numbers < TRANSFORMER_ENGINE[1]:
@@ -46,9 +38,28 @@ def check_versions(config: Config, imports: bool) -> list[str]:
                 "whatever learner.kernels says. Version 2.21 needs the cuBLAS that comes with "
                 "torch 2.15. Install both, or uninstall Transformer Engine."
             )
-    elif config.learner.kernels == "transformer_engine":
-        raise ConfigError("learner.kernels=transformer_engine, but asyncrl's te extra is missing.")
     return warnings
+
+
+def _missing_packages(config: Config) -> list[str]:
+    missing = []
+    if config.run.launcher == "ray":
+        ray = _version_of("ray")
+        if ray is None or not ray.startswith(RAY):
+            found = f"Ray {ray}" if ray else "no Ray"
+            missing.append(
+                f"The ray launcher needs Ray {RAY}x, and there is {found}. "
+                "Install asyncrl's ray extra."
+            )
+    for package, extra, is_used in [
+        ("wandb", "wandb", config.log.wandb_project),
+        ("tensorboardX", "tensorboard", config.log.tensorboard),
+    ]:
+        if is_used and _version_of(package) is None:
+            missing.append(f"Logging to {extra} needs asyncrl's {extra} extra. Install it.")
+    if config.learner.kernels == "transformer_engine" and not _version_of("transformer-engine"):
+        missing.append("learner.kernels=transformer_engine, but asyncrl's te extra is missing.")
+    return missing
 
 
 def import_error(*modules: str) -> str | None:

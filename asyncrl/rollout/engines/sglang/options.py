@@ -32,7 +32,7 @@ REFUSED = {
         "model_path tokenizer host port nccl_port dist_init_addr device dtype tp_size config "
         "api_key admin_api_key random_seed weight_version load_format skip_tokenizer_init "
         "incremental_streaming_output json_model_override_args context_length "
-        "enable_return_routed_experts stream_interval"
+        "enable_return_routed_experts stream_interval enable_http2"
     ),
     "asyncrl lays out the servers; use rollout.replicas and rollout.tensor_parallel": (
         "dp_size pp_size nnodes node_rank use_ray grpc_mode disaggregation encoder_only"
@@ -125,6 +125,7 @@ def server_environment(config: Config) -> dict[str, str]:
     environment.setdefault("SGLANG_NUMA_BIND_V2", "0")
     # Without bytecode, each of its processes compiles all of SGLang at every start.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    environment.pop("SGLANG_RUST_SERVER", None)  # that one would not take our socket
     environment.pop("SGLANG_USE_CPU_ENGINE", None)
     if config.run.device == "cpu":
         environment |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
@@ -135,20 +136,25 @@ def server_environment(config: Config) -> dict[str, str]:
     return environment
 
 
-def check_sglang(config: Config, runs_here: bool = True) -> list[str]:
+def check_sglang(config: Config, runs_here: bool = True, may_lack: bool = False) -> list[str]:
     """Raise if the server could not start with these settings, and return any warnings.
 
     Unless the run will use this very installation, one for another device is only a warning.
+    With `may_lack`, so is none at all.
     """
+    _check_settings(config)
     python, warnings = interpreter(config), []
     try:
         packages = json.loads(_last_line([python, "-c", LIST_PACKAGES], config))
         version = packages["sglang"]
     except (OSError, subprocess.SubprocessError, ValueError, KeyError):
-        raise ConfigError(
+        problem = (
             f"rollout.engine=sglang, but {python} has no SGLang. Install asyncrl's sglang extra, "
             "or set rollout.sglang_python to a Python that has it."
-        ) from None
+        )
+        if may_lack:
+            return [f"On this machine: {problem}"]
+        raise ConfigError(problem) from None
     has_kernels = "sglang-kernel" in packages and not packages.get("torch", "").endswith("+cpu")
     if config.run.device == "cuda" and not has_kernels:
         problem = (
@@ -159,6 +165,17 @@ def check_sglang(config: Config, runs_here: bool = True) -> list[str]:
         if runs_here:
             raise ConfigError(f"run.device is cuda, but {problem}")
         warnings.append(f"On this machine, {problem}")
+    if config.rollout.sglang_args:
+        _check_arguments(config)
+    if version != TESTED_VERSION:
+        warnings.append(f"SGLang {version} is untested; asyncrl is made for {TESTED_VERSION}.")
+    return warnings
+
+
+def _check_settings(config: Config) -> None:
+    """Make the checks for which SGLang need not be installed."""
+    for key in config.rollout.sglang_args:
+        _refuse_if_unsafe(key, _field(key))
     backend = {_field(key): x for key, x in config.rollout.sglang_args.items()}.get(
         "moe_runner_backend", "triton"
     )
@@ -172,17 +189,10 @@ def check_sglang(config: Config, runs_here: bool = True) -> list[str]:
     ]
     if config.weights.cache == "keep" and not all(overlaps):
         raise ConfigError("weights.cache=keep needs SGLang's disable_overlap_schedule.")
-    if config.rollout.sglang_args:
-        _check_arguments(config)
-    if version != TESTED_VERSION:
-        warnings.append(f"SGLang {version} is untested; asyncrl is made for {TESTED_VERSION}.")
-    return warnings
 
 
 def _check_arguments(config: Config) -> None:
     given = config.rollout.sglang_args
-    for key in given:
-        _refuse_if_unsafe(key, _field(key))
     command = [interpreter(config), str(SCRIPT), "--check", *as_arguments(given)]
     try:
         answer = json.loads(_last_line(command, config))
