@@ -1,5 +1,6 @@
 """A rank's loop: train on rounds of groups, and publish and save as steps close."""
 
+import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -199,7 +200,7 @@ class Learner:
     def _write_model(self, version: int) -> None:
         self.heartbeat.doing = "writing the final model"
         folder, dtype = self.folder, self.config.learner.dtype
-        draft, on_progress = folder.drafts / "model", self.heartbeat.advance
+        draft, on_progress = self._model_draft(), self.heartbeat.advance
         files: Iterable[np.ndarray] = publish.buckets(self.trainer.policy, dtype)
         if version == self.version:
             publish.write_adapter(
@@ -211,6 +212,14 @@ class Learner:
         publish.write_model(
             files, dtype, folder.model_files, draft, folder.model, self.control, on_progress
         )
+
+    def _model_draft(self) -> Path:
+        """Choose a folder on the final model's disk, because a copy to it shows no progress."""
+        draft, model = self.folder.drafts / "model", self.folder.model
+        if self.control.rank() == 0 and (model.is_symlink() or model.is_mount()):
+            draft = model / ".writing"
+            shutil.rmtree(draft, ignore_errors=True)
+        return self._gather(draft)[0]
 
     def _report_busy(self, busy: bool) -> None:
         if busy != self.busy:

@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import re
 import shlex
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,8 @@ import msgspec
 import xxhash
 
 from asyncrl.errors import ConfigError
-from asyncrl.records.checkpoints import LEARNER
+from asyncrl.records.checkpoints import LEARNER, path_of, saved_steps
+from asyncrl.records.folder import RunFolder
 
 MANIFEST = "checksums.json"
 TORCH_INDEX = ".metadata"
@@ -71,8 +71,8 @@ def damaged(checkpoint_folder: Path, what: str) -> ConfigError:
     suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     places = (folder.with_name(f"damaged-{folder.name}{suffix}") for suffix in suffixes)
     aside = next(place for place in places if not place.exists())
-    names = (re.fullmatch(r"step-(\d+)", x.name) for x in folder.parent.glob("*") if x != folder)
-    latest = max((int(name[1]) for name in names if name), default=None)
+    run = RunFolder(folder.parent.parent)
+    latest = max((step for step in saved_steps(run) if path_of(run, step) != folder), default=None)
     outcome = (
         "There is no checkpoint before it, so the run would then start again from its first step."
         if latest is None

@@ -132,6 +132,16 @@ def test_bytes_being_written_are_progress(train, models, run):
     assert [name for name, count in counts.items() if count == 0] == []
 
 
+def test_a_model_is_written_on_the_disk_that_its_link_leads_to(train, models, run, tmp_path):
+    left_over = tmp_path / "elsewhere/.writing/model-0007-000.safetensors"
+    left_over.parent.mkdir(parents=True)
+    left_over.touch()
+    run.model.symlink_to(tmp_path / "elsewhere")
+    train.each(on_disks.progress_for_each_file, models["qwen3"], [PP2], run.root)
+    assert len(list(run.model.glob("*.safetensors"))) == 2
+    assert (run.model.is_symlink(), left_over.parent.exists()) == (True, False)
+
+
 def test_a_large_write_is_reported_and_synced_in_pieces(tmp_path, monkeypatch):
     from asyncrl.learner import disk
 
