@@ -123,16 +123,18 @@ def test_too_little_memory_in_the_job(monkeypatch):
 def test_a_disk_that_is_too_slow_or_too_small(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "MOST_WRITTEN_BYTES", 1)
     needs = HostNeeds(0, 0, 0, checkpoint=2**56)
-    with pytest.raises(RunError, match=r"Raise faults\.stall_s"):
-        machine.check_disk(load_config(), needs, tmp_path)
-    settings = ["faults.stall_s=1e18", f"run.dir={tmp_path}/.doctor/doctor-1"]
+    settings = [f"run.dir={tmp_path}/.doctor/doctor-1"]
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    with pytest.raises(RunError, match=r"Raise slurm\.lead_s"):
+        machine.check_disk(load_config(None, settings), needs, tmp_path)
+    monkeypatch.delenv("SLURM_JOB_ID")
     with pytest.raises(RunError, match="holds 3 checkpoints"):
         machine.check_disk(load_config(None, [*settings, "eval.every_steps=0"]), needs, tmp_path)
     evaluated = load_config(None, [*settings, "data.eval=arithmetic"])
     with pytest.raises(RunError, match="holds 4 checkpoints"):  # with the best
         machine.check_disk(evaluated, needs, tmp_path)
     for step in range(4):  # a run that has them already needs no more room
-        (tmp_path / "checkpoints" / f"step-{step}").mkdir(parents=True)
+        (tmp_path / "checkpoints" / f"step-{step:06d}").mkdir(parents=True)
     assert "A node writes" in machine.check_disk(evaluated, needs, tmp_path)
 
 

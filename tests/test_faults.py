@@ -14,6 +14,7 @@ import torch
 import zmq
 
 from asyncrl.queue.resume import read_state
+from asyncrl.records.checkpoints import latest_step
 from asyncrl.records.folder import RunFolder
 from asyncrl.wire import codec, messages
 from asyncrl.wire.sockets import MAX_MESSAGE_BYTES
@@ -31,9 +32,15 @@ def stop_and_complete(start, run, stop_signal, *overrides):
     """End an endless run properly, so that it can be audited."""
     run.driver.send_signal(stop_signal)
     assert finish(run).status()["state"] == "stopped"
+    assert_saved(run)
     run = finish(start(*overrides, f"run.steps={run.status()['step'] + 5}"))
     assert_sound(run.folder)
     return run
+
+
+def assert_saved(run):
+    last_step = read_jsonl(run.folder / "metrics.jsonl")[-1]["step"]
+    assert latest_step(RunFolder(run.folder)) == last_step
 
 
 def is_continued(prefix, samples):
@@ -46,7 +53,7 @@ def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path
         (["learner.tensor_parallel=2"], lambda run: command("stop", run.folder).check_returncode()),
         (
             ["learner.pipeline_parallel=2", "rollout.replicas=2"],
-            lambda run: os.kill(run.pid("learner-0"), signal.SIGTERM),
+            lambda run: os.kill(run.pid("learner-0"), signal.SIGHUP),
         ),
     ]
     step, halves = 0, []
@@ -81,7 +88,7 @@ def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path
 
 def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
     settings = [*LONG, "rollout.replicas=2", "learner.lr=1e-5"]
-    run = start(*settings, ENDLESS, environment=triggers.environment)
+    run = start(*settings, ENDLESS, environment=triggers.environment, is_piped=True)
     run.wait_for_step(2)
     learner = run.pid("learner-0")
     triggers.arm("sampling", "confess_and_die", tokens=60)
@@ -97,6 +104,7 @@ def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
     run.wait_for_step(run.status()["step"] + 3)
     assert run.status()["restarts"] == 1
 
+    run.close_pipe()  # Ctrl-C ends a `tee` too
     stop_and_complete(start, run, signal.SIGINT, *settings)
     sampled = json.loads((triggers.folder / "sampling.confession").read_text())
     samples = read_samples(run.folder)
@@ -104,8 +112,10 @@ def test_a_killed_replica_costs_at_most_a_chunk(start, triggers):
     assert all(is_continued(tokens[:-16], samples) for tokens in sampled)
 
 
-def test_a_few_random_faults():
-    chaos = [sys.executable, "-m", "benchmarks.chaos", "--faults", "3", "--seed", "1"]
+def test_a_few_faults_of_the_chaos_benchmark():
+    kinds = ["a tool is slow", "the judge answers 429", "learner gets SIGSTOP", "the disk fills"]
+    kinds += ["a reward leaves a child", "the reward's file is edited"]
+    chaos = [sys.executable, "-m", "benchmarks.chaos", "--seed", "2", "--only", *kinds]
     result = subprocess.run(chaos, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert result.returncode == 0, result.stdout + result.stderr
     assert "0 rows lost" in result.stdout
@@ -140,22 +150,28 @@ def test_a_replica_that_fails_to_load_or_ignores_an_update(start, triggers):
     run.wait_until(lambda: "ALARM: in step" in run.output)
 
 
-def test_a_stall_says_who_waits_for_whom(start, triggers):
+def test_a_spinning_engine_is_restarted_and_a_stall_is_explained_and_saved(start, triggers):
     run = start(ENDLESS, "faults.stall_s=3", environment=triggers.environment)
     run.wait_for_step(1)
-    triggers.arm("sampling", "hang")
-    finish(run, code=1)
+    triggers.arm("sampling", "spin")
+    run.wait_until(lambda: run.status()["restarts"] or run.status()["state"] == "failed")
+    assert "rollout-0 made no progress for faults.stall_s=3, waiting for its engine" in run.output
+    assert "in strike" in (run.folder / "logs" / "stall.txt").read_text()
+    run.wait_for_step(run.status()["step"] + 3)
+
+    triggers.arm("publishing", "hang")
+    assert_saved(finish(run, code=1))
     for expected in [
         "error: The run stalled",
-        "queue is waiting for responses from rollout-0",
+        "queue is waiting for a replica to serve version",
         "learner-0 is waiting for the queue",
-        "rollout-0 is waiting for its engine",
+        "rollout-0 is waiting for the learner to send weights",
         " admitted, ",
-        "in strike",  # from the rollouter's stack
         "The stack of queue",
     ]:
         assert expected in run.output
     assert run.status()["state"] == "failed"
+    assert "error: The run stalled" in command("status", run.folder).stdout
 
 
 @pytest.mark.extended
@@ -187,7 +203,7 @@ def test_bad_rewards_are_set_aside_and_never_trained(start, tmp_path):
         "def score(solution_str, extra_info):\n"
         "    kind = extra_info['kind']\n"
         "    if kind == 'raises':\n"
-        "        raise KeyError('no judge')\n"
+        "        raise OSError('no judge \\x1b[2J \\udc80')\n"
         "    time.sleep(60 * (kind == 'hangs'))\n"
         "    return float('nan') if kind == 'nan' else len(solution_str)\n"
     )
@@ -196,15 +212,46 @@ def test_bad_rewards_are_set_aside_and_never_trained(start, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     files = [f"reward.fn={tmp_path / 'flaky.py'}:score", f"data.train={tmp_path / 'rows.jsonl'}"]
     run = finish(start(*files, "reward.timeout_s=0.5", "run.steps=5", "batch.samples_per_prompt=2"))
+    assert run.status()["restarts"] == 0
     assert_sound(run.folder)
     ledger = read_jsonl(run.folder / "ledger.jsonl")
     reasons = {entry["row"]: entry["reason"] for entry in ledger if entry["fate"] == "set_aside"}
     assert reasons == {0: "reward_error", 1: "reward_error", 2: "non_finite_reward"}
     traceback = next(entry["detail"] for entry in ledger if entry["row"] == 0)
-    assert "raise KeyError('no judge')" in traceback
-    assert "KeyError: 'no judge'" in traceback
+    assert "raise OSError('no judge" in traceback
+    assert "OSError: no judge" in traceback
+    assert r"OSError: no judge \x1b[2J" in run.output
     assert min(sample["row"] for sample in read_samples(run.folder)) == 3
     assert len(list((run.folder / "rejected").iterdir())) >= 3
+
+
+@pytest.mark.extended
+def test_at_512_prompts_rare_failures_are_ridden_out_and_total_failure_saves(start, tmp_path):
+    broken = tmp_path / "broken"
+    (tmp_path / "flaky.py").write_text(
+        "import os, time\n"
+        "def score(solution_str, extra_info):\n"
+        f"    assert extra_info['n'] % 40 != 0 and not os.path.exists({str(broken)!r})\n"
+        "    time.sleep(60 * (extra_info['n'] % 40 == 1))\n"
+        "    return len(solution_str)\n"
+    )
+    rows = [{"prompt": f"w{n % 50}", "extra_info": {"n": n}} for n in range(4000)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = [f"reward.fn={tmp_path / 'flaky.py'}:score", f"data.train={tmp_path / 'rows.jsonl'}"]
+    settings += ["batch.prompts=512", "reward.timeout_s=1", "rollout.max_running=512"]
+    run = start(*settings, "rollout.max_new_tokens=4", ENDLESS)
+    run.wait_for_step(3)
+    rare = [x for x in read_jsonl(run.folder / "ledger.jsonl") if x["fate"] == "set_aside"]
+    assert {entry["row"] % 40 for entry in rare} == {0, 1}
+    broken.touch()
+    assert_saved(finish(run, code=1))
+    lost = [x for x in read_jsonl(run.folder / "ledger.jsonl") if x["fate"] == "set_aside"]
+    assert len(rare) < len(lost) <= len(rare) + 512
+    print(f"{len(rare)} set aside in 3 steps, and then {len(lost) - len(rare)}")
+
+    broken.unlink()
+    finish(start(*settings, "rollout.max_new_tokens=4", f"run.steps={run.status()['step'] + 2}"))
+    assert_sound(run.folder, rows=4000)
 
 
 def test_a_bad_gradient_is_skipped_and_repeats_stop_the_run(start, triggers):
@@ -216,7 +263,7 @@ def test_a_bad_gradient_is_skipped_and_repeats_stop_the_run(start, triggers):
     run.wait_for_step(run.status()["step"] + 5)
     triggers.arm("training", "poison_gradient", repeat=True)
     finish(run, code=1)
-    assert "not finite in 3 steps in a row" in run.output
+    assert "error: The gradient was not finite in 3 steps in a row" in run.output
     assert run.status()["restarts"] == 0
     skipped = [row["step"] for row in read_jsonl(run.folder / "metrics.jsonl") if row["skipped"]]
     assert len(skipped) >= 4

@@ -38,7 +38,7 @@ class Roles:
         self.processes, self.attempts, self.hosts = {}, {}, hosts or {}
         self.slow, self.silent, self.asking_to_stop = set(slow), set(), set()
         self.now, self.progress, self.makes_progress = 0.0, 0, True
-        self.orders, self.last_words = [], []
+        self.orders, self.last_words, self.stuck = [], [], set()
         self._carry_out(self.supervisor.begin())
         self.wait(0.3)
 
@@ -77,8 +77,9 @@ class Roles:
 
     def _beat(self, name):
         status = self.status if name == "queue" else None
-        state = (name not in self.slow, self.progress, "working", name in self.asking_to_stop)
-        return m.Heartbeat(name, self.attempts[name], *state, status)
+        progress = 0 if name in self.stuck else self.progress
+        state = (name not in self.slow, progress, "working", name in self.asking_to_stop)
+        return m.Heartbeat(name, self.attempts[name], *state, status, has_work=name in self.stuck)
 
     def _carry_out(self, decided):
         self.orders += decided
@@ -92,6 +93,7 @@ class Roles:
             for name in order.names if isinstance(order, orders.KillRoles) else []:
                 del self.processes[name]
                 self.silent.discard(name)
+                self.stuck.discard(name)
 
 
 def test_the_other_roles_start_once_the_queue_is_ready():

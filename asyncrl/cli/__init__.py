@@ -1,10 +1,12 @@
 """This package is the `asyncrl` command. Subcommands import late, so that help is instant."""
 
 import gc
+import importlib.metadata
 import io
 import os
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -27,6 +29,7 @@ from asyncrl.cli import (
     train,
 )
 from asyncrl.errors import ConfigError, RunError
+from asyncrl.records.terminal import as_text, discard_output
 
 app = typer.Typer(
     help="A fully asynchronous off-policy RL trainer for language models.",
@@ -60,6 +63,21 @@ importers.command("verl")(import_verl.verl)
 app.add_typer(importers, name="import")
 
 
+def _print_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        print(f"asyncrl {importlib.metadata.version('asyncrl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """These options stand before any command. Each acts through its callback."""
+
+
 def main() -> None:
     """Run the command line, and turn our own errors into a message and an exit code."""
     gc.set_threshold(100_000)  # or collecting takes a fifth of the time to import and to read data
@@ -71,5 +89,8 @@ def main() -> None:
     try:
         app(prog_name="asyncrl")
     except (ConfigError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        try:
+            print(as_text(f"error: {error}"), file=sys.stderr, flush=True)
+        except OSError:
+            discard_output(sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

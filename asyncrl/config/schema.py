@@ -154,12 +154,14 @@ class CheckpointSettings(Section):
 
 
 class FaultSettings(Section):
-    max_restarts: int = setting(5, "restarts", "Of any role, for each `asyncrl train`.", ge=0)
+    max_restarts: int = setting(
+        5, "restarts", "For each replica, and for learner and queue. Progress forgives them.", ge=0
+    )
     max_repeats: int = setting(
-        5, "count", "Groups set aside, or steps skipped, in a row that stop the run.", ge=1
+        5, "count", "Failed groups, or skipped steps, in a row that stop a small run. See faults.md.", ge=1
     )
     frozen_s: float = setting(30.0, "seconds", "A role or engine this silent is dead.", ge=1)
-    stall_s: float = setting(600.0, "seconds", "A run that does nothing this long ends.", ge=1)
+    stall_s: float = setting(600.0, "seconds", "A replica or a run that does nothing this long is stuck.", ge=1)
     start_s: float = setting(1800.0, "seconds", "The time that a role has to get ready.", ge=1)
 
 

@@ -7,17 +7,18 @@ import secrets
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncrl.config import Config, dump_config
 from asyncrl.config.live import LiveSettings
-from asyncrl.errors import RunError
+from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch import orders, requests
 from asyncrl.launch.fleet import Fleet, RoleId
 from asyncrl.launch.launcher import Launcher
-from asyncrl.launch.stall import explain_stall
+from asyncrl.launch.stall import explain_stall, save_stacks
 from asyncrl.launch.supervisor import Supervisor
 from asyncrl.records import changes, checkpoints
 from asyncrl.records.files import append_rows, write_atomically
@@ -68,6 +69,14 @@ def listen(
     fleet.observe(time.monotonic(), launcher.states(), signs_of_life)
 
 
+def _described(error: BaseException) -> str:
+    if isinstance(error, RunError | ConfigError):
+        return str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return "The run was interrupted before it had saved."
+    return f"The driver failed: {''.join(traceback.format_exception(error, limit=-6)).strip()}"
+
+
 class Driver:
     """The driver owns the sockets, the launcher and the status file of a live run."""
 
@@ -98,27 +107,41 @@ class Driver:
         self._started: set[str] = set()
         self._unscored: list[int] = []
         self._status_written_at = 0.0
+        self._error: str | None = None  # with which the run has failed
 
     def run(self, stop_signal: threading.Event) -> bool:
         """Return True if the run finished, and False if it was stopped. Raise if it failed."""
         supervisor, outcome = self._supervisor, None
         try:
             self._carry_out(supervisor.begin())
-            while supervisor.outcome is None:
-                self._listen()
-                is_asked_to_stop = stop_signal.is_set() or self._folder.stop_request.exists()
-                self._carry_out(supervisor.decide(is_asked_to_stop))
-                if time.monotonic() - self._status_written_at > STATUS_EVERY_S:
-                    requests.answer_all(self._folder, self._change)
-                    self._write_status("stopping" if supervisor.stopping else "running")
+            try:
+                self._supervise(stop_signal)
+            except Exception as error:
+                if supervisor.failure is not None or supervisor.stopping:
+                    raise
+                self._carry_out(supervisor.fail(_described(error)))
+                self._supervise(stop_signal)  # until the run has saved, and then it raises
             self._listen()  # for the queue's last reports and status
             outcome = supervisor.outcome
+        except BaseException as error:
+            self._error = _described(error)
+            raise
         finally:
             supervisor.end()
             self._kill(list(self._started))
             self._listener.close(flush=False)
             self._write_status(outcome or "failed")
         return outcome == "finished"
+
+    def _supervise(self, stop_signal: threading.Event) -> None:
+        supervisor = self._supervisor
+        while supervisor.outcome is None:
+            self._listen()
+            is_asked_to_stop = stop_signal.is_set() or self._folder.stop_request.exists()
+            self._carry_out(supervisor.decide(is_asked_to_stop or self._display.has_lost_reader))
+            if time.monotonic() - self._status_written_at > STATUS_EVERY_S:
+                requests.answer_all(self._folder, self._change)
+                self._write_status("stopping" if supervisor.stopping else "running")
 
     def _listen(self) -> None:
         listen(self._fleet, self._listener, self._launcher, self._display.show)
@@ -146,7 +169,10 @@ class Driver:
                 case orders.ExplainStall(groups):
                     stacks, file = self._launcher.stacks(), self._folder.logs / "stall.txt"
                     stall_s = self._config.faults.stall_s
-                    raise RunError(explain_stall(self._fleet, stall_s, groups, stacks, file))
+                    error = explain_stall(self._fleet, stall_s, groups, stacks, file)
+                    self._carry_out(self._supervisor.fail(error))
+                case orders.SaveStacks(file):
+                    save_stacks(self._launcher.stacks(), file)
 
     def _start(self, roles: list[RoleId]) -> None:
         kind, number, attempt, _ = roles[0]
@@ -211,6 +237,8 @@ class Driver:
             "steps": self._config.run.steps,
             "restarts": supervisor.restarts,
             "replicas": supervisor.wanted.replicas,
+            "given_up": [role_name("rollout", number) for number in supervisor.given_up],
+            "error": self._error,
             "groups": queue.groups if queue else {},
             "refused": queue.refused if queue else {},
             "asked_to_stop": self._folder.stop_request.exists(),

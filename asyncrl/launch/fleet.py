@@ -45,6 +45,7 @@ class RunningRole:
     id: RoleId
     started_at: float
     heard_at: float
+    owing_since: float  # when it last made progress, or took on work
     process: ProcessState = field(default_factory=ProcessState)
     beat: m.Heartbeat | None = None
     failure: m.Failed | None = None
@@ -72,6 +73,7 @@ class Fault:
     role: RunningRole
     reason: str
     fatal: bool  # a restart would not help
+    is_stuck: bool = False  # it lives, so its stacks can tell where
 
 
 class Fleet:
@@ -81,14 +83,14 @@ class Fleet:
         self.roles: dict[str, RunningRole] = {}
         self._settings = settings
         self._exit_delay_s = exit_delay_s  # how long it may take to hear that a process has ended
-        self._now = 0.0  # seconds that the driver was awake to hear the roles
+        self.now = 0.0  # seconds that the driver was awake to hear the roles
         self._observed_at: float | None = None
         self._progress_at = 0.0
         self._broken_at = math.inf
         self._failures = itertools.count()
 
     def add(self, role: RoleId) -> None:
-        self.roles[role.name] = RunningRole(role, self._now, self._now)
+        self.roles[role.name] = RunningRole(role, self.now, self.now, self.now)
 
     def remove(self, names: list[str]) -> None:
         for name in names:
@@ -104,14 +106,14 @@ class Fleet:
     ) -> None:
         # If the driver itself was frozen or busy, the roles' silence meanwhile means nothing.
         if self._observed_at is not None:
-            self._now += min(now - self._observed_at, LONGEST_TICK_S)
+            self.now += min(now - self._observed_at, LONGEST_TICK_S)
         self._observed_at = now
         for name, state in processes.items():
             self.roles[name].process = state
         for message in messages:
             self._hear(message)
         if self.has_broken_role:
-            self._broken_at = min(self._broken_at, self._now)
+            self._broken_at = min(self._broken_at, self.now)
 
     @property
     def has_broken_role(self) -> bool:
@@ -128,7 +130,7 @@ class Fleet:
     def first_fault(self) -> Fault | None:
         """Find the cause, and not its echoes: when one rank dies, the others fail soon after."""
         if broken := [role for role in self.roles.values() if role.is_broken]:
-            if self._now < self._broken_at + self._exit_delay_s:
+            if self.now < self._broken_at + self._exit_delay_s:
                 return None  # last words may still be on their way
             return self._explain(min(broken, key=lambda role: role.failure_order))
         return next(filter(None, map(self._missed_deadline, self.roles.values())), None)
@@ -137,7 +139,7 @@ class Fleet:
         """A role's replica, and those on its node that are quiet or dead too, are one fault."""
         replicas = {lost.id.number}
         for role in self.roles.values():
-            is_quiet = role.ready and self._now - role.heard_at > self._settings.frozen_s / 2
+            is_quiet = role.ready and self.now - role.heard_at > self._settings.frozen_s / 2
             is_neighbour = role.id.kind == "rollout" and role.process.host == lost.process.host
             if is_neighbour and (is_quiet or role.is_broken):
                 replicas.add(role.id.number)
@@ -145,8 +147,13 @@ class Fleet:
 
     def is_stalled(self) -> bool:
         if not all(role.ready for role in self.roles.values()):
-            self._progress_at = self._now  # a start has its own deadline
-        return self._now - self._progress_at > self._settings.stall_s
+            self._progress_at = self.now  # a start has its own deadline
+        return self.now - self._progress_at > self._settings.stall_s
+
+    def expect_progress_soon(self) -> None:
+        """Leave even a run that has stalled `faults.frozen_s` in which to begin saving."""
+        soonest = self.now + self._settings.frozen_s - self._settings.stall_s
+        self._progress_at = max(self._progress_at, soonest)
 
     def describe(self) -> list[dict[str, Any]]:
         """List the roles as `status.json` has them."""
@@ -165,12 +172,14 @@ class Fleet:
         role = self.roles.get(message.name)
         if role is None or role.id.attempt != message.attempt:
             return
-        role.heard_at = self._now
+        role.heard_at = self.now
         if isinstance(message, m.Failed):
             role.failure, role.failure_order = message, next(self._failures)
             return
-        if role.beat is None or role.beat.progress != message.progress:
-            self._progress_at = self._now
+        last = role.beat
+        # Taking on work counts, so that a stuck replica is found before the whole run has stalled.
+        if last is None or last.progress != message.progress or message.has_work > last.has_work:
+            self._progress_at = role.owing_since = self.now
         role.beat = message
 
     def _explain(self, role: RunningRole) -> Fault:
@@ -187,12 +196,15 @@ class Fleet:
     def _missed_deadline(self, role: RunningRole) -> Fault | None:
         settings = self._settings
         if not role.ready:
-            if self._now - role.started_at > settings.start_s:
+            if self.now - role.started_at > settings.start_s:
                 reason = f"was not ready within faults.start_s={settings.start_s:g}: {role.doing}."
                 return Fault(role, reason, fatal=True)
             if role.process.working:
-                role.heard_at = self._now
-        if self._now - role.heard_at > settings.frozen_s and role.process.exit_code is None:
+                role.heard_at = self.now
+        if self.now - role.heard_at > settings.frozen_s and role.process.exit_code is None:
             reason = f"is frozen: no heartbeat for {settings.frozen_s:g} s, while {role.doing}."
             return Fault(role, reason, fatal=False)
+        if role.beat and role.beat.has_work and self.now - role.owing_since > settings.stall_s:
+            reason = f"made no progress for faults.stall_s={settings.stall_s:g}, {role.doing}."
+            return Fault(role, reason, fatal=False, is_stuck=True)
         return None

@@ -1,8 +1,6 @@
-"""The roles on one machine: each is a subprocess, in a process group of its own."""
+"""The roles on one machine: each is a subprocess, in a session of its own."""
 
 import contextlib
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +11,7 @@ import msgspec
 import psutil
 
 from asyncrl.launch.fleet import ProcessState
-from asyncrl.launch.janitor import EXIT_WAIT_S, Janitor, remove
+from asyncrl.launch.janitor import EXIT_WAIT_S, MARK, Janitor, kill_offspring, remove
 from asyncrl.launch.signals import DUMP_STACKS
 from asyncrl.records.folder import RunFolder
 from asyncrl.role import RoleSpec
@@ -34,7 +32,7 @@ class Host:
             # -P, or a user's file named queue.py or random.py could be imported by mistake.
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "asyncrl.launch.entry", spec.name],
-                env=environment,
+                env=environment | {MARK: spec.staging_dir},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -57,9 +55,9 @@ class Host:
 
     def kill(self, names: list[str]) -> None:
         """End these roles and whatever they started, and free their shared memory."""
-        for name in names:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._processes[name].pid, signal.SIGKILL)
+        if names:
+            leaders = [self._processes[name].pid for name in names]
+            kill_offspring(leaders, [self.specs[name].staging_dir for name in names])
         for name in names:
             process, spec = self._processes.pop(name), self.specs.pop(name)
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,7 +1,7 @@
 """The janitor cleans up after a process, however that ends, SIGKILL included.
 
-The owner writes `+X` and `-X` lines to it, where X is a process group's number or a folder, as
-JSON. When the owner's end of the pipe closes, the groups that are left are killed and the folders
+The owner writes `+X` and `-X` lines to it, where X is a session leader's id or a folder, as JSON.
+When the owner's end of the pipe closes, the sessions that are left are killed and the folders
 are removed. This file also runs as the janitor's own program, so it imports nothing of asyncrl.
 """
 
@@ -15,9 +15,13 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
+from pathlib import Path
 from typing import BinaryIO
 
 EXIT_WAIT_S = 30
+MARK = "ASYNCRL_STAGING_DIR"  # whatever a role starts inherits this variable from it
+KILL_ROUNDS = 10
 
 
 class Janitor:
@@ -37,7 +41,7 @@ class Janitor:
         self._process.wait()  # it has forked, and its child does the work
 
     def watch(self, group_or_folder: int | str) -> None:
-        """Have this process group killed, or this folder removed, when the owner ends."""
+        """Have this leader's session killed, or this folder removed, when the owner ends."""
         self._tell(f"+{json.dumps(group_or_folder)}\n")
 
     def forget(self, group_or_folder: int | str) -> None:
@@ -55,6 +59,33 @@ class Janitor:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(line.encode())
+
+
+def kill_offspring(leaders: Collection[int], folders: Collection[str]) -> None:
+    """Kill the leaders' sessions, and any process that left one but has a folder as its `MARK`."""
+    for leader in leaders:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(leader, signal.SIGKILL)
+    marks = {os.fsencode(f"{MARK}={folder}") for folder in folders}
+    killed: set[int] = set()
+    for _ in range(KILL_ROUNDS):  # one may have started another in the meantime
+        others = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - killed
+        doomed = {pid for pid in others if _is_offspring(pid, leaders, marks)}
+        if not doomed:
+            return
+        for pid in doomed:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= doomed
+
+
+def _is_offspring(pid: int, leaders: Collection[int], marks: set[bytes]) -> bool:
+    try:
+        if os.getsid(pid) in leaders:
+            return True
+        return not marks.isdisjoint(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
+    except OSError:  # it has ended, or is another user's
+        return False
 
 
 def remove(folder: str) -> None:
@@ -77,10 +108,8 @@ def main() -> None:
         else:
             watched.discard(json.loads(line[1:]))
     groups = {entry for entry in watched if isinstance(entry, int)}
-    for group in groups:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(group, signal.SIGKILL)
     if groups:
+        kill_offspring(groups, watched - groups)
         time.sleep(0.3)  # a killed process may still finish creating a file
     for folder in watched - groups:
         remove(folder)

@@ -1,5 +1,6 @@
 """What the supervisor can ask the driver to do."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from asyncrl.launch.fleet import RoleId
@@ -43,9 +44,15 @@ class FailRun(NamedTuple):
 
 
 class ExplainStall(NamedTuple):
-    """Fail the run with the roles' stacks, and these counts of the groups in each state."""
+    """Call `Supervisor.fail` with the roles' stacks, and these counts of groups by state."""
 
     groups: dict[str, int]
+
+
+class SaveStacks(NamedTuple):
+    """Write every role's stacks to this file."""
+
+    file: Path
 
 
 Order = (
@@ -57,4 +64,5 @@ Order = (
     | RecordRestart
     | FailRun
     | ExplainStall
+    | SaveStacks
 )

@@ -18,7 +18,14 @@ def explain_stall(
     for name, stack in stacks.items():
         main_thread = stack.strip().split("\n\n")[-1].splitlines()[1:]
         lines += [f"The stack of {name}, innermost first:", *main_thread[:STACK_LINES_SHOWN]]
-    with contextlib.suppress(OSError):
-        stacks_file.write_text("\n".join(f"=== {name}\n{stack}" for name, stack in stacks.items()))
+    if save_stacks(stacks, stacks_file):
         lines.append(f"Every thread's stack is in {stacks_file}")
     return "\n".join(lines)
+
+
+def save_stacks(stacks: dict[str, str], file: Path) -> bool:
+    """Write the roles' stacks to a file, and say whether the disk took them."""
+    with contextlib.suppress(OSError):
+        file.write_text("\n".join(f"=== {name}\n{stack}" for name, stack in stacks.items()))
+        return True
+    return False

@@ -23,6 +23,7 @@ from asyncrl.learner.rounds import Round, RoundCollector, share_round
 from asyncrl.learner.setup import patient_group
 from asyncrl.learner.trainer import Trainer
 from asyncrl.records import checkpoints
+from asyncrl.records.files import move_file
 from asyncrl.records.metrics.spans import timed
 from asyncrl.records.samples import write_samples
 from asyncrl.role import Role
@@ -88,7 +89,7 @@ class Learner:
             draft = self.folder.drafts / f"crash-{dist.get_rank()}"  # several ranks may fail
             write_samples(draft, self.version + 1, groups)
             self.folder.rejected.mkdir(exist_ok=True)
-            draft.replace(self.folder.crashed_step(self.version + 1))
+            move_file(draft, self.folder.crashed_step(self.version + 1))
 
     def serve(self) -> None:
         """Runs until the driver ends the process: after the last step, replicas still fetch."""

@@ -57,7 +57,7 @@ class QueueCore:
     ) -> None:
         self.config = config
         self.phase = Phase.TRAINING
-        self.failure: str | None = None  # why the phase is FAILED
+        self.failure: str | None = None  # why the run ends, once it has saved
         self.refused: Counter[str] = Counter()
         # A start with other values than the checkpoint's is a change like any other.
         self._wanted = LiveSettings.of(config)
@@ -71,6 +71,7 @@ class QueueCore:
         self._failures = RepeatedFailures(config, decode)
 
         self._replicas = Replicas()
+        self._given_up: list[int] = []  # replicas that the driver will not start again
         self._learner: bytes | None = None
         self._learner_knows_live = False
         self._published: m.Published | None = None
@@ -101,6 +102,7 @@ class QueueCore:
             self._send_versions()
             self._send_groups(unwritten_steps)
             self._send_tasks()
+        self._fail_if(self.groups.fatal_error)
         at_work = [bool(replica.leases) for replica in self.scheduler.replicas.values()]
         self._meter.sampling = sum(at_work) / max(len(at_work), 1)
         return self._output
@@ -108,7 +110,9 @@ class QueueCore:
     def status(self, address: str) -> QueueStatus:
         step, groups = self.scheduler.state.step - 1, self.scheduler.counts()
         evicted = dict(self._replicas.evicted)
-        return QueueStatus(address, self.phase, step, groups, evicted, dict(self.refused))
+        return QueueStatus(
+            address, self.phase, step, groups, evicted, dict(self.refused), self.failure
+        )
 
     def waiting_for(self) -> str:
         """Say what holds the queue up, for `asyncrl status` and for a stall's message."""
@@ -139,7 +143,7 @@ class QueueCore:
             case m.Evict():
                 self._evict(message.name, message.attempt)
             case m.Retune():
-                self._wanted = message.settings
+                self._wanted, self._given_up = message.settings, message.given_up
                 self.live = replace(self.live, replicas=self._wanted.replicas)
             case m.Halt():
                 self._halt()
@@ -165,6 +169,8 @@ class QueueCore:
                 self._replicas.serves(peer, message.version, self._now)
                 self._deliveries.served(message.version, message.pause_s, self._now)
                 self._meter.start(self._now)
+            case m.Scored() if self.failure is not None:
+                pass  # a resume scores the response again, when the cause may have been mended
             case m.StreamPart():
                 self.groups.add_stream_part(message)
             case _ if self._evaluator.holds(message.lease):
@@ -194,6 +200,7 @@ class QueueCore:
                 groups = list(self.groups.by_id.values())
                 state = QueueState(self.scheduler.state, groups, self._meter.time_s, self.live)
                 self._output.records.append(output.StartCheckpoint(message.step, pack_state(state)))
+                self._output.made_progress = True
             case m.Saved():
                 self._output.records.append(output.CommitCheckpoint(message.step))
                 self._prune_checkpoints()
@@ -219,6 +226,8 @@ class QueueCore:
     def _learner_done(self, model_version: int | None) -> None:
         if self.phase is Phase.TRAINING:
             self.phase = Phase.LAST_EVALUATIONS
+        elif self.phase is Phase.STOPPING and self.failure is not None:
+            self.phase = Phase.FAILED
         elif self.phase is Phase.STOPPING:
             came_too_late = model_version is not None and not self._evaluator.pending
             self.phase = Phase.FINISHED if came_too_late else Phase.STOPPED
@@ -226,8 +235,14 @@ class QueueCore:
             self.phase = Phase.FINISHED
 
     def _fail_if(self, reason: str | None) -> None:
-        if reason is not None and not self.phase.is_final:
-            self.phase, self.failure = Phase.FAILED, reason
+        """End the run for this reason, but have the learner save first if it has yet to."""
+        is_decided = self.failure or self.phase.is_final or self.phase is Phase.SAVING_TARGET
+        if reason is None or is_decided:
+            return
+        self.failure = reason
+        self._halt()
+        if self.phase is not Phase.STOPPING:
+            self.phase = Phase.FAILED
 
     # Records
 
@@ -235,8 +250,10 @@ class QueueCore:
         if self.phase is Phase.SAVING_TARGET:
             return  # the run ends with the first version that reached the target
         self._fail_if(self._failures.evaluation_ended(result))
-        if self.phase.is_final:
-            return  # it stays unrecorded, so a resume runs it again
+        if self.failure or self.phase.is_final:
+            # It stays unrecorded and its checkpoint is kept, so a resume runs it again.
+            self._evaluator.pending.appendleft(result.version)
+            return
         self._output.records.append(result)
         self._prune_checkpoints()
         self._output.reports += [m.Report("eval", row) for row in result.rows]
@@ -248,7 +265,7 @@ class QueueCore:
             self._tell_learner(m.Release(result.version))
 
     def _group_ended(self, finished: Finished) -> None:
-        self._fail_if(self._failures.group_ended(finished))
+        self._fail_if(self.groups.fatal_error or self._failures.group_ended(finished))
         if finished.reason is not None:
             self._output.records.append(output.GroupSetAside(finished, self.scheduler.state.step))
         if finished.reason not in (None, *BY_CHOICE):
@@ -294,7 +311,8 @@ class QueueCore:
 
     def _drain_replicas(self) -> None:
         evaluator = self._evaluator
-        staying = [role_name("rollout", index) for index in range(self.live.replicas)]
+        numbers = [number for number in range(self.live.replicas) if number not in self._given_up]
+        staying = [role_name("rollout", number) for number in numbers]
         serving = [name for name in staying if name in self.scheduler.replicas]
         # Another replica has to go back to an older version, so the last is worth some waiting.
         cannot_wait = self.phase is Phase.LAST_EVALUATIONS or self._is_evaluation_behind()

@@ -1,12 +1,12 @@
 """Whether finished responses can be trained on."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from asyncrl.algo.filters import passes
 from asyncrl.config.task import FilterSettings
+from asyncrl.records.metrics.scores import is_usable
 from asyncrl.trajectory import Trajectory
 
 BY_CHOICE = ("filtered", "overdue")  # reasons to set a group aside that are common, and no fault
@@ -29,7 +29,7 @@ def first_flaw(responses: list[Trajectory], settings: FilterSettings) -> Flaw | 
         if response.reward is None:
             reason = "env_error" if response.finish == "error" else "reward_error"
             return Flaw(reason, response.reward_error or "")
-        if not math.isfinite(response.reward):
+        if not is_usable(response.reward):
             return Flaw("non_finite_reward", f"The reward was {response.reward}.")
         rewards.append(response.reward)
     name = settings.score

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,10 +12,12 @@ from asyncrl.algo.load import load_advantage
 from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schema import Mode
-from asyncrl.queue.flaws import first_flaw
+from asyncrl.errors import RunError
+from asyncrl.queue.flaws import Flaw, first_flaw
 from asyncrl.queue.scheduler import Lease, Limits, Scheduler
 from asyncrl.queue.state import QueueState
 from asyncrl.queue.workload import Workload
+from asyncrl.records.metrics.scores import is_usable
 from asyncrl.trajectory import Group, Trajectory
 from asyncrl.wire.messages import Begin, Chunk, Scored, StreamPart, Task
 
@@ -26,6 +29,7 @@ class Finished:
     group: Group
     reason: str | None = None  # why it was set aside, if it was
     detail: str = ""
+    replica: str = ""  # that sent its last score
 
 
 class Groups:
@@ -42,12 +46,14 @@ class Groups:
             max_running=config.rollout.max_running,
             overdue=live.overdue,
         )
+        _reopen_failed_responses(state)
         self.scheduler = Scheduler(limits, state.scheduler)
         self.by_id = {group.id: group for group in state.groups}
         # The caller empties these three.
         self.ended_early: list[Finished] = []  # set aside or split before their last score
         self.void_leases: list[Lease] = []  # whose replicas should stop sampling
         self.events: Counter[str] = Counter()
+        self.fatal_error: str | None = None  # of the user's own advantage
         self._workload = workload
         self._filter = config.filter
         self._advantage = load_advantage(config.algo.method.advantage)
@@ -93,6 +99,7 @@ class Groups:
         oldest_version = self.scheduler.oldest_version_for(lease)
         if chunk.version < oldest_version or chunk.offset > len(trajectory.tokens):
             self.scheduler.revoke(lease.id)  # sample again from the tokens that we do have
+            self.void_leases.append(lease)
             return
         chunk.add_to(trajectory)
         if chunk.version > oldest_version:
@@ -122,7 +129,7 @@ class Groups:
                 self.scheduler.make_ready(lease.group)
             else:
                 self.scheduler.set_aside(lease.group)
-            return finished
+            return dataclasses.replace(finished, replica=lease.replica)
         if trajectory.straggler:
             self._finish_straggler(self.by_id[lease.group], lease.index)
         return None
@@ -176,19 +183,18 @@ class Groups:
     def _conclude(self, group: Group) -> Finished:
         """Give the group's responses their advantages, or forget the group if it has a flaw."""
         responses = _punctual(group)
-        if flaw := first_flaw(responses, self._filter):
+        if flaw := first_flaw(responses, self._filter) or self._set_advantages(responses):
             self.events["filter/groups"] += flaw.reason == "filtered"
             return Finished(self.by_id.pop(group.id), *flaw)
-        for response, advantage in zip(responses, self._advantages(responses), strict=True):
-            response.advantage = advantage
         return Finished(group)
 
     def _finish_straggler(self, group: Group, index: int) -> None:
         straggler = group.trajectories[index]
-        if first_flaw([straggler], self._filter):  # its group has had its fate already
-            self.events["overdue/stragglers_lost"] += 1
+        if first_flaw([straggler], self._filter) or self._set_advantages(
+            [straggler], beside=_punctual(group)
+        ):
+            self.events["overdue/stragglers_lost"] += 1  # its group has had its fate already
         else:
-            straggler.advantage = self._advantages([*_punctual(group), straggler])[-1]
             self.scheduler.make_straggler_ready(group.id, index)
 
     def _straggler(self, number: int, index: int) -> Group:
@@ -200,9 +206,32 @@ class Groups:
         self.events["overdue/tokens_wasted"] += straggler.sampled - int(straggler.loss_mask.sum())
         return replace(group, trajectories=[straggler])
 
-    def _advantages(self, responses: list[Trajectory]) -> list[float]:
-        rewards = [response.reward or 0.0 for response in responses]
-        return self._advantage(rewards, [response.sampled for response in responses])
+    def _set_advantages(
+        self, responses: list[Trajectory], beside: Sequence[Trajectory] = ()
+    ) -> Flaw | None:
+        """An error is returned and not raised, so that the run can save before it ends."""
+        compared = [*beside, *responses]
+        rewards = [response.reward or 0.0 for response in compared]
+        try:
+            advantages = self._advantage(rewards, [response.sampled for response in compared])
+        except RunError as error:
+            self.fatal_error = self.fatal_error or str(error)
+            return Flaw("advantage_error", str(error))
+        for response, advantage in zip(responses, advantages[len(beside) :], strict=True):
+            response.advantage = advantage
+        return None
+
+
+def _reopen_failed_responses(state: QueueState) -> None:
+    """Have a checkpoint's failed responses scored again, since their cause may have been mended."""
+    for group in state.groups:
+        admission = state.scheduler.admissions.get(group.id)
+        if admission is None or not admission.unfinished:
+            continue
+        for index, response in enumerate(group.trajectories):
+            if index not in admission.unfinished and not is_usable(response.reward):
+                admitted_at = admission.deadline - group.max_lag - 1
+                admission.unfinished[index] = max(response.versions, default=admitted_at)
 
 
 def _punctual(group: Group) -> list[Trajectory]:

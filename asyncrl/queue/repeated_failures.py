@@ -1,4 +1,4 @@
-"""Bad luck is ridden out, and a streak of it ends the run with the evidence."""
+"""Bad luck is ridden out, and too much of it ends the run with the evidence."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncrl.config import Config
 from asyncrl.queue.evaluation import Evaluated
+from asyncrl.queue.failure_rate import FailureRate
 from asyncrl.queue.groups import Finished
 from asyncrl.trajectory import Group, Ints
 
@@ -20,24 +21,26 @@ class RepeatedFailures:
 
     def __init__(self, config: Config, decode: Callable[[Ints], str]) -> None:
         self._config, self._decode = config, decode
-        self._set_aside = self._skipped = self._filtered = 0  # each counts those in a row
+        self._rate = FailureRate(config.faults.max_repeats, config.batch.prompts)
+        self._skipped = self._filtered = 0  # each counts those in a row
         self._filtered_rewards: list[float] = []
         self._examples: deque[Group] = deque(maxlen=EXAMPLES)
 
     def group_ended(self, finished: Finished) -> str | None:
         if finished.reason is None:
-            self._set_aside = self._filtered = 0
+            self._filtered = 0
             self._filtered_rewards.clear()
         elif finished.reason == "filtered":
-            self._set_aside = 0
             return self._group_filtered(finished.group)
-        elif finished.reason not in ("prompt_too_long", "overdue"):  # which the user chose
-            self._set_aside += 1
-            if self._set_aside == self._config.faults.max_repeats:
-                return (
-                    f"{self._set_aside} groups in a row were set aside, and are saved under "
-                    f"rejected/. The last, for {finished.reason}:\n{finished.detail}"
-                )
+        elif finished.reason in ("prompt_too_long", "overdue"):  # which the user chose
+            self._rate.leave_out(finished.group.id)
+        elif among := self._rate.add_failure(finished.group.id):
+            failed, where = self._rate.limit, finished.replica and f" on {finished.replica}"
+            return (
+                f"{failed if failed == among else f'{failed} of {among}'} groups in a row were set "
+                f"aside (faults.max_repeats={self._config.faults.max_repeats}), and are saved "
+                f"under rejected/. The last, for {finished.reason}{where}:\n{finished.detail}"
+            )
         return None
 
     def step_ended(self, skipped: bool) -> str | None:

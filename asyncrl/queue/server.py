@@ -34,7 +34,8 @@ def serve(
     gc.set_threshold(100_000)  # or the collector keeps walking through every live trajectory
     config, folder, heartbeat = role.config, role.folder, role.heartbeat
     state = read_state(folder, role.spec.resume_step)
-    rewind(folder, state, has_checkpoint=role.spec.resume_step is not None)
+    for note in rewind(folder, state, has_checkpoint=role.spec.resume_step is not None):
+        heartbeat.say(note)
     tokenizer = Tokenizer.from_file(str(folder.model_files / "tokenizer.json"))
 
     def decode(tokens: Ints) -> str:
@@ -42,7 +43,7 @@ def serve(
 
     core = QueueCore(config, state, workload, eval_sets, set(scores_by_version(folder)), decode)
     del state  # which would keep the checkpoint's groups in memory for the whole run
-    writer = RecordWriter(folder, config.checkpoint, decode)
+    writer = RecordWriter(folder, config.checkpoint, decode, heartbeat.advance)
     listener = Listener(role.key, role.spec.ip)
     listener.refused = core.refused  # both count into it
 
@@ -64,4 +65,5 @@ def serve(
     heartbeat.doing = "waiting for the disk to take its last records"
     writer.finish()
     if core.failure is not None:
+        heartbeat.beat()  # its status tells the driver that the fault is not the queue's own
         raise RunError(core.failure)

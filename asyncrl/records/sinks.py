@@ -68,7 +68,7 @@ def _points() -> Iterator[tuple[str, int, dict[str, float]]]:
 
 if __name__ == "__main__":
     # Slurm signals every process of a job. This one must log on until its input ends.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     sink = {"wandb": to_wandb, "tensorboard": to_tensorboard}[sys.argv[1]]
     sink(RunFolder(sys.argv[2]), _points())

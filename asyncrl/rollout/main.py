@@ -30,7 +30,7 @@ def main(role: Role) -> None:
         return
 
     config, episodes = role.config, None
-    rewards = reward_pool(config.reward, config.faults.start_s)
+    rewards = reward_pool(config.reward, config.faults.start_s, role.folder.live, heartbeat.say)
     if config.env.has_episodes:
         renderer = load_renderer(role.folder.model_files, config.data, spec.model.tools)
         episodes = Episodes(config.env, renderer, config.faults.start_s)

@@ -16,8 +16,8 @@ from asyncrl.rollout.outbox import Outbox
 from asyncrl.rollout.running_task import RunningTask, tokens_to_prefill
 from asyncrl.tasks.envs.episodes import Ended, Episodes, TurnWanted
 from asyncrl.tasks.envs.generate import Budget
+from asyncrl.tasks.rewards.load import Scorer
 from asyncrl.tasks.rewards.response import Response, Score
-from asyncrl.tasks.workers.pool import Pool
 from asyncrl.tasks.workers.process import CallResult
 from asyncrl.weights.collective_receiver import CollectiveReceiver
 from asyncrl.weights.receiver import WeightReceiver
@@ -33,7 +33,7 @@ class Rollouter:
         role: Role,
         engine: Engine,
         weights: WeightReceiver | CollectiveReceiver,
-        rewards: Pool,
+        rewards: Scorer,
         episodes: Episodes | None,
     ) -> None:
         self.config, self.model, self.heartbeat = role.config, role.spec.model, role.heartbeat
@@ -67,6 +67,7 @@ class Rollouter:
         self._serve_episodes()
         self._swap_weights()
         self.heartbeat.doing = self._activity()
+        self.heartbeat.has_work = bool(self.sampling or self.playing or self.scoring)
         self._poll_engine()
         self._send_scores()
         self.outbox.flush()
@@ -97,6 +98,7 @@ class Rollouter:
     def _swap_weights(self) -> None:
         if staged := self.weights.poll():
             self.heartbeat.doing = f"waiting for its engine to load version {staged.version}"
+            self.heartbeat.has_work = True
             self.watch.close()
             began = time.monotonic()
             # If this fails halfway, the process ends: nothing is sampled from a mix of versions.
@@ -137,6 +139,10 @@ class Rollouter:
         self._stop_sampling(lease)
         if self.episodes and self.playing.pop(lease, None):
             self.episodes.cancel(lease)
+        for running, future in self.scoring:
+            if running.task.lease == lease:
+                future.cancel()
+        self.scoring = [entry for entry in self.scoring if entry[0].task.lease != lease]
 
     def _stop_sampling(self, lease: int) -> None:
         for number in [number for number, x in self.sampling.items() if x.task.lease == lease]:

@@ -59,7 +59,7 @@ def import_name(setting: str, name: str) -> Any:
             _spec_of(module_name, path)
         )
         try:
-            _Loader(module_name, path).exec_module(module)
+            _SourceLoader(module_name, path).exec_module(module)
         except BaseException as error:
             del sys.modules[module_name]
             if isinstance(error, KeyboardInterrupt):
@@ -94,7 +94,7 @@ def pin_sources(path: Path) -> None:
     use_sources({file: text.encode("latin-1") for file, text in saved.items()})
 
 
-class _Loader(machinery.SourceFileLoader):
+class _SourceLoader(machinery.SourceFileLoader):
     """This loader runs a file's remembered source, and shows that source in tracebacks."""
 
     def get_data(self, path: str) -> bytes:
@@ -115,7 +115,7 @@ class _Finder(machinery.FileFinder):
         super().__init__(
             folder,
             (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-            (_Loader, machinery.SOURCE_SUFFIXES),
+            (_SourceLoader, machinery.SOURCE_SUFFIXES),
             (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
         )
 
@@ -134,7 +134,7 @@ class _Finder(machinery.FileFinder):
 
 
 def _spec_of(name: str, path: str) -> machinery.ModuleSpec:
-    spec = importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=_SourceLoader(name, path))
     assert spec is not None
     return spec
 
@@ -153,7 +153,7 @@ def _take_up_edits(folder: str) -> None:
         return
     for name, module in list(sys.modules.items()):
         loader = vars(module).get("__loader__") if type(module) is ModuleType else None
-        if isinstance(loader, _Loader) and loader.path in paths:
+        if isinstance(loader, _SourceLoader) and loader.path in paths:
             del sys.modules[name]
             # `from package import module` would still find the module in its package.
             package, _, last = name.rpartition(".")

@@ -4,7 +4,9 @@ Replicas pull, so the learner never waits for one, and a slow one skips to the n
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,12 +67,10 @@ class WeightSender:
         self._forget_old()
         if self._shared:
             self._bytes_shared += sum(map(len, contents))
-            self._encoding = self._encoder.submit(
-                _move_to_folder, version, contents, self._shared, ready
-            )
+            self._encoding = self._submit(_move_to_folder, version, contents, self._shared, ready)
         else:
             bases = [] if self._broadcaster else list(older)
-            self._encoding = self._encoder.submit(_encode, version, contents, bases, ready)
+            self._encoding = self._submit(_encode, version, contents, bases, ready)
 
     def wait_until_encoded(self) -> None:
         if self._encoding is not None:
@@ -90,10 +90,23 @@ class WeightSender:
     def close(self) -> None:
         self._server.close()
 
+    def _submit(self, work: Callable[..., None], *arguments: object) -> Future[None]:
+        """A future keeps its error until someone asks, so the role is told as of a dead thread."""
+
+        def run() -> None:
+            try:
+                work(*arguments)
+            except BaseException:
+                thread = threading.current_thread()
+                threading.excepthook(threading.ExceptHookArgs([*sys.exc_info(), thread]))
+                raise
+
+        return self._encoder.submit(run)
+
     def _forget_old(self) -> None:
         wanted = {max(self._versions), *self._kept}
         for version in self._ready.keys() - wanted if self._shared else []:
-            self._encoder.submit(_unlink, self._ready[version])
+            self._submit(_unlink, self._ready[version])
         self._versions = {version: self._versions[version] for version in wanted}
         self._ready = {version: self._ready[version] for version in wanted}
 

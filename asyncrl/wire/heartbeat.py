@@ -18,6 +18,7 @@ class HeartbeatSender:
         self.ready = False
         self.doing = "starting"
         self.wants_stop = False
+        self.has_work = False
         self.status: QueueStatus | None = None
         self._name = name
         self._attempt = attempt
@@ -25,6 +26,7 @@ class HeartbeatSender:
         self._driver = Connection(driver, key)
         self._lock = threading.Lock()  # a ZeroMQ socket is not thread-safe
         self._closed = threading.Event()
+        self._has_hung_up = False
         self._thread = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
         self._thread.start()
 
@@ -37,7 +39,14 @@ class HeartbeatSender:
         self._progress += 1
 
     def beat(self) -> None:
-        state = (self.ready, self._progress, self.doing, self.wants_stop, self.status)
+        state = (
+            self.ready,
+            self._progress,
+            self.doing,
+            self.wants_stop,
+            self.status,
+            self.has_work,
+        )
         self._send(Heartbeat(self._name, self._attempt, *state))
 
     def report(self, kind: str, row: dict[str, Any]) -> None:
@@ -45,20 +54,24 @@ class HeartbeatSender:
 
     def say(self, text: str) -> None:
         """Have the driver show this to the user."""
-        self.report("note", {"text": text})
+        self.report("note", {"text": text.encode(errors="backslashreplace").decode()})
 
     def fail(self, summary: str, fatal: bool) -> None:
         self._send(Failed(self._name, self._attempt, summary, fatal))
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(timeout=5)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=5)
         self.beat()
-        self._driver.close()
+        with self._lock:
+            self._driver.close()
+            self._has_hung_up = True
 
     def _send(self, message: Heartbeat | Report | Failed) -> None:
         with self._lock:
-            self._driver.send(message)
+            if not self._has_hung_up:  # as it may have on the failure of another thread
+                self._driver.send(message)
 
     def _keep_beating(self) -> None:
         while not self._closed.is_set():

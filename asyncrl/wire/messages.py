@@ -288,6 +288,7 @@ class Heartbeat(Base):
     doing: str
     wants_stop: bool
     status: QueueStatus | None  # only the queue has one
+    has_work: bool = False  # a replica's progress depends on nobody else just now
 
 
 class Failed(Base):
@@ -320,6 +321,7 @@ class Retune(Base):
     """The live settings that the user now wants. The queue passes them on between two steps."""
 
     settings: LiveSettings
+    given_up: list[int] = []  # replicas that kept failing, and that nothing should wait for
 
 
 class Halt(Base):

@@ -6,11 +6,12 @@ from msgspec import Struct
 
 
 class Phase(Enum):
-    """The stage that a run is in. A fault that repeats leads from any of them to `FAILED`.
+    """The stage that a run is in.
 
     TRAINING -> LAST_EVALUATIONS -> FINISHED
     TRAINING -> STOPPING -> STOPPED, or FINISHED if nothing was left to do
-    any of those first three -> SAVING_TARGET -> FINISHED
+    TRAINING -> STOPPING -> FAILED, or LAST_EVALUATIONS -> FAILED, after a fault that repeats
+    TRAINING, LAST_EVALUATIONS or STOPPING -> SAVING_TARGET -> FINISHED
     """
 
     TRAINING = "training"
@@ -37,6 +38,7 @@ class QueueStatus(Struct, frozen=True):
     groups: dict[str, int]  # how many are in each state
     evicted: dict[str, int]  # by replica: the last attempt that was evicted
     refused: dict[str, int]  # by reason: how many messages were not acted on
+    failure: str | None = None  # why the queue ends the run
 
 
 def role_name(kind: str, index: int, node: int = 0) -> str:

@@ -23,6 +23,7 @@ class LiveRun:
         overrides: list[str],
         environment: dict[str, str] | None = None,
         log_folder: Path | None = None,
+        is_piped: bool = False,  # as in `asyncrl train | tee log`
     ) -> None:
         self.folder = folder
         self._mark = secrets.token_hex(8)
@@ -30,13 +31,22 @@ class LiveRun:
         self._shared_before = set(Path("/dev/shm").iterdir())
         command = [sys.executable, "-m", "asyncrl", "train", *overrides]
         with self._log.open("wb") as log:
+            self.reader = None
+            if is_piped:
+                self.reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log)
             self.driver = subprocess.Popen(
                 [*command, f"run.dir={folder}"],
                 env=os.environ | (environment or {}) | {MARK: self._mark},
                 stdin=subprocess.DEVNULL,
-                stdout=log,
+                stdout=self.reader.stdin if self.reader else log,
                 stderr=subprocess.STDOUT,
             )
+        if self.reader:
+            self.reader.stdin.close()
+
+    def close_pipe(self) -> None:
+        self.reader.kill()
+        self.reader.wait()
 
     @property
     def output(self) -> str:

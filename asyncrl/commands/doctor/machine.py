@@ -147,6 +147,9 @@ def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
 
     The learner's nodes each write their part of a checkpoint at the same time.
     """
+    run = RunFolder(Path(str(config.run.dir)).parent.parent)  # the doctor works two folders down
+    if run.checkpoints.is_dir():  # which may be on another disk
+        folder = run.checkpoints
     block, written = os.urandom(BLOCK_BYTES), 0  # random, since a file system may compress
     with tempfile.TemporaryFile(dir=folder) as file:
         began = time.monotonic()
@@ -162,14 +165,10 @@ def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
         f"A node writes {rate / 1e6:,.0f} MB/s, so a checkpoint of {size_of(needs.checkpoint)} "
         f"takes about {seconds:,.0f} s."
     )
-    limits = {"faults.stall_s": config.faults.stall_s}
-    if "SLURM_JOB_ID" in os.environ:
-        limits["slurm.lead_s"] = config.slurm.lead_s
-    if short := [name for name, limit in limits.items() if limit < seconds]:
-        raise RunError(f"{found} Raise {' and '.join(short)} above that, or use a faster disk.")
+    if "SLURM_JOB_ID" in os.environ and config.slurm.lead_s < seconds:
+        raise RunError(f"{found} Raise slurm.lead_s above that, or use a faster disk.")
     copies = config.checkpoint.keep_last + 1  # an old one goes only once the new one is whole
     copies += config.checkpoint.keep_best and bool(config.data.eval_sets(config.eval))
-    run = RunFolder(Path(str(config.run.dir)).parent.parent)  # the doctor works two folders down
     missing = copies - len(checkpoints.saved_steps(run))
     if (free := shutil.disk_usage(folder).free) < missing * needs.checkpoint:
         raise RunError(

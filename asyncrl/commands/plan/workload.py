@@ -63,7 +63,7 @@ def _resample(known: list[GroupShape], size: int, chance: np.random.Generator) -
 def shapes_of_run(folder: RunFolder, last_steps: int | None = STEPS_READ) -> list[GroupShape]:
     """Read the shapes of a run's trained groups, in the order of the groups' numbers."""
     shapes: dict[int, GroupShape] = {}
-    for file in sorted(folder.samples.glob("step-*.parquet"))[-(last_steps or 0) :]:
+    for file in folder.sample_files()[-(last_steps or 0) :]:
         for group in read_groups(file):
             has_signal = any(response.advantage for response in group.trajectories)
             shape = shapes.setdefault(

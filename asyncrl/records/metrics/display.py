@@ -2,7 +2,8 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
@@ -13,15 +14,19 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
+from asyncrl.records.terminal import as_text, discard_output
+
 
 class Display:
     """A display shows the user the steps, evaluations and notes, and passes rows to loggers."""
 
     def __init__(self, steps: int, score_name: str) -> None:
         self.loggers: list[Callable[[str, dict[str, Any]], None]] = []  # get steps and evaluations
+        self.has_lost_reader = False  # the pipe that it prints to was closed
         self._steps = steps
         self._score_name = score_name
         self._recent_step_s: deque[float] = deque(maxlen=10)
+        self._recent_tokens: deque[float] = deque(maxlen=10)
         self._live = None
         if sys.stdout.isatty():
             waiting = Spinner("dots", "waiting for the first step")
@@ -36,13 +41,15 @@ class Display:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if self._live:
-            self._live.stop()
+            with self._printing():
+                self._live.stop()
 
     def say(self, text: str) -> None:
-        if self._live:
-            self._live.console.print(Text(text))
-        else:
-            print(text, flush=True)
+        with self._printing():
+            if self._live:
+                self._live.console.print(Text(as_text(text)))
+            else:
+                print(as_text(text), flush=True)
 
     def show(self, kind: str, row: dict[str, Any]) -> None:
         if kind == "note":
@@ -74,16 +81,29 @@ class Display:
                     f"{before} before, {after} after {rows[-1]['version']} steps."
                 )
 
+    @contextmanager
+    def _printing(self) -> Iterator[None]:
+        """A closed pipe or terminal, or a full log, must not keep the run from saving."""
+        try:
+            yield
+        except OSError as error:
+            self.has_lost_reader |= isinstance(error, BrokenPipeError)
+            discard_output(sys.stdout)
+
     def _show_step(self, row: dict[str, Any]) -> None:
         if row["skipped"]:
             self.say(f"Skipped step {row['step']}: its gradient was not finite.")
         self._recent_step_s.append(row["step_s"])
         step_s = sum(self._recent_step_s) / len(self._recent_step_s)
+        # Sampling runs ahead of training, so one step alone may have seen no tokens.
+        self._recent_tokens.append(row["tokens/sampled_per_s"] * row["step_s"])
+        rate = sum(self._recent_tokens) / sum(self._recent_step_s)
+        speed = f"{rate:,.{0 if rate >= 10 else 2}f} tokens/s" if rate else "sampled ahead"
         left = timedelta(seconds=round(step_s * (self._steps - row["step"])))
         line = (
             f"step {row['step']}/{self._steps} | reward {row['reward/mean']:.3f}"
             f" | lag {_figure(row['lag/mean'], '.1f')} (max {_figure(row['lag/max'], 'd')})"
-            f" | {row['tokens/sampled_per_s']:,.0f} tokens/s"
+            f" | {speed}"
             f" | busy: rollout {row['busy/rollout']:.0%}, learner {row['busy/learner']:.0%}"
             f" | {left} left"
         )

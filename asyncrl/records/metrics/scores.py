@@ -1,13 +1,18 @@
 """Figures about rewards: the means of their parts, and an evaluation's."""
 
-import math
 import statistics
 from collections import defaultdict
-from typing import Any
+from typing import Any, TypeGuard
 
 from asyncrl.trajectory import Trajectory
 
 MOST_ERRORS = 0.1  # the share of a set's responses that may go unscored
+LARGEST_SCORE = 3.4e38  # of float32, in which the loss is computed
+
+
+def is_usable(score: float | None) -> TypeGuard[float]:
+    """Say whether a reward or a sub-score is finite, and small enough to compute with."""
+    return score is not None and abs(score) <= LARGEST_SCORE
 
 
 def score_means(responses: list[Trajectory]) -> dict[str, float]:
@@ -15,7 +20,7 @@ def score_means(responses: list[Trajectory]) -> dict[str, float]:
     values = defaultdict(list)
     for response in responses:
         for name, value in response.scores.items():
-            if math.isfinite(value):
+            if is_usable(value):
                 values[f"scores/{name}"].append(value)
     return {name: statistics.fmean(values[name]) for name in sorted(values)}
 
@@ -25,7 +30,7 @@ def eval_metrics(responses: list[Trajectory], samples: int, pass_score: float) -
     by_prompt = []
     for first in range(0, len(responses), samples):
         rewards = [response.reward for response in responses[first : first + samples]]
-        if usable := [reward for reward in rewards if reward is not None and math.isfinite(reward)]:
+        if usable := [reward for reward in rewards if is_usable(reward)]:
             by_prompt.append(usable)
     mean = passed = None
     if by_prompt:

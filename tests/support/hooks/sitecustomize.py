@@ -13,6 +13,7 @@ import time
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
+STARTED_AT = time.time()
 PHASES = {
     "asyncrl.rollout.rollouter": ("sampling", "Rollouter", "_add_output"),
     "asyncrl.learner.trainer": ("training", "Trainer", "_end_with_loss"),
@@ -20,6 +21,7 @@ PHASES = {
     "asyncrl.rollout.engines.embedded": ("loading", "EmbeddedEngine", "_place_of"),
     "torch.distributed.checkpoint.filesystem": ("saving", "_FileSystemWriter", "write_data"),
     "asyncrl.records.checkpoints": ("committing", None, "replace_folder"),
+    "asyncrl.tasks.workers.process": ("starting a worker", "Worker", "__init__"),
 }
 
 
@@ -28,6 +30,9 @@ def strike(order: dict, trigger: Path, owner: object) -> None:
         os.kill(order["pid"], order["signal"])
     elif order["action"] == "hang":
         time.sleep(10**6)
+    elif order["action"] == "spin":
+        while True:
+            pass
     elif order["action"] == "raise":
         raise MemoryError("as ordered")
     elif order["action"] == "fill_disk":
@@ -46,7 +51,7 @@ def strike(order: dict, trigger: Path, owner: object) -> None:
 def is_the_moment(order: dict, owner: object) -> bool:
     if order["action"] == "confess_and_die":
         return any(len(s.trajectory.tokens) > order["tokens"] for s in owner.sampling.values())
-    return True
+    return order.get("after_start", 0) < STARTED_AT
 
 
 def with_trigger(function, trigger: Path):

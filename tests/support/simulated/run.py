@@ -70,7 +70,7 @@ class SimulatedRun:
         self.folder.config.write_text(dump_config(self.config))
         self.seen = Counter()  # so that a test can check that its mishaps happened
         self.notes = []
-        self.now, self.attempt = 0.0, 0
+        self.now, self.attempt, self.given_up = 0.0, 0, []
         self.start()
 
     # What a test may replace
@@ -133,6 +133,13 @@ class SimulatedRun:
             late = dead.outbox[: self.chance.randint(0, len(dead.outbox))]
             self.last_words += [(peer, message) for message in late]
 
+    def give_up_replica(self, number):
+        self.given_up.append(number)
+        for peer, replica in self.replicas().items():
+            if replica.name == role_name("rollout", number):
+                self.from_driver.append(m.Evict(replica.name, self.peers.pop(peer).attempt))
+        self.from_driver.append(m.Retune(LiveSettings.of(self.config), self.given_up))
+
     def replicas(self):
         return {peer: role for peer, role in self.peers.items() if peer != LEARNER}
 
@@ -185,7 +192,9 @@ class SimulatedRun:
                 del self.peers[peer]
         running = {replica.name for replica in self.replicas().values()}
         for number in range(self.config.rollout.replicas):
-            if (name := role_name("rollout", number)) not in running:
+            if (
+                name := role_name("rollout", number)
+            ) not in running and number not in self.given_up:
                 self.attempt += 1
                 self.peers[b"%d" % self.attempt] = SimulatedReplica(name, self.attempt, self)
 

@@ -72,6 +72,7 @@ class Server:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[self._listener.fileno()],
+                process_group=0,  # out of reach of an environment's script that signals its group
             )
         assert self._process.stdin is not None
         with self._process.stdin as keys:
