@@ -86,16 +86,16 @@ def test_judge_with_a_real_sglang_server(run_example, sglang_python, tmp_path):
         + [f"no-{n}" for n in range(30)],
         eos_token_id=None,
     )
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, descriptor = listener.getsockname()[1], listener.fileno()
     settings = {"model_path": model, "port": port, "device": "cpu", "dtype": "float32"}
     settings |= {"attention_backend": "torch_native", "sampling_backend": "pytorch"}
     settings |= {"grammar_backend": "none", "max_total_tokens": 8192, "sleep_on_idle": True}
     environment = options.server_environment(load_config(None, ["run.device=cpu"]))
     environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tmp_path}/rendezvous"
     words = [sglang_python, options.SCRIPT, *options.as_arguments(settings), "--skip-server-warmup"]
-    server = psutil.Popen(words, env=environment, stdin=subprocess.PIPE)
+    server = psutil.Popen(words, env=environment, stdin=subprocess.PIPE, pass_fds=[descriptor])
+    listener.close()
 
     def is_ready():
         assert server.poll() is None
@@ -103,7 +103,7 @@ def test_judge_with_a_real_sglang_server(run_example, sglang_python, tmp_path):
             return urllib.request.urlopen(f"http://127.0.0.1:{port}/ready", timeout=5)
 
     try:
-        server.stdin.write(b"judge-key admin-key\n")
+        server.stdin.write(b"judge-key admin-key %d\n" % descriptor)
         server.stdin.close()
         wait_until(is_ready)
         with pytest.MonkeyPatch.context() as patch:

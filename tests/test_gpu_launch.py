@@ -3,10 +3,8 @@
 import base64
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -230,13 +228,6 @@ def test_a_server_that_compiles_is_not_taken_for_frozen(idle_server, monkeypatch
     idle_server.note_tokens()
     with pytest.raises(RuntimeError, match="frozen"):
         idle_server.check(owes_answer=True)
-
-
-def test_a_servers_port_is_held_until_it_listens(idle_server):
-    address = ("127.0.0.1", int(idle_server.url.rpartition(":")[2]))
-    with closing(socket.socket()) as other, pytest.raises(OSError, match="in use"):
-        other.bind(address)
-    socket.create_server(address).close()  # with SO_REUSEADDR, as SGLang does it
 
 
 def test_a_replica_refuses_shared_memory_that_cannot_hold_the_weights(task, monkeypatch):

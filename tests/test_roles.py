@@ -60,7 +60,8 @@ def start_role(task, task_folder, tmp_path):
 
     yield start_role
     listener.close(flush=False)
-    janitor.close()
+    with contextlib.suppress(ValueError):  # the test has closed it already
+        janitor.close()
 
 
 def is_gone(pid):

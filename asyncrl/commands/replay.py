@@ -20,6 +20,7 @@ from asyncrl.learner.check import check_learner
 from asyncrl.learner.replay import Replay, run_rank
 from asyncrl.models.source import fetch_weights, open_source
 from asyncrl.records import checkpoints
+from asyncrl.records.checksums import verify
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.links import require_target
 
@@ -71,6 +72,8 @@ def _choose_steps(
     checkpoint = None
     if start:
         check_same(folder, learner_identity(config, source))
+        if "WORLD_SIZE" not in os.environ:  # torchrun's ranks share this work among themselves
+            verify(checkpoints.path_of(folder, start))
         checkpoint = str(checkpoints.path_of(folder, start) / checkpoints.LEARNER)
     return Replay(
         settings=config.model_dump(mode="json"),

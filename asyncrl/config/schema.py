@@ -158,10 +158,15 @@ class FaultSettings(Section):
         5, "restarts", "For each replica, and for learner and queue. Progress forgives them.", ge=0
     )
     max_repeats: int = setting(
-        5, "count", "Failed groups, or skipped steps, in a row that stop a small run. See faults.md.", ge=1
+        5,
+        "count",
+        "Failed groups, or skipped steps, in a row that stop a small run. See faults.md.",
+        ge=1,
     )
     frozen_s: float = setting(30.0, "seconds", "A role or engine this silent is dead.", ge=1)
-    stall_s: float = setting(600.0, "seconds", "A replica or a run that does nothing this long is stuck.", ge=1)
+    stall_s: float = setting(
+        600.0, "seconds", "A replica or a run that does nothing this long is stuck.", ge=1
+    )
     start_s: float = setting(1800.0, "seconds", "The time that a role has to get ready.", ge=1)
 
 

@@ -32,7 +32,7 @@ REFUSED = {
         "model_path tokenizer host port nccl_port dist_init_addr device dtype tp_size config "
         "api_key admin_api_key random_seed weight_version load_format skip_tokenizer_init "
         "incremental_streaming_output json_model_override_args context_length "
-        "enable_return_routed_experts stream_interval enable_http2"
+        "enable_return_routed_experts stream_interval"
     ),
     "asyncrl lays out the servers; use rollout.replicas and rollout.tensor_parallel": (
         "dp_size pp_size nnodes node_rank use_ray grpc_mode disaggregation encoder_only"
@@ -90,7 +90,9 @@ def server_options(
             # Unset, the cache would take most of the machine's memory.
             "max_total_tokens": max(2 * longest, min(rollout.max_running * longest, 32768)),
         }
-    return options | {_field(key): value for key, value in rollout.sglang_args.items()}
+    options |= {_field(key): value for key, value in rollout.sglang_args.items()}
+    options.pop("enable_http2", None)  # that server would not take our socket
+    return options
 
 
 def as_arguments(options: dict[str, Any]) -> list[str]:
@@ -167,6 +169,8 @@ def check_sglang(config: Config, runs_here: bool = True, may_lack: bool = False)
         warnings.append(f"On this machine, {problem}")
     if config.rollout.sglang_args:
         _check_arguments(config)
+    if "enable_http2" in map(_field, config.rollout.sglang_args):
+        warnings.append("enable_http2 is not passed on to SGLang, since asyncrl speaks HTTP/1.1.")
     if version != TESTED_VERSION:
         warnings.append(f"SGLang {version} is untested; asyncrl is made for {TESTED_VERSION}.")
     return warnings
