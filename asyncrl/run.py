@@ -79,6 +79,8 @@ def run_roles(
         janitor.watch(str(folder.live))
         janitor.watch(str(folder.checkpoint_drafts))
         try:
+            if checked.resume_step is None and checkpoints.latest_step(folder) == 0:
+                checkpoints.delete(folder, 0)  # it has no training, and was for other prompts
             for note in take_up_records(folder):
                 display.say(note)
             lay_out(checked)

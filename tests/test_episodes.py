@@ -7,11 +7,15 @@ from contextlib import closing
 import pytest
 import torch
 
+from asyncrl import load_config
 from asyncrl.config.task import EnvSettings
+from asyncrl.rollout.rollouter import Rollouter
 from asyncrl.tasks.envs.episodes import Ended, Episodes
 from asyncrl.tasks.envs.generate import Budget
 from asyncrl.trajectory import Ints, Prompt
+from asyncrl.wire import messages as m
 from tests.conftest import assert_sound, finish
+from tests.made_up.rollouts import new_queue, run_replica
 from tests.support import reference
 from tests.support.audit import read_jsonl, read_samples
 from tests.support.tiny import WORDS, make_model
@@ -150,6 +154,29 @@ def test_an_exit_in_a_step_ends_its_episode(tmp_path, error):
 def test_code_that_blocks_the_loop_is_named(tmp_path):
     with pytest.raises(RuntimeError, match=r"(?s)env.timeout_s=0.1.*time.sleep\(600\)"):
         play(tmp_path, ROLLOUT + "time.sleep(600)", "x", timeout_s=0.1)
+
+
+@pytest.mark.slow
+def test_a_group_that_blocks_the_loop_is_set_aside_before_its_replica_ends(
+    task, tmp_path, monkeypatch
+):
+    file = tmp_path / "blocking.py"
+    file.write_text("import time\nasync def it(row, generate):\n    time.sleep(600)\n")
+    sizes = ["batch.prompts=1", "staleness.max_lag=0"]
+    config = load_config(None, [*task, *sizes, f"env.fn={file}:it", "env.timeout_s=0.1"])
+    queue, work_once, raised = new_queue(config), Rollouter.work_once, []
+
+    def work_until_blocked(rollouter):
+        try:
+            return None if raised else work_once(rollouter)
+        except RuntimeError as error:
+            raised.append(error)
+
+    monkeypatch.setattr(Rollouter, "work_once", work_until_blocked)
+    arrived = run_replica(config, queue, [], Episodes(config.env, None, start_s=60))
+    errors = [message.error for message in arrived if isinstance(message, m.Scored)]
+    assert errors == [str(raised[0])] * config.batch.samples_per_prompt
+    assert queue.scheduler.counts()["set_aside"] == 1
 
 
 def test_the_death_of_the_loop_is_raised(tmp_path):

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import aiohttp
 import psutil
 import pytest
 
@@ -101,6 +102,21 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+@pytest.mark.slow
+def test_a_host_that_takes_no_connection_is_waited_for(server, open_scorer, monkeypatch):
+    connect, attempts = aiohttp.connector.aiohappyeyeballs.start_connection, []
+
+    async def silent_once(*arguments, **options):
+        attempts.append(None)
+        await asyncio.sleep(WAIT_S if len(attempts) == 2 else 0)
+        return await connect(*arguments, **options)
+
+    monkeypatch.setattr("aiohttp.connector.aiohappyeyeballs.start_connection", silent_once)
+    scorer = open_scorer("reward.timeout_s=2", "reward.retries=0")
+    assert [ask(scorer).error for _ in range(2)] == [None, None]
+    assert len(attempts) >= 3
 
 
 @pytest.mark.slow

@@ -153,10 +153,10 @@ def test_after_a_stall_a_learner_that_cannot_save_is_not_waited_for_long():
     assert "could not save: learner-0 was killed" in roles.error_after(1)
 
 
-@pytest.mark.parametrize("last_words", ["5 groups failed.", "The disk is full."])
+@pytest.mark.parametrize("last_words", [r"5 groups failed.\x1b", "The disk is full."])
 def test_a_fault_that_the_queue_only_counted_is_not_blamed_on_it(last_words):
     roles = Roles()
-    roles.status = replace(roles.status, phase=Phase.STOPPING, failure="5 groups failed.")
+    roles.status = replace(roles.status, phase=Phase.STOPPING, failure="5 groups failed.\x1b")
     roles.wait(1)
     roles.fail("queue", last_words, fatal=True)
     error = roles.error_after(1)

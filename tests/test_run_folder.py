@@ -150,6 +150,22 @@ def test_a_copied_or_moved_run_resumes_in_place(train, tmp_path, carry):
     assert Path("b/wandb/id").exists() == (carry is shutil.move)
 
 
+def test_a_run_dir_that_the_user_has_edited_is_obeyed(train, tmp_path):
+    config = train() / "config.yaml"
+    config.write_text(config.read_text().replace(f"dir: {tmp_path}/run", f"dir: {tmp_path}/new"))
+    assert load_config(config).run.dir == f"{tmp_path}/new"
+
+
+def test_a_run_that_has_trained_nothing_starts_over_with_other_prompts(train, capsys):
+    Path("run/checkpoints/step-000003").rename("step-000000")
+    shutil.rmtree("run/checkpoints")
+    shutil.rmtree("run/model", ignore_errors=True)
+    shutil.move("step-000000", "run/checkpoints/step-000000")
+    train("batch.prompts=3")
+    assert checkpoints.saved_steps(RunFolder("run")) == []
+    assert "starts over. Its records are in" in capsys.readouterr().out
+
+
 def test_a_copy_never_shares_the_originals_checkpoints(train, other_disk, tmp_path):
     link_to(other_disk, "run/checkpoints")
     train()

@@ -58,10 +58,13 @@ def test_users_text_stays_text(cli, task, tmp_path):
 )
 def test_a_container_mounts_what_the_run_needs(cli, task, task_folder, tmp_path, container, word):
     chosen = [f"slurm.container={container}", "slurm.image=my.img", "slurm.mounts=[/scratch]"]
+    for folder in ("out", "disk"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "out" / "checkpoints").symlink_to(tmp_path / "disk")
     for step in steps_of(cli("slurm", *task, *chosen, "run.dir=out")[1], tmp_path):
         assert word in step
         (mounts,) = [part.rpartition("=")[2] for part in step if "/scratch" in part]
-        folders = (task_folder, tmp_path / "out", "/scratch")
+        folders = (task_folder, tmp_path / "out", tmp_path / "disk", "/scratch")
         assert set(mounts.split(",")) == {f"{folder}:{folder}" for folder in folders}
 
 

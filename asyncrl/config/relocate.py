@@ -11,9 +11,11 @@ def in_its_folder(settings: dict[str, Any], file: Path) -> dict[str, Any]:
     """If `file` is a run's own config, point `run.dir` and the paths below it at where it lies."""
     file = file.resolve() if file.is_symlink() else file.absolute()
     run = settings.get("run") or {}
-    if file.name != "config.yaml" or not _holds_a_run(file.parent) or not isinstance(run, dict):
+    if file.name != "config.yaml" or not isinstance(run, dict):
         return settings
-    old, new = run.get("dir"), str(file.parent)
+    old, new, marker = run.get("dir"), str(file.parent), _marker_in(file.parent)
+    if marker is None or marker.get("dir", old) != old:  # the user has edited run.dir
+        return settings
     if isinstance(old, str) and os.path.isabs(old):
         if os.path.realpath(old) == os.path.realpath(new):
             return settings
@@ -21,12 +23,13 @@ def in_its_folder(settings: dict[str, Any], file: Path) -> dict[str, Any]:
     return settings | {"run": run | {"dir": new}}
 
 
-def _holds_a_run(folder: Path) -> bool:
-    """Other programs write a run.json too, so this looks inside."""
+def _marker_in(folder: Path) -> dict[str, Any] | None:
+    """Read a run's run.json. Other programs write a file of that name too."""
     try:
-        return {"format", "identity"} <= set(json.loads((folder / "run.json").read_bytes()))
+        marker = dict(json.loads((folder / "run.json").read_bytes()))
     except (OSError, ValueError, TypeError):
-        return False
+        return None
+    return marker if {"format", "identity"} <= marker.keys() else None
 
 
 def _moved(value: Any, old_roots: list[str], new_root: str) -> Any:

@@ -15,6 +15,7 @@ from asyncrl.launch import orders
 from asyncrl.launch.fleet import Fault, Fleet, RoleId
 from asyncrl.launch.orders import Order
 from asyncrl.launch.restarts import RestartBudget
+from asyncrl.records.terminal import as_text
 from asyncrl.wire import messages as m
 from asyncrl.wire.status import Phase, QueueStatus
 
@@ -127,7 +128,8 @@ class Supervisor:
         self.queue = beat.status if beat and beat.ready else None
         if self.queue and self.queue.failure and self.failure is None:
             self.failure, self.stopping = self.queue.failure, True  # it has told the learner itself
-            self._orders.append(orders.Say(SAVING_FIRST))
+            if self.queue.phase is Phase.STOPPING:
+                self._orders.append(orders.Say(SAVING_FIRST))
         if self.queue is None or was_up:
             return
         self._queue_at_start = self.queue
@@ -276,7 +278,7 @@ class Supervisor:
         """The queue ends well if it has written all, and its only error is the run's failure."""
         queue = self.fleet.roles["queue"]
         if queue.failure is not None and self.queue is not None:
-            return queue.failure.summary == self.queue.failure
+            return queue.failure.summary == as_text(self.queue.failure or "")
         return queue.process.exit_code == 0
 
     def _what_is_saved(self) -> str:

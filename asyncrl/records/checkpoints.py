@@ -93,13 +93,17 @@ def prune(folder: RunFolder, keep_last: int, keep_also: Collection[int | None]) 
     A checkpoint that a user has replaced with a link stays, and so do a user's files in one.
     """
     for step in saved_steps(folder)[:-keep_last]:
-        path = path_of(folder, step)
-        if step in keep_also or path.is_symlink():
-            continue
-        # Either way it ends as a checkpoint in one step, so a crash leaves no half-deleted one.
-        if has_only(path, OUR_FILES):
-            shutil.rmtree(path.rename(folder.checkpoint_drafts / f"old-{step}"))
-        else:
-            (path / PRUNED).touch()
-            sync(path)
-            delete_ours(path, OUR_FILES)
+        if step not in keep_also and not path_of(folder, step).is_symlink():
+            delete(folder, step)
+
+
+def delete(folder: RunFolder, step: int) -> None:
+    """Delete our files of a checkpoint. It ceases to be one at once, so a crash leaves no half."""
+    path = path_of(folder, step)
+    if has_only(path, OUR_FILES):
+        folder.checkpoint_drafts.mkdir(exist_ok=True)
+        shutil.rmtree(path.rename(folder.checkpoint_drafts / f"old-{step}"))
+    else:
+        (path / PRUNED).touch()
+        sync(path)
+        delete_ours(path, OUR_FILES)

@@ -110,7 +110,8 @@ class RunFolder:
 
     def mark(self, identity: dict[str, Any]) -> None:
         """Make this a run's folder. `identity` is what cannot change on resume."""
-        marker = {"format": FORMAT, "root": str(self.root.resolve()), "identity": identity}
+        places = {"root": str(self.root.resolve()), "dir": str(self.root)}  # dir is as configured
+        marker = {"format": FORMAT, **places, "identity": identity}
         write_atomically(self.marker, json.dumps(marker, indent=2).encode())
         for path in self.linkable():
             links.claim(path)

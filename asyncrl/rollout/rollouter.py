@@ -14,7 +14,7 @@ from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
 from asyncrl.rollout.outbox import Outbox
 from asyncrl.rollout.running_task import RunningTask, tokens_to_prefill
-from asyncrl.tasks.envs.episodes import Ended, Episodes, TurnWanted
+from asyncrl.tasks.envs.episodes import Ended, Episodes, LoopBlocked, TurnWanted
 from asyncrl.tasks.envs.generate import Budget
 from asyncrl.tasks.rewards.load import Scorer
 from asyncrl.tasks.rewards.response import Response, Score
@@ -150,7 +150,12 @@ class Rollouter:
             del self.sampling[number]
 
     def _serve_episodes(self) -> None:
-        for event in self.episodes.events() if self.episodes else []:
+        try:
+            events = self.episodes.events() if self.episodes else []
+        except LoopBlocked as blocked:
+            self._fail_the_blocker(blocked)
+            raise
+        for event in events:
             self.last_event_at = time.monotonic()
             if event.episode not in self.playing:
                 continue  # a turn that an episode asked for as it ended
@@ -161,6 +166,15 @@ class Rollouter:
                 self._end_episode(self.playing.pop(event.episode), event)
         if self.playing and time.monotonic() - self.last_event_at < self.config.env.timeout_s:
             self.heartbeat.advance()  # a slow tool is no stall: it has its own deadline
+
+    def _fail_the_blocker(self, blocked: LoopBlocked) -> None:
+        """Have its group set aside, or it would block each replica that took it over."""
+        if blocked.episode is None or (blocker := self.playing.get(blocked.episode)) is None:
+            return
+        for lease, running in self.playing.items():
+            task = running.task  # an evaluation's tasks all have the group None
+            if task.group == blocker.task.group and task.prompt == blocker.task.prompt:
+                self._end_episode(running, Ended(lease, "error", error=str(blocked)))
 
     def _end_episode(self, running: RunningTask, ended: Ended) -> None:
         self._stop_sampling(running.task.lease)

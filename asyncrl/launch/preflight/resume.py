@@ -123,7 +123,13 @@ def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) ->
                 "starting over would replace its model. Put them back, or choose another."
             )
         return None
-    check_same(folder, identity)
+    try:
+        check_same(folder, identity)
+    except ConfigError:
+        # Nothing was trained, and the change may be the cure for what ended the run.
+        if step == 0 and not checkpoints.path_of(folder, 0).is_symlink():
+            return None
+        raise
     counts = read_state(folder, step).scheduler
     claimed_steps = -(-(counts.admitted - counts.set_aside) // config.batch.prompts)
     if config.run.steps < claimed_steps:

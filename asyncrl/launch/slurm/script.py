@@ -12,6 +12,7 @@ from asyncrl.config import Config
 from asyncrl.config.load import as_overrides
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import USUAL_GPUS_PER_NODE, fewest_nodes
+from asyncrl.records.folder import RunFolder
 
 REQUEUE = 75  # the exit code with which the driver asks for another allocation
 USED_IN_THE_JOB = ("slurm.max_requeues=", "slurm.lead_s=", "slurm.spare_nodes=")
@@ -168,7 +169,8 @@ def _command(config: Config) -> list[str]:
 
 
 def _mounts(config: Config) -> list[str]:
-    folders = {Path(str(config.run.dir))}
+    run = RunFolder(str(config.run.dir))
+    folders = {run.root, *(path.resolve() for path in run.linkable() if path.is_symlink())}
     for text in _texts(config.model_dump(include={"model", "data", "reward", "env"})):
         path = Path(re.sub(r"(?<=\.py):\w+$|@\w+$", "", text))
         if text.startswith("/") and len(text) < 1024 and path.exists():

@@ -1,6 +1,7 @@
 """Episodes run on a thread beside the sampler, and ask it for turns through `Episodes.events`."""
 
 import asyncio
+import contextvars
 import inspect
 import json
 import queue
@@ -23,6 +24,8 @@ from asyncrl.trajectory import Prompt
 
 BLOCKED_GRACE_S = 2  # beyond env.timeout_s, so that a short overrun costs only its own episode
 
+EPISODE: contextvars.ContextVar[int] = contextvars.ContextVar("episode")
+
 EpisodeFunction = Callable[[Row, Generate], Awaitable[float | None]]
 
 
@@ -44,6 +47,14 @@ class Ended:
     turns: int = 0
     reward: float | None = None
     error: str | None = None
+
+
+class LoopBlocked(RuntimeError):
+    """Async code keeps all episodes from running. `episode` is the one that it belongs to."""
+
+    def __init__(self, text: str, episode: int | None) -> None:
+        super().__init__(text)
+        self.episode = episode
 
 
 def load_episode_function(settings: EnvSettings) -> EpisodeFunction:
@@ -120,9 +131,10 @@ class Episodes:
         if isinstance(self._drive, ToolLoop):
             failure = failure or self._drive.pool.failure
         elif stack := self._thread.blocked_at(timeout_s + BLOCKED_GRACE_S):
-            raise RuntimeError(
+            raise LoopBlocked(
                 f"env.fn has blocked all episodes for longer than env.timeout_s={timeout_s:g}. "
-                f"Async code must not block, and this does:\n{stack}"
+                f"Async code must not block, and this does:\n{stack}",
+                self._thread.blocker_context().get(EPISODE),
             )
         if failure is not None:
             raise RuntimeError(f"The episodes cannot go on: {failure!r}") from failure
@@ -142,6 +154,7 @@ class Episodes:
         exits: list[BaseException] = []
         task = asyncio.current_task()
         ON_EXIT.set(end_with)
+        EPISODE.set(episode)
         row = json.loads(prompt.reference)["row"]
         generate = Generate(
             list(prompt.tokens), row, budget, self._settings, self._renderer, sample

@@ -6,8 +6,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
+from typing import Any
 
 LOOK_EVERY_S = 0.25
 
@@ -40,6 +41,10 @@ class LoopThread:
         if callback is None or now - self._callback_since <= longer_than_s:
             return None
         return "".join(traceback.format_stack(frame, limit=frames.index(callback)))
+
+    def blocker_context(self) -> Mapping[contextvars.ContextVar[Any], Any]:
+        """Return the context variables of the callback that `blocked_at` has found."""
+        return _context_of(self._callback and self._callback.f_locals["self"])
 
     def close(self) -> None:
         self._closed = True
@@ -74,6 +79,9 @@ def _callback_among(frames: Iterable[FrameType]) -> FrameType | None:
 
 
 def _tell_owner(handle: object, error: BaseException) -> None:
-    context = getattr(handle, "_context", {})  # Python 3.11 has no public name for it
-    if on_exit := context.get(ON_EXIT):
+    if on_exit := _context_of(handle).get(ON_EXIT):
         on_exit(error)
+
+
+def _context_of(handle: object) -> Mapping[contextvars.ContextVar[Any], Any]:
+    return getattr(handle, "_context", {})  # Python 3.11 has no public name for it

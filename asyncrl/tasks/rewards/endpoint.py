@@ -28,11 +28,12 @@ class Unavailable(RequestFailed):
     """The request failed in a way that usually passes: 408, 429, 5xx or a lost connection."""
 
 
-def open_session() -> aiohttp.ClientSession:
-    """Open a session without cookies, and without limits of its own on time or connections."""
+def open_session(timeout_s: float) -> aiohttp.ClientSession:
+    """Open a session without cookies, for requests that may take `timeout_s` in all."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(),
+        # A host that takes no connection is away, which is waited out. A slow reply is not.
+        timeout=aiohttp.ClientTimeout(sock_connect=timeout_s / 2),
         cookie_jar=aiohttp.DummyCookieJar(),
     )
 

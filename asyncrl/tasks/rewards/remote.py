@@ -78,7 +78,7 @@ class RemoteScorer:
                 self._break(error)
 
     async def _serve(self) -> None:
-        async with open_session() as session, asyncio.TaskGroup() as tasks:
+        async with open_session(self._settings.timeout_s) as session, asyncio.TaskGroup() as tasks:
             urls = {oracle.url for oracle in self._oracles}
             services = {url: self._service_at(url, session) for url in urls}
             while call := await self._inbox.get():
