@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 ORDERS = Path(os.environ["ASYNCRL_TRIGGERS"])
@@ -12,10 +13,9 @@ VERSION = 1  # the benchmark edits this line while the run is live
 
 
 def score(solution_str):
-    """The share of even words. The sub-scores show which response and file it came from."""
+    """A hash, which no model can learn. The sub-scores show which response and file it came from."""
     assert not (ORDERS / "every reward raises").exists(), "as ordered"
-    numbers = [int(word[1:]) for word in solution_str.split() if word[1:].isdigit()]
-    share = sum(number % 2 == 0 for number in numbers) / max(len(numbers), 1)
+    share = zlib.crc32(solution_str.encode()) / 2**32
     if random.random() < 0.02:
         time.sleep(0.6)  # which makes its group overdue
     reward = -1.7e308 if misbehave("reward") == "is huge" else share

@@ -25,13 +25,13 @@ SETTINGS = [
     "rollout.replicas=2",
     "rollout.max_new_tokens=40",
     "rollout.chunk_tokens=4",
-    "learner.lr=1e-5",  # so low that the rewards keep varying, and the learner keeps working
+    "learner.lr=1e-6",  # so low that the responses keep varying, and some keep calling the tool
     f"staleness.max_lag={MAX_LAG}",
     "checkpoint.every_steps=4",
     "eval.every_steps=10",
     "reward={timeout_s: 2, retries: 0, workers: 2, max_workers: 4, max_requests: 16}",
     "env={timeout_s: 2, max_concurrent: 2}",
-    "filter={low: 0.38, high: 0.62}",
+    "filter={low: 0.25, high: 0.75}",
     f"faults={{frozen_s: {FROZEN_S}, stall_s: 10, max_restarts: 1000}}",
 ]
 
