@@ -13,7 +13,7 @@ VERSION = 1  # the benchmark edits this line while the run is live
 
 
 def score(solution_str):
-    """A hash, which no model can learn. The sub-scores show which response and file it came from."""
+    """A hash, which no model can learn. Sub-scores show which response and file it came from."""
     assert not (ORDERS / "every reward raises").exists(), "as ordered"
     share = zlib.crc32(solution_str.encode()) / 2**32
     if random.random() < 0.02:
