@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -55,12 +56,30 @@ def test_another_layout_repeats_the_run_up_to_the_step_that_crashed(crashed, tmp
     assert [row["lr"] for row in read_jsonl(crashed / "metrics.jsonl")[:3]] == [5e-4, 1e-3, 1e-3]
 
 
-def test_under_torchrun_with_a_trace_it_gives_the_exported_model(crashed, task_folder, tmp_path):
+def under_torchrun(*arguments):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "asyncrl"]
-    options = ["--stop=4", "--profile", f"--out={tmp_path}"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "--", "asyncrl"]
     no_dns = os.environ | {"RES_OPTIONS": "attempts:0"}  # torch's store looks up its peers' names
-    subprocess.run([*torchrun, "replay", crashed, *options], env=no_dns, check=True, timeout=300)
+    return subprocess.run(
+        [*torchrun, *arguments], env=no_dns, capture_output=True, text=True, timeout=300
+    )
+
+
+def test_a_damaged_checkpoint_is_named_with_and_without_torchrun(cli, crashed, tmp_path):
+    run = shutil.copytree(crashed, tmp_path / "run")
+    file = min(run.glob("checkpoints/step-000002/learner/*.distcp"))
+    file.write_bytes(file.read_bytes()[::-1])
+    arguments = ["replay", run, "--start=2", f"--out={tmp_path / 'out'}"]
+    flaw = f"{file.name} does not match its checksum"
+    code, _, error = cli(*arguments)
+    assert (code, flaw in error, (tmp_path / "out").exists()) == (2, True, False)
+    result = under_torchrun(*arguments)
+    assert result.returncode != 0 and flaw in result.stderr
+
+
+def test_under_torchrun_with_a_trace_it_gives_the_exported_model(crashed, task_folder, tmp_path):
+    result = under_torchrun("replay", crashed, "--stop=4", "--profile", f"--out={tmp_path}")
+    assert result.returncode == 0, result.stderr
     events = json.loads((tmp_path / "trace-0.json").read_text())["traceEvents"]
     assert any(event.get("name") == "aten::mm" for event in events)
 

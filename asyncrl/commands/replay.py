@@ -39,6 +39,8 @@ def replay(
     if is_first and (out.is_file() or any(any(out.glob(name)) for name in OUTPUT)):
         raise ConfigError(f"{out} is in use already. Name a new folder.")
     job = _choose_steps(folder, config, start, stop, out, profile)
+    if start and not is_a_rank:  # torchrun's ranks share this work among themselves
+        verify(checkpoints.path_of(folder, start))
     gpus = visible_gpus() if config.run.device == "cuda" else []
     if config.run.device == "cuda" and not is_a_rank and len(gpus) < config.learner.ranks:
         raise ConfigError(
@@ -49,7 +51,7 @@ def replay(
     if is_first:
         (out / "settings.yaml").write_text(dump_config(config))
     if is_a_rank:
-        run_rank(job, int(os.environ["RANK"]), "env://")
+        run_rank(job, int(os.environ["RANK"]), "env://", is_verified=False)
     else:
         _run_ranks(job, config, gpus)
     return out
@@ -72,8 +74,6 @@ def _choose_steps(
     checkpoint = None
     if start:
         check_same(folder, learner_identity(config, source))
-        if "WORLD_SIZE" not in os.environ:  # torchrun's ranks share this work among themselves
-            verify(checkpoints.path_of(folder, start))
         checkpoint = str(checkpoints.path_of(folder, start) / checkpoints.LEARNER)
     return Replay(
         settings=config.model_dump(mode="json"),

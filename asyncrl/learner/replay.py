@@ -34,7 +34,7 @@ class Replay(Struct, frozen=True):
     profile: bool
 
 
-def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
+def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> None:
     """Train on each of the files as one step, and write the metrics and the final model."""
     config, out = load_config(replay.settings).freeze(), Path(replay.out)
     prepare_megatron(config.run.device)
@@ -45,7 +45,7 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
     join_ranks(config, rank, rendezvous)
     form_layout(config)
     group = patient_group()
-    if replay.checkpoint is not None:
+    if replay.checkpoint is not None and not is_verified:
         verify_on_ranks(Path(replay.checkpoint).parent, group)
     trainer = Trainer(config, replay.model, Path(replay.weights))
     for warning in trainer.warnings if rank == 0 else []:
@@ -77,7 +77,7 @@ def run_rank(replay: Replay, rank: int, rendezvous: str) -> None:
 if __name__ == "__main__":
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Replay)
     try:
-        run_rank(job, int(sys.argv[1]), sys.argv[2])
+        run_rank(job, int(sys.argv[1]), sys.argv[2], is_verified=True)  # by `asyncrl replay`
     except ConfigError as error:  # which every rank raises alike
         if sys.argv[1] == "0":
             print(error, file=sys.stderr, flush=True)
