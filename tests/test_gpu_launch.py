@@ -191,6 +191,15 @@ def test_routing_replay_gets_a_backend_that_reports_its_routes(sglang_with):
         options.check_sglang(hiding)
 
 
+def test_http2_is_accepted_with_a_warning_and_not_passed_on(sglang_with, monkeypatch):
+    monkeypatch.setattr(options, "_check_arguments", lambda _: None)  # which needs the real SGLang
+    given = "rollout.sglang_args={enable-http2: true, page_size: 16}"
+    config = on_gpus(SGLANG, sglang_with(sglang="1.0.1", sglang_kernel="1"), given)
+    words = options.as_arguments(options.server_options(config, None, "", 0))
+    assert "page-size" in str(words) and "http2" not in str(words)
+    assert any("enable_http2 is not passed on" in line for line in options.check_sglang(config))
+
+
 def test_routes_that_name_an_expert_twice_are_refused(monkeypatch):
     model = SimpleNamespace(architecture=SimpleNamespace(layers=2, experts_per_token=3))
     layers = [Layer(8), Layer(8, "softmax")]  # a dense layer chooses nothing

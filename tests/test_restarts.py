@@ -162,3 +162,11 @@ def test_a_fault_that_the_queue_only_counted_is_not_blamed_on_it(last_words):
     error = roles.error_after(1)
     assert error.startswith("5 groups failed.")
     assert ("could not save: queue failed" in error) == (last_words == "The disk is full.")
+
+
+@pytest.mark.parametrize("phase", [Phase.STOPPING, Phase.FAILED])
+def test_a_failed_run_announces_a_checkpoint_only_if_one_is_still_to_come(phase):
+    roles = Roles()
+    roles.status = replace(roles.status, phase=phase, failure="5 groups failed.")
+    roles.wait(1)
+    assert ("saves a checkpoint" in said(roles)) == (phase is Phase.STOPPING)
