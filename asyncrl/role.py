@@ -9,6 +9,7 @@ from msgspec import Struct
 from asyncrl.config import Config
 from asyncrl.config.schema import Mode
 from asyncrl.models.architecture import Architecture
+from asyncrl.models.folder import StoredWeights
 from asyncrl.records.folder import RunFolder
 from asyncrl.wire.heartbeat import HeartbeatSender
 from asyncrl.wire.status import role_name
@@ -17,12 +18,13 @@ from asyncrl.wire.status import role_name
 class ModelFacts(Struct, frozen=True):
     """What the driver found out about the model and its prompts, so that no role has to."""
 
-    weights: str  # the folder that training starts from
+    weights: str  # the folder that `model.path` stands for
     architecture: Architecture
     stop_tokens: list[int]
     longest_prompt: int  # that was measured, or that an episode may begin with
     prompt_limit: int
     tools: list[dict[str, Any]]  # their JSON schemas
+    stored: StoredWeights = StoredWeights()  # what training or an evaluation starts from
 
 
 class RoleSpec(Struct, frozen=True):

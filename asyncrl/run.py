@@ -19,10 +19,12 @@ from asyncrl.launch.preflight.describe import describe
 from asyncrl.launch.ray.connect import connected
 from asyncrl.launch.signals import stop_on_signals
 from asyncrl.launch.slurm.job import read_job
+from asyncrl.models.folder import FOR_EXPORT
 from asyncrl.models.source import save_model_files
+from asyncrl.models.stacked_adapter import copy_adapter
 from asyncrl.queue.resume import take_up_records
 from asyncrl.records import checkpoints
-from asyncrl.records.files import read_rows, replace_folder, write_atomically
+from asyncrl.records.files import delete_ours, read_rows, replace_folder, sync, write_atomically
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.loggers import Logger, logger_names
 from asyncrl.records.metrics.display import Display
@@ -32,7 +34,9 @@ from asyncrl.tasks.user_code import save_sources
 # Not every model has these, and those of another model would be taken for its own.
 OPTIONAL_MODEL_FILES = (
     r"generation_config\.json|chat_template\.jinja|additional_chat_templates/.*\.jinja"
+    rf"|{FOR_EXPORT}/.*"
 )
+ADAPTER_FILES = r"adapter_(model\.safetensors|config\.json)"
 
 
 def run(config: Config) -> Path:
@@ -131,6 +135,13 @@ def lay_out(checked: CheckedRun) -> None:
                 save_table(stem, source.info, source.spool, source.index)
     save_model_files(checked.source, folder.live / "model_files")
     replace_folder(folder.live / "model_files", folder.model_files, OPTIONAL_MODEL_FILES)
+    if checked.config.lora.rank and checked.source.folders.adapter:  # Its exports must include it.
+        copy_adapter(checked.source.folders, folder.live / "first_adapter")
+        for file in (folder.live / "first_adapter").iterdir():
+            sync(file)
+        replace_folder(folder.live / "first_adapter", folder.first_adapter, ADAPTER_FILES)
+    else:
+        delete_ours(folder.first_adapter, ADAPTER_FILES)
 
 
 def forget_earlier_start(folder: RunFolder) -> None:

@@ -45,5 +45,5 @@ def export(
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     model = open_architecture(ModelSettings(path=str(folder.model_files)))
     config = load_config(folder.config)
-    export_checkpoint(config, model, checkpoint / checkpoints.LEARNER, folder.model_files, target)
+    export_checkpoint(config, model, checkpoint / checkpoints.LEARNER, folder, target)
     print(f"Step {chosen} is in {target}")

@@ -15,16 +15,17 @@ from asyncrl.launch.environment import environment_of
 from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.local import local_resources, visible_gpus
 from asyncrl.launch.preflight.resolve import new_name, resolve_algo, resolve_device
-from asyncrl.launch.preflight.resume import check_same, learner_identity
+from asyncrl.launch.preflight.resume import check_same, is_of_first_release, learner_identity
 from asyncrl.learner.check import check_learner
 from asyncrl.learner.replay import Replay, run_rank
-from asyncrl.models.source import fetch_weights, open_source
+from asyncrl.models.source import ModelSource, fetch_weights, open_source
+from asyncrl.models.stacked_adapter import copy_adapter
 from asyncrl.records import checkpoints
 from asyncrl.records.checksums import verify
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.links import require_target
 
-OUTPUT = ("settings.yaml", "metrics.jsonl", "model", ".model", "trace-[0-9]*.json")
+OUTPUT = ("settings.yaml", "metrics.jsonl", "model", ".model", "first_adapter", "trace-[0-9]*.json")
 
 
 def replay(
@@ -38,7 +39,7 @@ def replay(
     is_first = not is_a_rank or os.environ["RANK"] == "0"  # the others may find what it has written
     if is_first and (out.is_file() or any(any(out.glob(name)) for name in OUTPUT)):
         raise ConfigError(f"{out} is in use already. Name a new folder.")
-    job = _choose_steps(folder, config, start, stop, out, profile)
+    job, source = _choose_steps(folder, config, start, stop, out, profile)
     if start and not is_a_rank:  # torchrun's ranks share this work among themselves
         verify(checkpoints.path_of(folder, start))
     gpus = visible_gpus() if config.run.device == "cuda" else []
@@ -50,6 +51,8 @@ def replay(
     out.mkdir(parents=True, exist_ok=True)
     if is_first:
         (out / "settings.yaml").write_text(dump_config(config))
+        if config.lora.rank and source.folders.adapter:
+            copy_adapter(source.folders, RunFolder(out).first_adapter)
     if is_a_rank:
         run_rank(job, int(os.environ["RANK"]), "env://", is_verified=False)
     else:
@@ -59,7 +62,7 @@ def replay(
 
 def _choose_steps(
     folder: RunFolder, config: Config, start: int, stop: int | None, out: Path, profile: bool
-) -> Replay:
+) -> tuple[Replay, ModelSource]:
     resolve_device(config, has_gpus=bool(visible_gpus()))
     resolve_algo(config)
     for path in [folder.samples, folder.checkpoints] if start else [folder.samples]:
@@ -68,17 +71,19 @@ def _choose_steps(
     if start and start not in saved:
         raise ConfigError(f"--start is 0 or the step of a checkpoint: {saved}, not {start}.")
     files = _files(folder, start, stop)
-    source = open_source(config.model)
+    source = open_source(config.model, is_of_first_release(folder))
     check_learner(config, source.architecture)
-    fetch_weights(config.model, source)
+    source = fetch_weights(config.model, source)
+    for warning in source.warnings if os.environ.get("RANK", "0") == "0" else ():
+        print(warning)
     checkpoint = None
     if start:
         check_same(folder, learner_identity(config, source))
         checkpoint = str(checkpoints.path_of(folder, start) / checkpoints.LEARNER)
-    return Replay(
+    job = Replay(
         settings=config.model_dump(mode="json"),
         model=source.architecture,
-        weights=str(source.folder),
+        weights=source.weights,
         model_files=str(folder.model_files),
         checkpoint=checkpoint,
         start=start,
@@ -86,6 +91,7 @@ def _choose_steps(
         out=str(out),
         profile=profile,
     )
+    return job, source
 
 
 def _files(folder: RunFolder, start: int, stop: int | None) -> list[Path]:

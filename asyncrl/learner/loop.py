@@ -54,7 +54,7 @@ class Learner:
         self.heartbeat.doing = "loading the model"
         publishes_version_0 = spec.resume_step is None or 0 in spec.unscored
         needs_first_weights = publishes_version_0 or needs_of(config).has_reference
-        weights = Path(spec.model.weights) if needs_first_weights else None
+        weights = spec.model.stored if needs_first_weights else None
         self.trainer = Trainer(config, spec.model.architecture, weights, self.heartbeat.advance)
         self.publisher = VersionPublisher(
             config, self.trainer.policy, role.key, spec.ip, role.staging, self.folder.live
@@ -203,8 +203,9 @@ class Learner:
         draft, on_progress = self._model_draft(), self.heartbeat.advance
         files: Iterable[np.ndarray] = publish.buckets(self.trainer.policy, dtype)
         if version == self.version:
+            policy, first = self.trainer.policy, folder.first_adapter
             publish.write_adapter(
-                self.trainer.policy, self.config, draft / "adapter", self.control, on_progress
+                policy, self.config, draft / "adapter", self.control, on_progress, first
             )
         else:  # training went on while it was evaluated
             files = self.sender.stored(version) if self.sender else []

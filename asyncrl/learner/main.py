@@ -10,6 +10,7 @@ from asyncrl.config.schema import LearnerSettings
 from asyncrl.learner.rendezvous import open_store
 from asyncrl.learner.setup import collective_timeout, form_layout, join_ranks, prepare_megatron
 from asyncrl.models.architecture import Architecture
+from asyncrl.records.folder import RunFolder
 from asyncrl.role import Role
 
 
@@ -30,7 +31,7 @@ def main(role: Role) -> None:
 
 
 def export_checkpoint(
-    config: Config, model: Architecture, checkpoint: Path, model_files: Path, target: Path
+    config: Config, model: Architecture, checkpoint: Path, run: RunFolder, target: Path
 ) -> None:
     """Write a checkpoint's weights as a Hugging Face folder, in this process and on the CPU."""
     config = config.model_copy(deep=True)
@@ -47,7 +48,7 @@ def export_checkpoint(
         form_layout(config)
         policy = Policy(megatron_options(config, model).transformer, model, config)
         load_model_only(policy, checkpoint)
-        write_adapter(policy, config, Path(scratch) / "model" / "adapter")
+        write_adapter(policy, config, Path(scratch) / "model" / "adapter", first=run.first_adapter)
         files = buckets(policy, config.learner.dtype)
-        write_model(files, config.learner.dtype, model_files, Path(scratch) / "model", target)
+        write_model(files, config.learner.dtype, run.model_files, Path(scratch) / "model", target)
         dist.destroy_process_group()

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from safetensors import safe_open
 from torch import Tensor
 
 from asyncrl.learner.lora import ADAPTER
 from asyncrl.learner.model import Policy
 from asyncrl.learner.names import unfuse
 from asyncrl.models.family import OUTPUT, Split, TensorRule
-from asyncrl.models.folder import StoredTensor, stored_tensors
+from asyncrl.models.folder import StoredWeights, weight_files, weights_in
+from asyncrl.models.tensors import TensorOrigin, find_tensors, read_tensor
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,18 @@ class Share:
 
 
 @torch.no_grad()
-def load_weights(policy: Policy, folder: Path) -> None:
-    """Fill the parameters and buffers from a folder. Each rank reads only its own shards."""
-    stored = stored_tensors(folder)
+def load_weights(policy: Policy, weights: StoredWeights | Path) -> None:
+    """Fill the parameters and buffers from files. Each rank reads only its own shards.
+
+    A path stands for a folder that has no adapter, and is tied as the architecture says.
+    """
+    model = policy.architecture
+    if isinstance(weights, Path):
+        weights = weights_in(weights, weight_files(weights), model.tied_embeddings)
+    origins = find_tensors(weights, model)
     for _, tensor, rule in policy.model_tensors():
         for hf_name, view in zip(rule.shapes, unfuse(tensor, rule), strict=True):
-            shard = _read_shard(stored[hf_name], hf_name, rule.split)
+            shard = _read_shard(origins[hf_name], rule.split)
             if rule.split == "vocabulary":
                 view = view.zero_()[: len(shard)]
             view.copy_(shard.reshape(view.shape))
@@ -105,15 +111,14 @@ def _deal(sizes: dict[str, int], ranks: int) -> dict[str, int]:
     return owners
 
 
-def _read_shard(stored: StoredTensor, name: str, split: Split) -> Tensor:
+def _read_shard(origin: TensorOrigin, split: Split) -> Tensor:
+    if split in ("none", "experts"):
+        return read_tensor(origin)
     group = parallel_state.get_tensor_model_parallel_group()
-    with safe_open(stored.file, framework="pt") as file:
-        if split in ("none", "experts"):
-            return file.get_tensor(name)
-        total = stored.shape[1 if split == "columns" else 0]
-        size = -(-total // group.size())
-        ours = slice(group.rank() * size, min((group.rank() + 1) * size, total))
-        return file.get_slice(name)[:, ours] if split == "columns" else file.get_slice(name)[ours]
+    total = origin.shape[1 if split == "columns" else 0]
+    size = -(-total // group.size())
+    ours = slice(group.rank() * size, min((group.rank() + 1) * size, total))
+    return read_tensor(origin, columns=ours) if split == "columns" else read_tensor(origin, ours)
 
 
 def _gather(shard: Tensor, split: Split) -> Tensor:

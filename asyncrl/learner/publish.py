@@ -15,7 +15,8 @@ from asyncrl.learner.disk import Progress, ignore_progress, write_file
 from asyncrl.learner.lora import adapter_tensors
 from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
-from asyncrl.models.folder import complete_folder
+from asyncrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, complete_folder
+from asyncrl.models.stacked_adapter import stack_adapters
 from asyncrl.records.files import replace_folder, sync
 from asyncrl.weights.buckets import as_buckets
 
@@ -62,8 +63,12 @@ def write_adapter(
     folder: Path,
     group: dist.ProcessGroup | None = None,
     on_progress: Progress = ignore_progress,
+    first: Path | None = None,
 ) -> None:
-    """Write the adapter, if there is one, in PEFT's format. Every rank calls this."""
+    """Write the adapter, if there is one, in PEFT's format. Every rank calls this.
+
+    If the folder `first` holds an adapter, the run started from it, and the result includes it.
+    """
     if not config.lora.rank:
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,11 +79,11 @@ def write_adapter(
         write_file(folder / f"part-{dist.get_rank()}", save(ours), on_progress)
     dist.barrier(group)
     if dist.get_rank() == 0:
-        _join_adapter(config, folder, on_progress)
+        _join_adapter(config, folder, on_progress, first)
     dist.barrier(group)
 
 
-def _join_adapter(config: Config, folder: Path, on_progress: Progress) -> None:
+def _join_adapter(config: Config, folder: Path, on_progress: Progress, first: Path | None) -> None:
     """Replace the stages' parts in the folder with PEFT's two files."""
     tensors: dict[str, torch.Tensor] = {}
     for part in folder.glob("part-*"):
@@ -92,6 +97,9 @@ def _join_adapter(config: Config, folder: Path, on_progress: Progress) -> None:
         "lora_alpha": config.lora.alpha,
         "target_modules": sorted({name.split(".")[-3] for name in tensors}),
     }
-    write_file(folder / "adapter_model.safetensors", save(tensors, METADATA), on_progress)
+    if first and (first / ADAPTER_CONFIG).exists():
+        options, tensors = stack_adapters(first, tensors, config.lora.alpha / config.lora.rank)
+        description |= options
+    write_file(folder / ADAPTER_WEIGHTS, save(tensors, METADATA), on_progress)
     text = json.dumps(description, indent=2)
-    write_file(folder / "adapter_config.json", text.encode(), on_progress)
+    write_file(folder / ADAPTER_CONFIG, text.encode(), on_progress)

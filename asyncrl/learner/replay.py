@@ -16,7 +16,9 @@ from asyncrl.config.schedule import is_published
 from asyncrl.errors import ConfigError
 from asyncrl.learner.setup import form_layout, join_ranks, patient_group, prepare_megatron
 from asyncrl.models.architecture import Architecture
+from asyncrl.models.folder import StoredWeights
 from asyncrl.records.files import append_rows
+from asyncrl.records.folder import RunFolder
 from asyncrl.records.metrics.step import batch_metrics
 from asyncrl.records.samples import read_groups
 
@@ -26,7 +28,7 @@ class Replay(Struct, frozen=True):
 
     settings: dict[str, Any]
     model: Architecture
-    weights: str
+    weights: StoredWeights
     model_files: str
     checkpoint: str | None
     start: int
@@ -48,7 +50,7 @@ def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> N
     group = patient_group()
     if replay.checkpoint is not None and not is_verified:
         verify_on_ranks(Path(replay.checkpoint).parent, group)
-    trainer = Trainer(config, replay.model, Path(replay.weights))
+    trainer = Trainer(config, replay.model, replay.weights)
     for warning in trainer.warnings if rank == 0 else []:
         print(warning)
     if replay.checkpoint is not None:
@@ -73,7 +75,8 @@ def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> N
     if profiler is not None:
         profiler.export_chrome_trace(str(out / f"trace-{rank}.json"))
     dtype, draft = config.learner.dtype, out / ".model"
-    publish.write_adapter(trainer.policy, config, draft / "adapter", group)
+    first = RunFolder(out).first_adapter
+    publish.write_adapter(trainer.policy, config, draft / "adapter", group, first=first)
     files = publish.buckets(trainer.policy, dtype)
     publish.write_model(files, dtype, Path(replay.model_files), draft, out / "model", group)
 

@@ -36,6 +36,7 @@ from asyncrl.learner.shares import RoundShare, deal_round
 from asyncrl.learner.snapshot import Snapshot
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.fast_paths import warnings_about
+from asyncrl.models.folder import StoredWeights
 from asyncrl.trajectory import Group
 
 # Megatron calls it with the last stage's scores, for a loss, a count of tokens and what to keep.
@@ -57,7 +58,8 @@ class Trainer:
         self,
         config: Config,
         model: Architecture,
-        weights: Path | None,  # None if a checkpoint is loaded next, and no reference is needed
+        # The weights are None if a checkpoint is loaded next, and no reference is needed.
+        weights: StoredWeights | Path | None,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.config = config

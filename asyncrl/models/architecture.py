@@ -7,11 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from asyncrl.errors import ConfigError
 from asyncrl.models.families import all_families
-from asyncrl.models.family import EMBEDDING, Family, Layer, TensorRules
+from asyncrl.models.family import EMBEDDING, OUTPUT, Family, Layer, TensorRules
 
 
 class Architecture(Struct, frozen=True, omit_defaults=True):
@@ -79,6 +79,13 @@ def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
 def embedding_name(model: Architecture) -> str:
     """Return the Hugging Face name of the token embedding."""
     (name,) = family_of(model).outer_tensors(model)[EMBEDDING].shapes
+    return name
+
+
+def output_name(model: Architecture) -> str:
+    """Return the Hugging Face name that the output matrix has unless it is tied."""
+    untied = structs.replace(model, tied_embeddings=False)
+    (name,) = family_of(model).outer_tensors(untied)[OUTPUT].shapes
     return name
 
 

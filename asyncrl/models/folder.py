@@ -3,49 +3,95 @@
 import json
 import math
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from safetensors import safe_open
 
+SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+FOR_EXPORT = "for_export"  # In a run's model_files/, this folder holds the source's own files.
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """This record says which file holds a tensor, and in what shape."""
+    """This record says which file holds a tensor, under what name, and in what form."""
 
     file: Path
+    name: str
     shape: tuple[int, ...]
+    dtype: str  # It is spelled as in the file, such as BF16.
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """List the files that the folder's index names, or else all its safetensors files."""
+class StoredWeights(Struct, frozen=True):
+    """This record says which files hold the weights that a run starts from."""
+
+    folder: str = ""
+    files: list[str] = []  # The names are relative to the folder.
+    is_tied: bool = False  # Before any adapter, the embedding is also the output matrix.
+    adapter: str | None = None  # This folder holds a PEFT adapter, which is merged into them.
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(self.folder, name) for name in self.files]
+
+
+def weights_in(
+    folder: Path, files: list[Path], is_tied: bool, adapter: Path | None = None
+) -> StoredWeights:
+    names = [str(file.relative_to(folder)) for file in files]
+    return StoredWeights(str(folder), names, is_tied, str(adapter) if adapter else None)
+
+
+def weight_files(folder: Path, named: str | None = None) -> list[Path]:
+    """List the files that transformers loads. `named` is the config's `transformers_weights`.
+
+    In a folder where transformers would find none, all safetensors files but an adapter's count.
+    """
+    chosen = named or next((x for x in (SINGLE_FILE, INDEX) if (folder / x).exists()), None)
+    if chosen is None:
+        return sorted(set(folder.glob("*.safetensors")) - {folder / ADAPTER_WEIGHTS})
+    return _files_in_index(folder, chosen) if chosen.endswith(".json") else [folder / chosen]
+
+
+def first_release_weight_files(folder: Path) -> list[Path]:
+    """List the files that the first release loaded: those of the index, or else all."""
     if (folder / INDEX).exists():
-        names = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
-        return [folder / name for name in sorted(names)]
+        return _files_in_index(folder, INDEX)
     return sorted(folder.glob("*.safetensors"))
 
 
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors = {}
-    for file in weight_files(folder):
+def stored_tensors(files: Iterable[Path]) -> list[StoredTensor]:
+    tensors = []
+    for file in files:
         with safe_open(file, framework="numpy") as opened:
             names = opened.keys()
             for name in names:
-                tensors[name] = StoredTensor(file, tuple(opened.get_slice(name).get_shape()))
+                part = opened.get_slice(name)
+                tensors.append(StoredTensor(file, name, tuple(part.get_shape()), part.get_dtype()))
     return tensors
 
 
 def complete_folder(folder: Path, model_files: Path, dtype: str) -> None:
     """Add index, config and tokenizer to a folder of weights, so that transformers loads it."""
-    stored = stored_tensors(folder)
-    parameters = sum(math.prod(tensor.shape) for tensor in stored.values())
+    stored = stored_tensors(weight_files(folder))
+    parameters = sum(math.prod(tensor.shape) for tensor in stored)
     index = {
         "metadata": {"total_size": parameters * (4 if dtype == "float32" else 2)},
-        "weight_map": {name: tensor.file.name for name, tensor in stored.items()},
+        "weight_map": {tensor.name: tensor.file.name for tensor in stored},
     }
     (folder / INDEX).write_text(json.dumps(index, indent=2))
-    shutil.copytree(model_files, folder, dirs_exist_ok=True)
+    own_files = model_files / FOR_EXPORT  # A run of the first release has none.
+    shutil.copytree(own_files if own_files.exists() else model_files, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2))
+    keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
+    (folder / "config.json").write_text(json.dumps(config | dict.fromkeys(keys, dtype), indent=2))
+
+
+def _files_in_index(folder: Path, index: str) -> list[Path]:
+    names = set(json.loads((folder / index).read_text())["weight_map"].values())
+    return [folder / name for name in sorted(names)]

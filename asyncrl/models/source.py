@@ -1,187 +1,231 @@
 """This module turns `model.path` and `model.overrides` into a checked model on the local disk."""
 
+import copy
 import json
-import re
-import shlex
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.load import suggest
+from msgspec import structs
+
 from asyncrl.config.schema import ModelSettings
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture, architecture_of, first_misfit
-from asyncrl.models.families import all_families
-from asyncrl.models.folder import stored_tensors, weight_files
+from asyncrl.models import export_files, fit
+from asyncrl.models.architecture import Architecture, architecture_of, output_name
+from asyncrl.models.config_file import read_config
+from asyncrl.models.folder import (
+    ADAPTER_WEIGHTS,
+    FOR_EXPORT,
+    StoredWeights,
+    first_release_weight_files,
+    weight_files,
+    weights_in,
+)
+from asyncrl.models.locate import ModelFolders, locate, locate_model
+from asyncrl.models.tensors import find_tensors
 
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model*"]
+TOKENIZER_MARKS = ("tokenizer.json", "tokenizer_config.json")
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A source is a model's folder, with all that was read from it apart from the weights."""
+    """A source is a model's folders, with all that was read from them apart from the weights."""
 
-    folder: Path
+    folders: ModelFolders
     hf_config: Any
+    config_values: dict[str, Any]  # These are config.json's own, with the overrides.
     tokenizer: Any
+    own_template: Any  # The tokenizer came with this chat template, which a run may replace.
     architecture: Architecture
     stop_tokens: list[int]
+    as_first_release: bool
+    # `check_weights` gives these two. It also unties the architecture if the weights demand it.
+    weights: StoredWeights = field(default_factory=StoredWeights)
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        """This local folder can stand for `model.path`."""
+        return self.folders.adapter or self.folders.base
 
 
-def open_source(settings: ModelSettings) -> ModelSource:
-    """Read all but the weights, which `fetch_weights` gets once the cheap checks have passed."""
-    folder = _locate(settings.path, SMALL_FILES)
-    hf_config = _read_config(folder, settings)
-    architecture = architecture_of(hf_config)
-    tokenizer = _read_tokenizer(folder)
+def open_source(settings: ModelSettings, as_first_release: bool = False) -> ModelSource:
+    """Read all but the weights, which `fetch_weights` gets once the cheap checks have passed.
+
+    A run that the first release started goes on with the model that it has been training. So
+    `as_first_release` applies no adapter, unties nothing, and gives YaRN no longer context.
+    """
+    if as_first_release:
+        folders = ModelFolders(locate(settings.path, SMALL_FILES), settings.path)
+    else:
+        folders = locate_model(settings.path, SMALL_FILES)
+    hf_config, values = read_config(folders.base, settings, as_first_release)
+    model = architecture_of(hf_config)
+    if as_first_release:
+        context = min(model.context_length, hf_config.max_position_embeddings)
+        model = structs.replace(model, context_length=context)
+    _name_causal_class(hf_config)
+    tokenizer = _read_tokenizer(folders)
+    stops = _stops(folders.first_with(GENERATION_CONFIG), hf_config, tokenizer)
+    template = tokenizer.chat_template
     return ModelSource(
-        folder, hf_config, tokenizer, architecture, _stops(folder, hf_config, tokenizer)
+        folders, hf_config, values, tokenizer, template, model, stops, as_first_release
     )
 
 
 def open_architecture(settings: ModelSettings) -> Architecture:
-    """Read the model's shape, for which only its config.json is needed."""
-    return architecture_of(_read_config(_locate(settings.path, ["config.json"]), settings))
+    """Read the model's shape as its config.json gives it, for which no other file is needed."""
+    folders = locate_model(settings.path, ["config.json"])
+    return architecture_of(read_config(folders.base, settings)[0])
 
 
 def open_tokenizer(settings: ModelSettings) -> Any:
-    return _read_tokenizer(_locate(settings.path, SMALL_FILES))
+    return _read_tokenizer(locate_model(settings.path, SMALL_FILES))
 
 
 def has_weights(source: ModelSource) -> bool:
     """Say whether the weights are on the disk. A download may have been broken off."""
+    base, adapter = source.folders.base, source.folders.adapter
+    if adapter and _is_download(adapter) and not (adapter / ADAPTER_WEIGHTS).exists():
+        return False
     try:
-        is_there = [file.exists() for file in weight_files(source.folder)]
+        is_there = [file.exists() for file in files_of(source)]
     except Exception:
         return True  # so that `check_weights` says what is wrong with their index
-    return any(is_there) and (all(is_there) or source.folder.parent.name != "snapshots")
+    return any(is_there) and (all(is_there) or not _is_download(base))
 
 
-def fetch_weights(settings: ModelSettings, source: ModelSource) -> None:
-    """Download the weights unless they are on the disk, and check them."""
-    _locate(settings.path, ["model*.safetensors"])
-    check_weights(settings, source)
+def files_of(source: ModelSource) -> list[Path]:
+    """List the files of the source's weights, apart from an adapter's."""
+    if source.as_first_release:
+        return first_release_weight_files(source.folders.base)
+    return weight_files(source.folders.base, source.config_values.get("transformers_weights"))
 
 
-def check_weights(settings: ModelSettings, source: ModelSource) -> None:
-    """Raise `ConfigError` unless the folder has every tensor that the config needs."""
-    folder = source.folder
+def fetch_weights(settings: ModelSettings, source: ModelSource) -> ModelSource:
+    """Download the weights unless they are on the disk, and return what `check_weights` does."""
+    folders, patterns = source.folders, ["model*.safetensors"]
+    if source.config_values.get("transformers_weights"):
+        patterns = ["*.safetensors"]
+    if folders.adapter:
+        locate(settings.path, [ADAPTER_WEIGHTS])
+    locate(folders.base_name, patterns, folders.base_revision)
+    return check_weights(settings, source)
+
+
+def check_weights(settings: ModelSettings, source: ModelSource) -> ModelSource:
+    """Return the source with its weights, or raise `ConfigError` unless they fit its config."""
     try:
-        if not weight_files(folder):
-            raise ConfigError(f"model.path: {settings.path} has no safetensors weights.")
-        shapes = {name: stored.shape for name, stored in stored_tensors(folder).items()}
+        files = files_of(source)
+        if not files:
+            raise ConfigError(f"model.path: {source.folders.base_name} has no safetensors weights.")
+        weights = weights_in(source.folders.base, files, is_tied=False)
+        drops_layers = "num_hidden_layers" in settings.overrides
+        if source.as_first_release:
+            return _with_first_release_weights(source, weights, drops_layers)
+        return _with_weights(source, weights, drops_layers)
     except ConfigError:
         raise
     except Exception as error:
-        raise ConfigError(f"model.path: cannot read the weights in {folder}: {error}") from None
-    if misfit := first_misfit(shapes, source.architecture):
-        raise ConfigError(f"model.path: the weights do not fit the model's config: {misfit}.")
+        problem = f"cannot read the weights in {source.folder}: {error}"
+        raise ConfigError(f"model.path: {problem}") from None
 
 
 def save_model_files(source: ModelSource, folder: Path) -> None:
-    """Write the config with its overrides, and the tokenizer, for engines and exports."""
+    """Write config and tokenizer twice: as loaded for the roles, and as they came for exports."""
     source.hf_config.save_pretrained(folder)
     source.tokenizer.save_pretrained(folder)
-    if (source.folder / "generation_config.json").exists():
-        shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
+    own_files, template = folder / FOR_EXPORT, source.tokenizer.chat_template
+    own_files.mkdir(exist_ok=True)
+    export_files.write_config(source.config_values, source.hf_config, own_files)
+    new_template = None if template == source.own_template else template
+    export_files.copy_tokenizer(
+        source.folders.first_with(*TOKENIZER_MARKS), new_template, own_files
+    )
+    generation = source.folders.first_with(GENERATION_CONFIG) / GENERATION_CONFIG
+    for target in (folder, own_files) if generation.exists() else ():
+        shutil.copyfile(generation, target / GENERATION_CONFIG)
 
 
-def _locate(path: str, patterns: list[str]) -> Path:
-    local = Path(path).expanduser()
-    if local.is_dir():
-        _refuse_checkpoint(local.absolute())
-        return local.absolute()
-    if local.exists() or path.startswith((".", "/", "~")) or path.count("/") > 1:
-        raise ConfigError(f"model.path: there is no folder {path}.")
-
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(path, allow_patterns=patterns))
-    except Exception as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ConfigError(
-            f"model.path: {path} is not a folder, and Hugging Face did not provide it: {reason}"
-        ) from None
-
-
-def _refuse_checkpoint(folder: Path) -> None:
-    """Say how to get a model from a run's folder, its checkpoints, or a part of one of them."""
-    if (folder / "config.json").exists():
-        return
-    for run in [folder, *folder.parents[:3]]:
-        inside = "/".join(folder.relative_to(run).parts)
-        found = re.fullmatch(r"(?:checkpoints(?:/step-(\d+)(?:/learner)?)?)?", inside)
-        if found and (run / "run.json").exists():
-            step = f" --step {int(found[1])}" if found[1] else ""
-            has_model = not step and (run / "model" / "config.json").exists()
-            raise ConfigError(
-                f"model.path: {folder} belongs to a run, and is not a Hugging Face model. Make one "
-                f"with `asyncrl export {shlex.quote(str(run))}{step}`, and name the folder that it "
-                "prints." + (f" The run's final model is {run / 'model'}." if has_model else "")
-            )
-    if any((part / ".metadata").exists() for part in (folder, folder / "learner")):
-        raise ConfigError(
-            f"model.path: {folder} is a checkpoint, and not a Hugging Face model. Make one with "
-            "`asyncrl export RUN --step N`, while the checkpoint is in its run's folder."
+def _with_weights(source: ModelSource, weights: StoredWeights, drops_layers: bool) -> ModelSource:
+    model, hf_config, adapter = source.architecture, source.hf_config, source.folders.adapter
+    fit.check_storage(weights, model)
+    is_tied = model.tied_embeddings and not fit.has_own_head(weights, model)
+    weights = structs.replace(weights, is_tied=is_tied, adapter=str(adapter) if adapter else None)
+    warnings = []
+    if model.tied_embeddings and fit.has_own_head(weights, model):
+        model, hf_config = structs.replace(model, tied_embeddings=False), copy.deepcopy(hf_config)
+        hf_config.tie_word_embeddings = False
+        warnings.append(
+            f"The model's config ties {output_name(model)} to the embedding, but their values "
+            f"differ{' with the adapter' if is_tied else ''}. They are trained and exported untied."
         )
-
-
-def _read_config(folder: Path, settings: ModelSettings) -> Any:
-    try:
-        values = json.loads((folder / "config.json").read_text())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"model.path: cannot read config.json in {folder}: {error}") from None
-    family = values.pop("model_type", None)
-    supported = list(all_families())
-    if family not in supported:
+    origins = find_tensors(weights, model)
+    fit.check_fit(origins, model)
+    if unused := fit.unused_tensors(origins, model, drops_layers):
         raise ConfigError(
-            f"model.path: {settings.path} has the architecture {family}, which is not supported. "
-            f"The supported ones are {', '.join(supported)}."
+            f"model.path: the model's config has no place for {fit.some_of(unused)}. Correct the "
+            "config, or remove what is not meant to be used from the weights."
         )
-
-    from transformers import AutoConfig
-
-    known = {*values, *AutoConfig.for_model(family).to_dict(), "rope_theta", "rope_scaling"}
-    known.discard("model_type")
-    for key in settings.overrides:
-        if key not in known:
-            raise ConfigError(f"model.overrides: the config has no {key}.{suggest(key, known)}")
-    try:
-        return AutoConfig.for_model(family, **_with_overrides(values, settings.overrides))
-    except Exception as error:
-        raise ConfigError(f"model.path, model.overrides: the config is invalid: {error}") from None
+    if strays := fit.unused_files(weights):
+        warnings.append(
+            f"The model is loaded without {fit.some_of(strays)} in {weights.folder}, as "
+            "transformers would load it."
+        )
+    return replace(
+        source, hf_config=hf_config, architecture=model, weights=weights, warnings=tuple(warnings)
+    )
 
 
-def _with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    # Older configs and most users say rope_theta and rope_scaling; transformers 5 keeps both in
-    # rope_parameters, and would ignore the old names beside the new one.
-    merged = values | overrides
-    rope: dict[str, Any] = {}
-    for layer in (values, overrides):
-        rope |= layer.get("rope_scaling") or {}
-        rope |= layer.get("rope_parameters") or {}
-        if "rope_theta" in layer:
-            rope["rope_theta"] = layer["rope_theta"]
-        if layer is overrides and layer.get("rope_scaling", {}) is None:
-            rope = {key: value for key, value in rope.items() if key == "rope_theta"}
-    merged.pop("rope_theta", None)
-    merged.pop("rope_scaling", None)
-    rope["rope_type"] = rope.pop("type", rope.get("rope_type", "default"))
-    merged["rope_parameters"] = rope
-    if "num_hidden_layers" in overrides and "layer_types" not in overrides:
-        merged.pop("layer_types", None)  # it has an entry for each layer, and can be derived
-    return merged
+def _with_first_release_weights(
+    source: ModelSource, weights: StoredWeights, drops_layers: bool
+) -> ModelSource:
+    """Leave unused what the run has never used, and warn of it where a new run is refused."""
+    model = source.architecture
+    has_own_head = model.tied_embeddings and fit.has_own_head(weights, model)
+    weights = structs.replace(weights, is_tied=model.tied_embeddings)
+    origins = find_tensors(weights, model)
+    fit.check_fit(origins, model)
+    unused = [output_name(model)] if has_own_head else []
+    if (source.folder / ADAPTER_WEIGHTS) in weights.paths:  # It was opened, but never applied.
+        unused.append(ADAPTER_WEIGHTS)
+    unused += fit.unused_files(weights) + fit.unused_tensors(origins, model, drops_layers)
+    warning = (
+        f"An earlier release started this run without {fit.some_of(unused)} of "
+        f"{weights.folder}, and the run goes on that way. A new run uses or refuses them."
+    )
+    return replace(source, weights=weights, warnings=(warning,) if unused else ())
 
 
-def _read_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+def _is_download(folder: Path) -> bool:
+    return folder.parent.name == "snapshots"
 
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+
+def _name_causal_class(hf_config: Any) -> None:
+    """SGLang and vLLM go by this name, and a model saved without its head has another."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(hf_config.model_type):
+        hf_config.architectures = [name]
+
+
+def _read_tokenizer(folders: ModelFolders) -> Any:
+    from transformers import AutoConfig, AutoTokenizer
+
+    folder = folders.first_with(*TOKENIZER_MARKS)
+    if not any((folder / name).exists() for name in TOKENIZER_MARKS):
         raise ConfigError(f"model.path: {folder} has no tokenizer.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # The config helps to choose the tokenizer's class, and an adapter's folder has none.
+        config = (
+            None
+            if folder == folders.base
+            else AutoConfig.from_pretrained(folders.base, trust_remote_code=False)
+        )
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"model.path: cannot load the tokenizer in {folder}: {error}") from None
 
@@ -189,8 +233,8 @@ def _read_tokenizer(folder: Path) -> Any:
 def _stops(folder: Path, hf_config: Any, tokenizer: Any) -> list[int]:
     """Models name their end-of-sequence tokens in up to three places."""
     named = [hf_config.eos_token_id, tokenizer.eos_token_id]
-    if (folder / "generation_config.json").exists():
-        generation = json.loads((folder / "generation_config.json").read_text())
+    if (folder / GENERATION_CONFIG).exists():
+        generation = json.loads((folder / GENERATION_CONFIG).read_text())
         named.append(generation.get("eos_token_id"))
     stops: set[int] = set()
     for ids in named:

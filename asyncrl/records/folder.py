@@ -53,6 +53,7 @@ class RunFolder:
         self.logs = self.root / "logs"
         self.model = self.root / "model"
         self.model_files = self.root / "model_files"
+        self.first_adapter = self.root / "first_adapter"
         self.status = self.root / "status.json"
         self.job = self.root / "slurm.json"
         self.job_script = self.root / "job.sbatch"

@@ -1,14 +1,9 @@
 """For `asyncrl eval`, this role publishes a model's files as version 0, in the learner's place."""
 
 import time
-from collections.abc import Iterator
-from pathlib import Path
 
-import torch
-from safetensors import safe_open
-
-from asyncrl.models.architecture import tensor_shapes, weight_bytes
-from asyncrl.models.folder import stored_tensors
+from asyncrl.models.architecture import weight_bytes
+from asyncrl.models.tensors import read_model
 from asyncrl.role import Role
 from asyncrl.weights.buckets import as_buckets, bucket_size
 from asyncrl.weights.sender import WeightSender
@@ -22,7 +17,8 @@ def main(role: Role) -> None:
     sender = WeightSender(role.key, role.spec.ip)
     dtype = role.config.weights.dtype
     size = bucket_size(weight_bytes(role.spec.model.architecture, dtype))
-    sender.offer(0, as_buckets(_tensors(role), dtype, size), keep=True)
+    tensors = read_model(role.spec.model.stored, role.spec.model.architecture)
+    sender.offer(0, as_buckets(tensors, dtype, size), keep=True)
     queue = Connection(role.spec.queue, role.key)
     for message in (m.LearnerHello(), m.Published(0, [sender.address]), m.LearnerDone()):
         queue.send(message)
@@ -30,10 +26,3 @@ def main(role: Role) -> None:
     role.heartbeat.announce_ready()
     while True:  # until the driver ends the process
         time.sleep(60)
-
-
-def _tensors(role: Role) -> Iterator[tuple[str, torch.Tensor]]:
-    stored = stored_tensors(Path(role.spec.model.weights))
-    for name in tensor_shapes(role.spec.model.architecture):
-        with safe_open(stored[name].file, framework="pt") as file:
-            yield name, file.get_tensor(name)

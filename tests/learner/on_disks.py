@@ -24,7 +24,7 @@ def new_learner(config, model, root, attempt=0, resume_step=None, unscored=()):
     """Make a learner whose queue, replicas and heartbeat are mocks."""
     from asyncrl.learner import loop, versions
 
-    facts = SimpleNamespace(weights=config.model.path, architecture=model)
+    facts = SimpleNamespace(stored=Path(config.model.path), architecture=model)
     spec = SimpleNamespace(index=dist.get_rank(), model=facts, queue=None, attempt=attempt)
     spec.ip, spec.staging_dir = "", root
     spec.resume_step, spec.unscored = resume_step, list(unscored)

@@ -35,9 +35,9 @@ class Learners:
         while self._pools:
             self._pools.popitem()[1].close()
 
-    def _use(self, method, folder, overrides, *arguments, **options):
+    def _use(self, method, folder, overrides, *arguments, model=None, **options):
         config = self.config_of(folder, overrides)
-        count, model = config.learner.ranks, open_architecture(config.model)
+        count, model = config.learner.ranks, model or open_architecture(config.model)
         if count not in self._pools:
             store = self._folders.mktemp("ranks") / "store"
             self._pools[count] = Ranks(count, store, *self._installation)

@@ -147,7 +147,15 @@ def reuse_groups():
 
 
 def train(
-    config, model, steps, load=None, save=None, chunk_rows=7, poisoned_step=None, export=None
+    config,
+    model,
+    steps,
+    load=None,
+    save=None,
+    chunk_rows=7,
+    poisoned_step=None,
+    export=None,
+    weights=None,
 ):
     from asyncrl.config.schedule import is_published
     from asyncrl.learner import logprobs, publish
@@ -156,7 +164,7 @@ def train(
     from asyncrl.trajectory import Group
     from asyncrl.wire.codec import unpack
 
-    logprobs.CHUNK_ROWS, source = chunk_rows, Path(config.model.path)
+    logprobs.CHUNK_ROWS, source = chunk_rows, weights or Path(config.model.path)
     trainer = Trainer(
         config, model, None if load and not needs_of(config).has_reference else source
     )
@@ -170,7 +178,9 @@ def train(
         results.append(train_step(trainer, rounds, index == poisoned_step and is_last_rank))
     if export:
         draft, dtype = export.with_name("draft"), config.learner.dtype
-        publish.write_adapter(trainer.policy, config, draft / "adapter")
+        publish.write_adapter(
+            trainer.policy, config, draft / "adapter", first=export.with_name("first_adapter")
+        )
         files = publish.buckets(trainer.policy, dtype)
         publish.write_model(files, dtype, export.with_name("model_files"), draft, export)
     if save:

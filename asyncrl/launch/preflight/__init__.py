@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from msgspec import structs
+
 from asyncrl.algo.load import check_algo
 from asyncrl.config import Config
 from asyncrl.config.algo import ADVANTAGES
@@ -19,7 +21,7 @@ from asyncrl.launch.preflight.resolve import (
     resolve_names,
     resolve_sources,
 )
-from asyncrl.launch.preflight.resume import check_resume, identity_of
+from asyncrl.launch.preflight.resume import check_resume, identity_of, resumes_first_release
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import check_tensor_parallel, family_of
@@ -74,7 +76,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     config.freeze()
     check_reward(config.reward)
 
-    source = open_source(config.model)
+    source = open_source(config.model, resumes_first_release(folder))
     check_algo(config, source.architecture)
     if not family_of(source.architecture).shares_prefixes:
         config = config.model_copy(deep=True)
@@ -105,15 +107,19 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     warnings += check_gpu_memory(config, memory, _own_gpu_memory(config, purpose))
 
     if purpose != "check":
-        fetch_weights(config.model, source)
+        source = fetch_weights(config.model, source)
     elif has_weights(source):
-        check_weights(config.model, source)
+        source = check_weights(config.model, source)
     else:
         warnings.append(f"The weights of {config.model.path} are not here, and so are not checked.")
+    warnings += source.warnings
+    if source.architecture != task.model.architecture:  # its weights have untied its embeddings
+        memory = estimate_memory(config, source.architecture, prompt)
+    model = structs.replace(task.model, architecture=source.architecture, stored=source.weights)
     identity = identity_of(config, source, task.train)
     step = check_resume(config, folder, identity)
     return CheckedRun(
-        config, folder, source, task.model, task.train, task.eval, identity, step, warnings, memory
+        config, folder, source, model, task.train, task.eval, identity, step, warnings, memory
     )
 
 

@@ -9,8 +9,8 @@ import xxhash
 
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
-from asyncrl.models.folder import weight_files
-from asyncrl.models.source import ModelSource, has_weights
+from asyncrl.models.adapter import fingerprint
+from asyncrl.models.source import ModelSource, files_of, has_weights
 from asyncrl.queue.resume import read_state
 from asyncrl.records import checkpoints
 from asyncrl.records.checksums import verify
@@ -20,12 +20,13 @@ from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.envs.tools import tool_schemas
 
 SAMPLED_BYTES = 2**20
-UNLESS_STORED = {"lora.rank": 0, "lora.alpha": None}
+UNLESS_STORED = {"lora.rank": 0, "lora.alpha": None, "model.adapter": None}
 
 # These are compared by content, so the files may move.
 CHANGED_CONTENT = {
     "model.architecture": "model.path or model.overrides now give a model of another shape",
     "model.weights": "model.path now has other weights",
+    "model.adapter": "model.path does not have the adapter that the run started with, if any",
     "data.rows": "data.train or the data settings now give other prompts or answers",
     "data.weights": "data.train now has other weights",
     "data.prompt_template": "data.prompt_template is not the one that the run started with",
@@ -56,10 +57,13 @@ def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> d
 
 def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
     """Collect the part of a run's identity that the learner's checkpoint depends on."""
-    weights = {}
+    weights: dict[str, str | None] = {}
     if has_weights(source):  # only `check` goes on without them
-        with weight_files(source.folder)[0].open("rb") as file:
+        with files_of(source)[0].open("rb") as file:
             weights["model.weights"] = xxhash.xxh3_64_hexdigest(file.read(SAMPLED_BYTES))
+        if not source.as_first_release:  # whose runs are known by the lack of this key
+            adapter = source.folders.adapter
+            weights["model.adapter"] = fingerprint(adapter) if adapter else None
     distributed = config.learner.megatron_args.get("use_distributed_optimizer", False)
     shape = json.loads(msgspec.json.encode(source.architecture))  # It is stored as JSON.
     for computed in ("rope_frequencies", "rope_gain"):  # another machine may round differently
@@ -96,6 +100,18 @@ def _as_jinja_reads(template: str | None) -> str:
 
 def _hash(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def is_of_first_release(folder: RunFolder) -> bool:
+    """Say whether the folder's run began by reading its model as the first release did."""
+    if not folder.marker.exists():
+        return False
+    return "model.adapter" not in json.loads(folder.marker.read_text()).get("identity", {})
+
+
+def resumes_first_release(folder: RunFolder) -> bool:
+    """Say whether such a run has trained steps to keep. Without any, it starts as a new one."""
+    return is_of_first_release(folder) and bool(checkpoints.latest_step(folder))
 
 
 def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:

@@ -24,6 +24,7 @@ def read_config(hf_config: Any) -> Architecture:
             f"the activation {hf_config.hidden_act}": hf_config.hidden_act != "silu",
             "attention_bias": getattr(hf_config, "attention_bias", False),
             "mlp_bias": getattr(hf_config, "mlp_bias", False),
+            "attention that is not causal": getattr(hf_config, "is_causal", True) is False,
             "quantized weights": getattr(hf_config, "quantization_config", None),
         }
     )
@@ -83,8 +84,8 @@ def _context_length(hf_config: Any) -> int:
     layer_types = getattr(hf_config, "layer_types", None) or ["sliding_attention"]
     window = getattr(hf_config, "sliding_window", None)
     if window and "sliding_attention" in layer_types:
-        return min(window, hf_config.max_position_embeddings)
-    return hf_config.max_position_embeddings
+        return min(window, rope.longest_context(hf_config))
+    return rope.longest_context(hf_config)
 
 
 def _attention_tensors(model: Architecture, layer: Layer) -> TensorRules:

@@ -14,6 +14,14 @@ def unsupported_features(hf_config: Any) -> dict[str, bool]:
     }
 
 
+def longest_context(hf_config: Any) -> int:
+    """YaRN stretches the original context by its factor, whether or not the config counts that."""
+    rope, stated = hf_config.rope_parameters, hf_config.max_position_embeddings
+    if rope["rope_type"] != "yarn" or not rope["factor"]:
+        return stated
+    return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
+
+
 def architecture_fields(hf_config: Any) -> dict[str, Any]:
     """Return the fields of `Architecture` whose names start with `rope_`."""
     rope = hf_config.rope_parameters
