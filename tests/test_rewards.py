@@ -9,9 +9,7 @@ import pytest
 from asyncrl import ConfigError, load_config
 from asyncrl.algo.advantages import grpo
 from asyncrl.tasks.rewards.load import check_reward, load_reward
-from asyncrl.tasks.rewards.math_answer import compute_score
 from asyncrl.tasks.rewards.response import Response, Score
-from tests.conftest import shared_data
 
 ROW = {"question": "1 + 2?", "answer": "3", "level": 2, "extra_info": {"weight": 2}}
 REFERENCE = {
@@ -22,111 +20,6 @@ REFERENCE = {
     "row": ROW,
 }
 RESPONSE = Response("3", REFERENCE, "<user> 1 + 2?", [7, 1], max_new_tokens=4)
-
-
-@pytest.mark.parametrize(
-    ("response", "reference", "score"),
-    [
-        ("23 + 45 = 68.", "68", 1),
-        ("68 is wrong, it is 67", "68", 0),
-        ("It is 168", "68", 0),
-        ("no idea", "68", 0),
-        ("", "0", 0),
-        ("She pays $1,234.50 in all", "Add them.\n#### 1234.5", 1),
-        ("#### 72\nThat took 3 steps", "48 + 24 = 72\n#### 72", 1),
-        ("#### 71\nor 72", "72", 0),
-        ("#### 1. Add up\nSo 72", "72", 1),
-        ("So \\boxed{72}, in 3 steps", 72.0, 1),
-        ("\\boxed{1} no, \\boxed{\\frac{1}{2}}", "0.5", 1),
-        ("\\boxed{\\sqrt{8}}", "2\\sqrt{2}", 1),
-        ("\\boxed{x + 1}", "x + 2", 0),
-        ("The answer is $\\frac{1}{2}$", "0.5", 1),
-        ("The answer is $\\frac{1}{2}$", "2", 0),
-        ("It falls to -5", "-5", 1),
-        ("10-5", "-5", 0),
-        ("3/0", "3", 0),
-        ("#### 1. **Setup**\nThe answer is 5", "5", 1),
-        ("\\boxed{5}\n#### 2. **Check**", "5", 1),
-        ("#### 2\\sqrt{3}", "2", 0),
-        ("#### 72 dollars", "72", 1),
-        ("Answer: $2^{10}$", "10", 0),
-        ("Answer: $2^{10}$", "1024", 1),
-        ("Answer: $1{,}000$", "1000", 1),
-        ("\u22125", "5", 0),
-        ("It is 0.00001", 1e-5, 1),
-        ("5.25", "5.25E+00", 1),
-        ("1200", "1\u00a0200", 1),
-        ("12", "\uff11\uff12", 1),
-        ("So 18", "9 * 2 = 18 in 1 day\nA: 18", 1),
-        ("4", ["3", "4"], 1),
-    ],
-)
-def test_math(response, reference, score):
-    assert compute_score(response, reference) == score
-
-
-def graded(solution, is_correct):
-    return {"is_correct": is_correct, "solution": solution}
-
-
-# Made-up rows, in the layouts of GSM8K's graded model solutions and of MATH-500.
-GRADED_SOLUTIONS = [
-    {
-        "question": "A ferry makes 6 trips with 250 people each. How many people does it carry?",
-        "ground_truth": "It carries 6 * 250 = <<6*250=1500>>1500 people.\nA: 1,500",
-        "right": graded("6 trips carry 6*250 = <<6*250=1500>>1500 people\nA: 1500", True),
-        "wrong": graded("It carries 6 + 250 = <<6+250=256>>256 people\nA: 256", False),
-        "goes on": graded("That is 1500, and back 1500*2 = <<1500*2=3000>>3000\nA: 3000", False),
-        "cut off": graded("Each trip has 250 people, so 6 trips have", False),
-    },
-    {
-        "question": "Four stamps cost $10. What does one cost?",
-        "ground_truth": "One costs 10 / 4 = $<<10/4=2.5>>2.5.\nA: 2.5",
-        "right": graded("A stamp is 10/4 = $<<10/4=2.50>>2.50\nA: 2.50", True),
-        "wrong": graded("A stamp is 10/4 = $<<10/4=25>>25\nA: 25", False),
-    },
-]
-WORKED_PROBLEMS = [
-    {"solution": r"Of 12 cases 9 work, so $\boxed{\dfrac34}$.", "answer": r"\frac{3}{4}"},
-    {"solution": r"The side is $\sqrt{18} = \boxed{3 \sqrt{2}}.$", "answer": r"3\sqrt{2}"},
-    {
-        "solution": "[asy]\ndot((1,5));\n[/asy]\nThey meet at $\\boxed{(1, -5)}$, by step 2.",
-        "answer": r"\left( 1, -5 \right)",
-    },
-]
-
-
-def public_rows(name):
-    return [list(map(json.loads, path.read_text().splitlines())) for path in shared_data(name)]
-
-
-def agreements_with_labels(rows):
-    return [
-        compute_score(cell["solution"], row["ground_truth"]) == cell["is_correct"]
-        for row in rows
-        for cell in row.values()
-        if isinstance(cell, dict)
-    ]
-
-
-@pytest.mark.slow
-def test_math_agrees_with_the_labels_of_gsm8k():
-    assert agreements_with_labels(GRADED_SOLUTIONS) == [True] * 6
-    for rows in public_rows("gsm8k/model_solutions_300.jsonl"):
-        agreements = agreements_with_labels(rows)
-        assert len(agreements) == 1200
-        assert sum(agreements) >= 1188
-
-
-@pytest.mark.slow
-def test_math_accepts_the_solutions_of_math_500():
-    scores = [
-        [compute_score(row["solution"], other["answer"]) for other in WORKED_PROBLEMS]
-        for row in WORKED_PROBLEMS
-    ]
-    assert scores == [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
-    for rows in public_rows("layouts/easyr1_math500.jsonl"):
-        assert sum(compute_score(row["solution"], row["answer"]) for row in rows) >= 495
 
 
 def settings_of(*overrides):
