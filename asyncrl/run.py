@@ -21,7 +21,7 @@ from asyncrl.launch.signals import stop_on_signals
 from asyncrl.launch.slurm.job import read_job
 from asyncrl.models.folder import FOR_EXPORT
 from asyncrl.models.source import save_model_files
-from asyncrl.models.stacked_adapter import copy_adapter
+from asyncrl.models.stacked_adapter import COPIED_FILES, copy_adapter
 from asyncrl.queue.resume import take_up_records
 from asyncrl.records import checkpoints
 from asyncrl.records.files import delete_ours, read_rows, replace_folder, sync, write_atomically
@@ -36,7 +36,6 @@ OPTIONAL_MODEL_FILES = (
     r"generation_config\.json|chat_template\.jinja|additional_chat_templates/.*\.jinja"
     rf"|{FOR_EXPORT}/.*"
 )
-ADAPTER_FILES = r"adapter_(model\.safetensors|config\.json)"
 
 
 def run(config: Config) -> Path:
@@ -139,9 +138,9 @@ def lay_out(checked: CheckedRun) -> None:
         copy_adapter(checked.source.folders, folder.live / "first_adapter")
         for file in (folder.live / "first_adapter").iterdir():
             sync(file)
-        replace_folder(folder.live / "first_adapter", folder.first_adapter, ADAPTER_FILES)
+        replace_folder(folder.live / "first_adapter", folder.first_adapter, COPIED_FILES)
     else:
-        delete_ours(folder.first_adapter, ADAPTER_FILES)
+        delete_ours(folder.first_adapter, COPIED_FILES)
 
 
 def forget_earlier_start(folder: RunFolder) -> None:

@@ -20,7 +20,6 @@ from asyncrl.launch.preflight import preflight
 from asyncrl.models.folder import complete_folder
 from asyncrl.models.source import open_architecture, open_source, save_model_files
 from asyncrl.models.tensors import read_model
-from asyncrl.rollout.engines.sglang import options
 from asyncrl.rollout.engines.sglang.engine import SglangEngine
 from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.run import lay_out
@@ -159,6 +158,14 @@ def test_an_adapter_needs_its_own_base_and_safetensors(adapter, made_adapter, tm
     assert "only another adapter" in refusal_of(adapter)
 
 
+def test_an_adapter_that_ties_must_have_both_tensors(adapter):
+    table = {f"base_model.model.{EMBEDDING}": torch.ones(64, 32)}
+    edit_tensors(adapter / "adapter_model.safetensors", lambda tensors: tensors | table)
+    options = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    edit_json(adapter / "adapter_config.json", **options)
+    assert f"of the tied tensors only {EMBEDDING}" in refusal_of(adapter)
+
+
 def test_an_adapter_brings_its_tokenizer_and_more_tokens(base, adapter, tmp_path):
     assert checked_source(adapter).tokenizer.chat_template == CHAT_TEMPLATE
     larger = make_model(tmp_path / "larger", known=[*WORDS, "new"])
@@ -216,11 +223,12 @@ def test_yarn_stretches_the_original_context_once(base, overrides, context):
     assert open_architecture(settings).context_length == context
 
 
-def test_sglang_is_told_the_context_of_yarn(base):
-    model = open_architecture(ModelSettings(path=str(base), overrides={"rope_scaling": YARN}))
-    assert options.as_arguments(options.context_options(model)) == ["--context-length=8192"]
-    environment = options.server_environment(load_config(None, ["run.device=cpu"]))
-    assert environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] == "1"
+def test_engines_get_the_context_of_yarn_in_their_config(base, tmp_path):
+    source = checked_source(base, rope_scaling=YARN)
+    assert json_in(export_of(source, tmp_path))["max_position_embeddings"] == 2048
+    assert json_in(tmp_path / "model_files")["max_position_embeddings"] == 8192
+    for_engines = open_architecture(ModelSettings(path=str(tmp_path / "model_files")))
+    assert for_engines == source.architecture
 
 
 @pytest.mark.slow
@@ -404,6 +412,9 @@ def test_a_resume_notices_another_adapter(stored):
 @pytest.mark.slow
 def test_a_run_trains_on_top_of_an_adapter_and_exports_both(task, old_style, tmp_path):
     adapter = make_adapter(old_style, tmp_path / "adapter", modules_to_save=["lm_head"])
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(old_style / name, adapter)
+    edit_json(adapter / "tokenizer_config.json", chat_template=f"w1 {CHAT_TEMPLATE}")
     first = load_with_peft(old_style, adapter)
     settings = [f"model.path={adapter}", "lora={rank: 2, alpha: 64}", "run.steps=2"]
     run = asyncrl.train(load_config(None, [*task, *settings, f"run.dir={tmp_path / 'run'}"]))
@@ -422,7 +433,9 @@ def test_a_run_trains_on_top_of_an_adapter_and_exports_both(task, old_style, tmp
     assert json_in(run / "model") == json_in(old_style) | {"tie_word_embeddings": False}
     both = load_with_peft(old_style, run / "model" / "adapter")
     assert (logprobs_under(both) - trained).abs().max() < 1e-4
-    assert open_source(ModelSettings(path=str(run / "model" / "adapter"))).folders.base == old_style
+    for folder in (run / "model", run / "model" / "adapter"):
+        next_source = open_source(ModelSettings(path=str(folder)))
+        assert next_source.tokenizer.chat_template == f"w1 {CHAT_TEMPLATE}"
 
     shutil.rmtree(adapter)
     assert command("export", run, tmp_path / "export").returncode == 0

@@ -16,7 +16,7 @@ from asyncrl.learner.lora import adapter_tensors
 from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
 from asyncrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, complete_folder
-from asyncrl.models.stacked_adapter import stack_adapters
+from asyncrl.models.stacked_adapter import copy_own_tokenizer, stack_adapters
 from asyncrl.records.files import replace_folder, sync
 from asyncrl.weights.buckets import as_buckets
 
@@ -100,6 +100,7 @@ def _join_adapter(config: Config, folder: Path, on_progress: Progress, first: Pa
     if first and (first / ADAPTER_CONFIG).exists():
         options, tensors = stack_adapters(first, tensors, config.lora.alpha / config.lora.rank)
         description |= options
+        copy_own_tokenizer(first, folder)
     write_file(folder / ADAPTER_WEIGHTS, save(tensors, METADATA), on_progress)
     text = json.dumps(description, indent=2)
     write_file(folder / ADAPTER_CONFIG, text.encode(), on_progress)

@@ -53,6 +53,7 @@ class PeftAdapter:
     A `saved` one belongs to a module of `modules_to_save`, and so to that module alone.
     """
 
+    folder: Path
     options: dict[str, Any]
     factors: dict[str, LoraFactors] = field(default_factory=dict)
     overwritten: dict[str, StoredTensor] = field(default_factory=dict)
@@ -78,7 +79,7 @@ def read_adapter(folder: Path) -> PeftAdapter:
     """Sort the adapter's tensors by what they do, and refuse one that PEFT would leave unused."""
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise refusal(folder, f"has no {ADAPTER_WEIGHTS}, which is the only format that is read")
-    adapter = PeftAdapter(read_options(folder))
+    adapter = PeftAdapter(folder, read_options(folder))
     tensors = {x.name.removeprefix(PREFIX): x for x in stored_tensors([folder / ADAPTER_WEIGHTS])}
     for a, b in (LINEAR_FACTORS, EMBEDDING_FACTORS):
         for module in [name.removesuffix(f".{a}") for name in tensors if name.endswith(f".{a}")]:

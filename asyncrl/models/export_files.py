@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+GENERATION_CONFIG = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FILES = (TEMPLATE_FILE, "chat_template.json", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (

@@ -14,6 +14,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.models import export_files, fit
 from asyncrl.models.architecture import Architecture, architecture_of, output_name
 from asyncrl.models.config_file import read_config
+from asyncrl.models.export_files import GENERATION_CONFIG
 from asyncrl.models.folder import (
     ADAPTER_WEIGHTS,
     FOR_EXPORT,
@@ -27,7 +28,6 @@ from asyncrl.models.tensors import find_tensors
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model*"]
 TOKENIZER_MARKS = ("tokenizer.json", "tokenizer_config.json")
-GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ def open_source(settings: ModelSettings, as_first_release: bool = False) -> Mode
     if as_first_release:
         context = min(model.context_length, hf_config.max_position_embeddings)
         model = structs.replace(model, context_length=context)
+    # SGLang takes the context from this key alone, even with YaRN. Exports keep the source's value.
+    hf_config.max_position_embeddings = max(hf_config.max_position_embeddings, model.context_length)
     _name_causal_class(hf_config)
     tokenizer = _read_tokenizer(folders)
     stops = _stops(folders.first_with(GENERATION_CONFIG), hf_config, tokenizer)
@@ -192,6 +194,7 @@ def _with_first_release_weights(
     unused = [output_name(model)] if has_own_head else []
     if (source.folder / ADAPTER_WEIGHTS) in weights.paths:  # It was opened, but never applied.
         unused.append(ADAPTER_WEIGHTS)
+        origins = {name: x for name, x in origins.items() if x.stored.file.name != ADAPTER_WEIGHTS}
     unused += fit.unused_files(weights) + fit.unused_tensors(origins, model, drops_layers)
     warning = (
         f"An earlier release started this run without {fit.some_of(unused)} of "

@@ -4,6 +4,7 @@ The run's own factors are right only on top of the first adapter, and PEFT loads
 side by side, both make one adapter of the summed rank, which is right on the first one's base.
 """
 
+import fnmatch
 import json
 import re
 import shutil
@@ -19,6 +20,12 @@ from asyncrl.models.adapter import (
     read_adapter,
     read_options,
 )
+from asyncrl.models.export_files import (
+    GENERATION_CONFIG,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    copy_tokenizer,
+)
 from asyncrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from asyncrl.models.locate import ModelFolders
 from asyncrl.models.tensors import read_stored
@@ -27,6 +34,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 KEPT_OPTIONS = ("base_model_name_or_path", "revision", "modules_to_save", "bias")
+# This expression matches the path of each file that `copy_adapter` may write.
+COPIED_FILES = "|".join(
+    map(
+        fnmatch.translate,
+        [ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES],
+    )
+)
 
 
 def copy_adapter(folders: ModelFolders, target: Path) -> None:
@@ -36,6 +50,15 @@ def copy_adapter(folders: ModelFolders, target: Path) -> None:
     target.mkdir()
     (target / ADAPTER_CONFIG).write_text(json.dumps(read_options(folders.adapter) | base, indent=2))
     shutil.copyfile(folders.adapter / ADAPTER_WEIGHTS, target / ADAPTER_WEIGHTS)
+    if folders.adapter != folders.base:
+        copy_own_tokenizer(folders.adapter, target)
+
+
+def copy_own_tokenizer(adapter: Path, target: Path) -> None:
+    """Copy the tokenizer and the stop tokens that an adapter has in the place of its base's."""
+    copy_tokenizer(adapter, None, target)
+    if (adapter / GENERATION_CONFIG).exists():
+        shutil.copyfile(adapter / GENERATION_CONFIG, target / GENERATION_CONFIG)
 
 
 def stack_adapters(

@@ -98,6 +98,10 @@ def _parts_of(stored: StoredTensor) -> Iterator[tuple[str, TensorOrigin]]:
 
 def _apply(adapter: PeftAdapter, origins: dict[str, TensorOrigin], tied: list[str]) -> None:
     """Change the origins as PEFT changes the model. Of two tied tensors it loads the head last."""
+    changed = {*adapter.overwritten, *adapter.saved, *adapter.factors} & set(tied)
+    if adapter.options.get("ensure_weight_tying") and len(changed) == 1:
+        problem = f"has ensure_weight_tying, but of the tied tensors only {changed.pop()}"
+        raise refusal(adapter.folder, problem)
     for name in sorted(adapter.overwritten, key=lambda name: name in tied[1:]):
         stored = adapter.overwritten[name]
         for target in tied if name in tied else [name]:
@@ -107,5 +111,5 @@ def _apply(adapter: PeftAdapter, origins: dict[str, TensorOrigin], tied: list[st
     for name, factors in adapter.factors.items():
         if name not in origins or origins[name].shape != factors.shape:
             problem = f"has {factors.a.name}, and its base has no {name} of shape {factors.shape}"
-            raise refusal(factors.a.file.parent, problem)
+            raise refusal(adapter.folder, problem)
         origins[name] = replace(origins[name], factors=factors)

@@ -89,6 +89,11 @@ class EmbeddedEngine:
         self._waiting = [request for request in self._waiting if request.id != request_id]
         self._regroup(ended={request_id})
 
+    def wind_up(self, request_id: int) -> None:
+        for request in itertools.chain(self._waiting, *self._rows):
+            if request.id == request_id:
+                request.max_tokens = 1
+
     @torch.inference_mode()
     def poll(self) -> list[Output]:
         if self._waiting:

@@ -52,6 +52,9 @@ class Engine(Protocol):
     def cancel(self, request_id: int) -> None:
         """Stop sampling a request. A few more of its outputs may still come."""
 
+    def wind_up(self, request_id: int) -> None:
+        """End a request soon, with a last output that has its streams."""
+
     def poll(self) -> list[Output]:
         """Make a little progress, and return the new tokens."""
 

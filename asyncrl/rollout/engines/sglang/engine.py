@@ -51,6 +51,7 @@ class SglangEngine:
         self._received: dict[int, int] = {}  # each request's tokens since it was last sent
         self._rids: dict[int, str] = {}  # SGLang's name for each request that it has
         self._cancelled: set[int] = set()
+        self._wound_up: set[int] = set()  # whose abort is ours, and ends them
         self._session = self._loop.run_until_complete(_open_session(server.url))
         try:
             self._run(self._wait_until_ready(), owes_answer=False)
@@ -71,6 +72,14 @@ class SglangEngine:
         self._waiting = [request for request in self._waiting if request.id != request_id]
         if request_id in self._rids:
             self._cancelled.add(request_id)
+            self._start_call(self._control("/abort_request", {"rid": self._rids[request_id]}))
+
+    def wind_up(self, request_id: int) -> None:
+        if any(request.id == request_id for request in self._waiting):
+            self.cancel(request_id)  # the abort that interrupted it has reported its streams
+            self._outputs.append(Output(request_id, [], [], self._version, "stop"))
+        elif request_id in self._rids:
+            self._wound_up.add(request_id)
             self._start_call(self._control("/abort_request", {"rid": self._rids[request_id]}))
 
     def poll(self) -> list[Output]:
@@ -185,6 +194,7 @@ class SglangEngine:
         del self._rids[request.id], self._received[request.id]
         self._interrupted.discard(request.id)
         self._cancelled.discard(request.id)
+        self._wound_up.discard(request.id)
         if not ended:
             raise self._server.error("ended an answer before its request had finished")
 
@@ -218,7 +228,8 @@ class SglangEngine:
             raise self._server.error(f"failed a request: {event.error}")
         if request.id in self._cancelled:
             return
-        if event.finish == "abort":
+        is_wound_up = event.finish == "abort" and request.id in self._wound_up
+        if event.finish == "abort" and not is_wound_up:
             if request.id not in self._interrupted:
                 raise self._server.error(f"aborted a request: {event.meta_info.finish_reason}")
             self._waiting.append(request)
@@ -233,6 +244,8 @@ class SglangEngine:
                 raise self._server.error(f"serves {output.version}, not {self._version}")
             self._received[request.id] += len(output.tokens)
         self._outputs += outputs
+        if is_wound_up:
+            self._outputs.append(Output(request.id, [], [], self._version, "stop"))
 
     async def _close_session(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}

@@ -12,7 +12,6 @@ from asyncrl.config import Config
 from asyncrl.config.load import suggest
 from asyncrl.config.schema import longest_response
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture
 from asyncrl.role import ModelFacts
 
 SCRIPT = Path(__file__).parent / "boot" / "serve_sglang.py"
@@ -96,12 +95,6 @@ def server_options(
     return options
 
 
-def context_options(model: Architecture) -> dict[str, Any]:
-    """SGLang takes a YaRN model's context from max_position_embeddings, without the factor."""
-    is_yarn = (model.rope_scaling or {}).get("rope_type") == "yarn"
-    return {"context_length": model.context_length} if is_yarn else {}
-
-
 def as_arguments(options: dict[str, Any]) -> list[str]:
     """Spell options as a command line."""
     arguments = []
@@ -122,7 +115,6 @@ def server_environment(config: Config) -> dict[str, str]:
         "SGLANG_HOST_IP": "127.0.0.1",  # or it finds its address through a public DNS server's
         "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # the learner's are after temperature too
         "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",  # or it closes a connection just as we reuse it
-        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # or it refuses `context_options`
         "HF_HUB_OFFLINE": "1",
     }
     # It compiles kernels with the ninja that pip put beside its interpreter. No link is resolved,

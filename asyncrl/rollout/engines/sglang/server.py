@@ -54,7 +54,6 @@ class Server:
         port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         settings = options.server_options(config, model, model_files, seed) | {"port": port}
-        settings |= options.context_options(model.architecture)
         environment = options.server_environment(config) | {
             "TMPDIR": str(scratch),  # for its sockets, which it leaves behind if it is killed
             # Its ranks meet through a file, because a TCP store listens on every interface.
