@@ -180,6 +180,18 @@ def test_a_small_top_p_is_greedy(engine, versions):
     assert list(nucleus.tokens) == expected[0, len(PROMPT) :].tolist()
 
 
+def test_a_wound_up_request_ends_soon(engine, versions):
+    engine.load(versions[0], 0)
+    engine.submit(Request(0, list(PROMPT), 1500, 1.0, may_stop=False))
+    outputs = []
+    while not outputs:
+        outputs += engine.poll()
+    engine.wind_up(0)
+    while outputs[-1].finish is None:
+        outputs += engine.poll()
+    assert sum(len(output.tokens) for output in outputs) < 1500
+
+
 def test_a_cancelled_request_ends_and_the_others_go_on(engine, versions):
     engine.load(versions[0][0], 0)
     for number in range(100, 108):
@@ -290,6 +302,20 @@ def test_the_server_gathers_tokens_after_the_first(sglang, versions):
     assert {100} < ends <= {1, 33, 65, 97, 100}
 
 
+def assert_a_wound_up_request_reports_its_routes(engine):
+    wanted = {"may_stop": False, "wanted_streams": {"routes": 0}, "report_every": 8}
+    engine.submit(Request(1, list(PROMPT), 1500, 1.0, **wanted))
+    outputs = []
+    while not outputs:
+        outputs += engine.poll()
+    engine.wind_up(1)
+    while outputs[-1].finish is None:
+        outputs += engine.poll()
+    tokens = sum(len(output.tokens) for output in outputs)
+    routes = b"".join(output.streams.get("routes", b"") for output in outputs)
+    assert (tokens < 1500, len(routes)) == (True, 4 * (len(PROMPT) + tokens - 1))
+
+
 @pytest.mark.slow
 def test_routes_come_once_and_are_those_of_the_version_that_read_each_token(
     task, tmp_path, sglang_python
@@ -312,6 +338,7 @@ def test_routes_come_once_and_are_those_of_the_version_that_read_each_token(
                 if response.versions.count(version) > 16:
                     version += 1
                     engine.load(folders[version % 2], version)
+            assert_a_wound_up_request_reports_its_routes(engine)
     inputs = torch.tensor([[*PROMPT, *response.tokens[:-1]]])
     readers = [0] * (len(PROMPT) - 1) + list(response.versions)
     chosen = []

@@ -1,4 +1,4 @@
-"""The `math` reward finds a response's final answer, and compares it with the reference by value."""
+"""The `math` reward finds a response's final answer, and compares it by value."""
 
 import json
 import random

@@ -1,7 +1,7 @@
 """The queue's promises, whatever the order of events and faults, at 2 and at 512 prompts a step."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pyarrow.parquet as pq
 import pytest
@@ -58,7 +58,7 @@ def strike(run, fault, rules):
             assert saved.keys() <= run.core.groups.by_id.keys()
 
 
-def live_through_faults(root, seed, prompts, rules):
+def live_through_faults(root, seed, prompts, rules, more=()):
     """Each of the faults strikes at a random step and moment."""
     chance = random.Random(seed)
     running = chance.choice([3, 16, 64] if prompts == 2 else [2 * prompts, 8 * prompts])
@@ -73,6 +73,7 @@ def live_through_faults(root, seed, prompts, rules):
         f"checkpoint.every_steps={chance.randint(1, 3)}",
         "faults.max_repeats=1000",
         *staleness_of(chance, rules),
+        *more,
     ]
     if prompts > 2:  # there is time for few seeds, so start where groups are most often overdue
         settings += ["staleness.max_lag=1", "staleness.publish_every=1", "rollout.replicas=3"]
@@ -93,7 +94,7 @@ def live_through_faults(root, seed, prompts, rules):
     return run
 
 
-def check_promises(run, rules):
+def check_promises(run, rules, eval_samples=1):
     root, seen = run.folder.root, run.seen
     assert_sound(root, ROWS)
     ledger = read_jsonl(run.folder.ledger)
@@ -124,7 +125,7 @@ def check_promises(run, rules):
     assert sorted(versions) == (sorted({*range(0, STEPS, every), STEPS}) if every else [])
     for version in versions:
         rows = pq.read_table(run.folder.eval_samples / f"version-{version:06d}.parquet").to_pylist()
-        assert [row["row"] for row in rows] == list(range(EVAL_ROWS))
+        assert [row["row"] for row in rows] == sorted([*range(EVAL_ROWS)] * eval_samples)
         assert {each for row in rows for each in row["versions"]} == {version}
         seen["evaluations"] += 1
 
@@ -154,3 +155,30 @@ def test_the_promises_hold_through_every_fault(tmp_path, prompts, seeds, rules):
     ]
     wanted += [SIGN_OF_RULE[rules[0]]] if len(rules) == 1 else []
     assert [name for name in wanted if not seen[name]] == [], "the test did not reach these"
+
+
+@pytest.mark.parametrize(
+    ("prompts", "seeds"), [(2, range(6)), pytest.param(512, range(1), marks=pytest.mark.slow)]
+)
+def test_a_reward_for_groups_sees_each_whole_through_every_fault(tmp_path, prompts, seeds):
+    """The simulated reward is a response's share of the tokens of all that were scored with it."""
+    rules, more = (
+        ["wait", "drop", "allow"],
+        ["reward.fn={fn: a.py:f, batch: group}", "eval.samples=3"],
+    )
+    seen = Counter()
+    for seed in seeds:
+        run = live_through_faults(tmp_path / str(seed), seed, prompts, rules, more)
+        check_promises(run, rules, eval_samples=3)
+        groups = defaultdict(list)
+        for sample in read_samples(run.folder.root):
+            groups[sample["group"]].append(sample)
+        for path in run.folder.eval_samples.glob("*.parquet"):
+            for sample in pq.read_table(path).to_pylist():
+                groups[path.name, sample["row"]].append(sample)
+        for samples in groups.values():
+            lengths = [len(sample["tokens"]) for sample in samples]
+            shares = [length / sum(lengths) for length in lengths]
+            assert [sample["reward"] for sample in samples] == pytest.approx(shares)
+        seen += run.seen
+    assert seen["evaluations"] and seen["set aside: reward_error"]

@@ -64,6 +64,25 @@ FORMS = {
     "OAT, oracle": "import numpy\nclass score:\n"
     "    def get_reward(self, inputs, responses, references, batch_size=4):\n"
     "        return numpy.array([2.0]), [{'acc': responses == references}]",
+    "verl, batch": "def score(data_sources, solution_strs, ground_truths, extra_infos=None):\n"
+    "    assert (data_sources, solution_strs) == (['sums'], ground_truths)\n"
+    "    return [{'score': info['weight'], 'acc': 1} for info in extra_infos]",
+    "verl, math-verify": "def score(model_output, ground_truth, timeout_score=0):\n"
+    "    return {'score': 2 * (model_output == ground_truth), 'acc': 1}",
+    "verl, code": "def score(completion, test_cases, continuous=False):\n"
+    "    return 2 * (completion == test_cases), {'acc': 1}",
+    "slime, a rule": "def score(response, label):\n"
+    "    return {'score': 2 * (response == label), 'acc': 1}",
+    "AReaL": "def score(prompt, completions, prompt_ids, completion_ids, answer, **row):\n"
+    "    assert (prompt, completions, completion_ids) == ('<user> 1 + 2?', answer, [7, 1])\n"
+    "    return {'score': row['level'], 'acc': 1}",
+    "a factory": "def score(most=2):\n"
+    "    return lambda completions, **_: [{'score': most, 'acc': 1}]",
+    "a factory with **kwargs": "def score(**options):\n"
+    "    return lambda solution_str: {'score': 2 + len(options), 'acc': 1}",
+    "a column beside **kwargs": "def score(question, label=None, **kwargs):\n"
+    "    assert (question, label, kwargs['solution_str']) == ('1 + 2?', None, '3')\n"
+    "    return {'score': 2, 'acc': 1}",
     "OpenRLHF": "def score(queries, prompts, labels, **kwargs):\n"
     "    return {'rewards': [2], 'extra_logs': {'acc': [queries[0] == prompts[0] + labels[0]]}}",
 }

@@ -23,6 +23,7 @@ from asyncrl.trajectory import Trajectory
 from asyncrl.wire import messages as m
 from tests.made_up import LOSSES_FILE, made_up_streams_visible
 from tests.made_up.rollouts import fingerprints, new_queue, restarted, run_replica
+from tests.support.tiny import make_model
 
 MODEL = SimpleNamespace(layers=2, experts_per_token=3)
 EPISODE = """
@@ -88,6 +89,24 @@ def test_an_episode_that_begins_again_has_only_its_new_streams(config, tmp_path)
         assert queue.by_id[0].trajectories[0].streams.keys() == {"fingerprint", "routes"}
         run_replica(config, queue, [[30], [31]], episodes)
     assert_has_streams_of(queue, [30, 50, 51, 31])
+
+
+STOPS_AT_A_STRING = """
+async def play(row, generate):
+    first = await generate(generate.prompt, stop="w16")
+    await generate([*generate.prompt, *first.tokens, 50], stop="w26")
+"""
+
+
+@pytest.mark.parametrize("surplus", [[], [40], [40] * 9])
+def test_a_turn_that_is_cut_at_a_stop_string_keeps_its_routes(config, tmp_path, surplus):
+    (tmp_path / "episode.py").write_text(STOPS_AT_A_STRING)
+    config.env.fn, queue = f"{tmp_path / 'episode.py'}:play", new_queue(config)
+    one_byte_a_token = {"num_hidden_layers": 1, "num_experts_per_tok": 1}
+    config.model.path = str(make_model(tmp_path / "model", "qwen3_moe", **one_byte_a_token))
+    with closing(Episodes(config.env, unittest.mock.Mock(), start_s=30)) as episodes:
+        run_replica(config, queue, [[20, 21, *surplus], [30, 31, *surplus]], episodes)
+    assert_has_streams_of(queue, [20, 21, 50, 30, 31])
 
 
 def test_the_samples_have_a_column_for_each_stream_and_older_files_are_read(config, tmp_path):

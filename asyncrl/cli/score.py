@@ -29,7 +29,7 @@ def score(
     with contextlib.redirect_stdout(sys.stderr):  # a reward's file may print as it is imported
         results = score_file(str(file), resolve_names(config, data=False), _say)
     rewards, errors = [], []
-    for number, outcome in enumerate(results):
+    for number, (where, outcome) in enumerate(results):
         line: dict[str, Any] = {"row": number, "reward": None, "scores": {}, "error": outcome.error}
         if outcome.error is None and not math.isfinite(outcome.value.reward):
             line["error"] = f"The reward was {outcome.value.reward}."
@@ -38,13 +38,13 @@ def score(
             line |= {"reward": outcome.value.reward, "scores": parts}
             rewards.append(outcome.value.reward)
         else:
-            errors.append(line["error"])
+            errors.append(f"{where}:\n{line['error']}")
         print(json.dumps(line), flush=True)
     if rewards:
         mean = statistics.mean(rewards)  # exact, where a sum of floats can overflow
         _say(f"The mean of {len(rewards)} rewards is {mean:{'.4f' if abs(mean) < 1e9 else '.4e'}}.")
     if errors:
-        raise RunError(f"{len(errors)} rows could not be scored. The first:\n{errors[0]}")
+        raise RunError(f"{len(errors)} rows could not be scored. The first is {errors[0]}")
 
 
 def _say(text: str) -> None:

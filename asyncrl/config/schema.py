@@ -277,6 +277,7 @@ def obstacle_to_split(config: Config) -> str | None:
     """Name a setting that rules out `staleness.overdue=split`, if there is one."""
     obstacles = {
         "filter.keep": config.filter.keep != "all",
+        "a reward with batch: group": config.reward.scores_groups,
         "algo.correction=sequence": config.algo.correction == "sequence",
         "algo.reject_beyond": config.algo.reject_beyond is not None,
         "the gspo loss": config.algo.method.loss == "gspo",

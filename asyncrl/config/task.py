@@ -60,6 +60,8 @@ class Term(Section):
     name: str | None = None  # of the term's sub-score
     weight: float = 1.0
     args: dict[str, JsonValue] = Field(default_factory=dict)
+    batch: Literal["response", "group"] = "response"  # what one call of the function gets
+    chat: bool = False  # a TRL function gets messages even if the prompt is text
 
 
 TrainSources = Annotated[
@@ -107,6 +109,9 @@ class DataSettings(Section):
     answer_key: str | None = setting(
         None, "column", "The answer's column; a dot enters a struct. Unset: found by name."
     )
+    ignore_columns: list[str] = setting(
+        [], "columns", "Columns, such as `images` or `tools`, to keep out of the prompt on purpose."
+    )
     max_prompt_tokens: int | None = setting(
         None, "tokens", "Longer prompts are skipped and counted. Unset: they are an error.", ge=1
     )
@@ -149,7 +154,8 @@ class RewardSettings(Section):
     fn: Terms | None = setting(
         None,
         "name or list",
-        "A built-in, `file.py:function` or a URL. Unset: `math`, or with `env.fn`, `env`.",
+        "A built-in, `file.py:function`, `package.module:function` or a URL. Unset: `math`, or "
+        "with `env.fn`, `env`.",
     )
     args: dict[str, JsonValue] = setting({}, "mapping", "Keyword arguments for a single `fn`.")
     timeout_s: float = setting(
@@ -185,6 +191,11 @@ class RewardSettings(Section):
         return self.max_requests or (
             max(self.max_workers, self.workers) if self.max_workers else 64
         )
+
+    @property
+    def scores_groups(self) -> bool:
+        """A reward that scores groups is called only when all responses to a prompt have ended."""
+        return any(term.batch == "group" for term in self.terms())
 
     def terms(self) -> list[Term]:
         """List the reward's terms. A single `fn`, or none, gives one term."""

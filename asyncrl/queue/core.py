@@ -48,6 +48,8 @@ MAX_UNWRITTEN_STEPS = 5
 MOST_NAMED = 8  # replicas, where the queue says what it waits for
 GROUP_BYTES_PER_PASS = 2**24  # a whole step takes seconds to send, and replicas must not wait
 
+FromReplica = m.Chunks | m.Scored | m.GroupScored | m.Begin | m.StreamPart | m.Serving
+
 
 class QueueCore:
     """The core holds all of the queue's state. Only `advance` changes it."""
@@ -141,7 +143,7 @@ class QueueCore:
     def _handle(self, peer: bytes, message: m.Message) -> None:
         replica = self._replicas.by_identity.get(peer)
         match message:
-            case m.Chunks() | m.Scored() | m.Begin() | m.StreamPart() | m.Serving():
+            case _ if isinstance(message, FromReplica):
                 if replica is not None:
                     self._from_replica(replica, message)
                 elif peer not in self._replicas.greeted:  # it reconnected, so messages may be lost
@@ -170,9 +172,7 @@ class QueueCore:
             case _:
                 self.refused["unexpected"] += 1
 
-    def _from_replica(
-        self, peer: Peer, message: m.Chunks | m.Scored | m.Begin | m.StreamPart | m.Serving
-    ) -> None:
+    def _from_replica(self, peer: Peer, message: FromReplica) -> None:
         match message:
             case m.Chunks():
                 for chunk in message.chunks:
@@ -185,7 +185,7 @@ class QueueCore:
                 self._replicas.serves(peer, message.version, self._now)
                 self._deliveries.served(message.version, message.pause_s, self._now)
                 self._meter.start(self._now)
-            case m.Scored() if self.failure is not None:
+            case m.Scored() | m.GroupScored() if self.failure is not None:
                 pass  # a resume scores the response again, when the cause may have been mended
             case m.StreamPart():
                 self.groups.add_stream_part(message)
@@ -197,6 +197,10 @@ class QueueCore:
             case m.Scored():
                 self._pacing.response_scored(message)
                 if finished := self.groups.add_score(message):
+                    self._group_ended(finished)
+            case m.GroupScored():
+                self._pacing.response_scored(message)
+                if finished := self.groups.add_group_score(message):
                     self._group_ended(finished)
 
     def _from_learner(self, message: m.Message) -> None:
@@ -294,7 +298,8 @@ class QueueCore:
             self._output.records.append(output.GroupSetAside(finished, self.scheduler.state.step))
         if finished.reason not in (None, *BY_CHOICE):
             last_line = finished.detail.strip().rpartition("\n")[2]
-            self._say(f"Set row {finished.group.prompt.row} aside ({finished.reason}): {last_line}")
+            row = f"row {finished.group.prompt.row} of {finished.group.prompt.source}"
+            self._say(f"Set {row} aside ({finished.reason}): {last_line}")
 
     def _step_ended(self, done: m.StepDone) -> None:
         assert done.step == self.scheduler.state.step
@@ -381,6 +386,11 @@ class QueueCore:
         for lease in void_leases:
             if replica := self._replicas.by_name.get(lease.replica):
                 self._send(replica.identity, m.Cancel(lease.id))
+        for to_score in (self.groups.to_score, self._evaluator.to_score):
+            for name, request in to_score:
+                if request.lease in self.scheduler.leases or self._evaluator.holds(request.lease):
+                    self._send(self._replicas.by_name[name].identity, request)
+            to_score.clear()
         by_replica = defaultdict(list)
         for name, task in self.groups.dispatch() + self._evaluator.dispatch():
             by_replica[name].append(task)

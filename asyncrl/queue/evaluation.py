@@ -10,7 +10,7 @@ from asyncrl.config import Config
 from asyncrl.queue.scheduler import Scheduler
 from asyncrl.records.metrics.scores import eval_metrics
 from asyncrl.trajectory import Prompt, Trajectory
-from asyncrl.wire.messages import Begin, Chunk, Sampling, Scored, Task
+from asyncrl.wire.messages import Begin, Chunk, GroupScored, Sampling, Scored, ScoreGroup, Task
 
 EvalSample = tuple[int, int, int]  # the set, the place in it, and which of that prompt's samples
 
@@ -38,6 +38,7 @@ class Evaluator:
     def __init__(self, config: Config, tables: Sequence[PromptSet], scheduler: Scheduler) -> None:
         self.replica = ""
         self.pending: deque[int] = deque()  # versions; the first is being evaluated
+        self.to_score: list[tuple[str, ScoreGroup]] = []  # the caller empties this
         self._config, self._tables, self._scheduler = config, tables, scheduler
         # The samples of a prompt follow each other, and share one copy of its row.
         self._prompt_at = functools.lru_cache(1)(lambda number, place: tables[number][place])
@@ -70,27 +71,47 @@ class Evaluator:
     def holds(self, lease: int) -> bool:
         return lease in self._running
 
-    def hear(self, message: Begin | Chunk | Scored) -> Evaluated | None:
+    def hear(self, message: Begin | Chunk | Scored | GroupScored) -> Evaluated | None:
         """Take in a replica's message, and return the result if it was the version's last score."""
         sample, task = self._running[message.lease]
         if isinstance(message, Begin):
             task.so_far = Trajectory(prompt=message.prompt)
         elif isinstance(message, Chunk):
             message.add_to(task.so_far)
+        elif isinstance(message, GroupScored):
+            message.add_to(self._whole_group(sample, task))
+            self._done[sample] = self._release(task)
         else:
-            del self._running[message.lease]
-            self._scheduler.free_slot(self.replica)
             message.add_to(task.so_far)
-            if set(task.so_far.versions) <= {self.pending[0]}:
-                self._done[sample] = task
-            else:  # the replica was already fetching a newer version when it was chosen
+            if not set(task.so_far.versions) <= {self.pending[0]}:
+                self._release(task)  # the replica was fetching a newer version when it was chosen
                 self._todo.append(sample)
+            elif self._config.reward.scores_groups and (group := self._whole_group(sample, task)):
+                request = ScoreGroup.of(
+                    task.lease, task.prompt, group, task.sampling.max_new_tokens
+                )
+                self.to_score.append((self.replica, request))
+            else:
+                self._done[sample] = self._release(task)
         return None if self._todo or self._running else self._conclude()
 
     def replica_lost(self, name: str) -> None:
         if name == self.replica:
             self._todo.extend(sample for sample, _ in self._running.values())
             self._running.clear()
+
+    def _release(self, task: Task) -> Task:
+        del self._running[task.lease]
+        self._scheduler.free_slot(self.replica)
+        return task
+
+    def _whole_group(self, last: EvalSample, task: Task) -> list[Trajectory]:
+        """Return a prompt's responses that can be scored, or none while others still run."""
+        samples = [(*last[:2], index) for index in range(self._sets[last[0]].samples or 1)]
+        tasks = [task if sample == last else self._done.get(sample) for sample in samples]
+        if None in tasks:
+            return []
+        return [each.so_far for each in tasks if each and each.so_far.reward_error is None]
 
     def _all_samples(self) -> deque[EvalSample]:
         return deque(

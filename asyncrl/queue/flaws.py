@@ -22,6 +22,8 @@ class Flaw(NamedTuple):
 def first_flaw(responses: list[Trajectory], settings: FilterSettings) -> Flaw | None:
     """Find a number that cannot be trained on, or else see whether the filter keeps the group."""
     rewards = []
+    # In a group that is scored as a whole, one response's error leaves the others without reward.
+    responses = sorted(responses, key=lambda response: response.reward_error is None)
     for response in responses:
         if not np.isfinite(response.logprobs).all():
             detail = "The engine returned a log-probability that is not finite."

@@ -19,7 +19,7 @@ from asyncrl.queue.state import QueueState
 from asyncrl.queue.workload import Workload
 from asyncrl.records.metrics.scores import is_usable
 from asyncrl.trajectory import Group, Trajectory
-from asyncrl.wire.messages import Begin, Chunk, Scored, StreamPart, Task
+from asyncrl.wire.messages import Begin, Chunk, GroupScored, Scored, ScoreGroup, StreamPart, Task
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,14 @@ class Groups:
         _reopen_failed_responses(state)
         self.scheduler = Scheduler(limits, state.scheduler)
         self.by_id = {group.id: group for group in state.groups}
-        # The caller empties these three.
+        # The caller empties these four.
         self.ended_early: list[Finished] = []  # set aside or split before their last score
         self.void_leases: list[Lease] = []  # whose replicas should stop sampling
+        self.to_score: list[tuple[str, ScoreGroup]] = []  # each with the replica that is to do it
         self.events: Counter[str] = Counter()
         self.fatal_error: str | None = None  # of the user's own advantage
         self._workload = workload
-        self._filter = config.filter
+        self._filter, self._scores_groups = config.filter, config.reward.scores_groups
         self._advantage = load_advantage(config.algo.method.advantage)
         self.handed_out: list[Group] = []  # for the open step
         self._overdue: set[int] = set()  # in the open step
@@ -129,16 +130,28 @@ class Groups:
             trajectory.reward = self._workload.reward_for(lease.group, lease.index, scored.reward)
         self.events["reward/retries"] += scored.retries
         self.events["reward/errors"] += scored.error is not None
-        if self.scheduler.trajectory_done(lease.id):
-            finished = self._conclude(self.by_id[lease.group])
-            if finished.reason is None:
-                self.scheduler.make_ready(lease.group)
-            else:
-                self.scheduler.set_aside(lease.group)
-            return dataclasses.replace(finished, replica=lease.replica)
-        if trajectory.straggler:
-            self._finish_straggler(self.by_id[lease.group], lease.index)
-        return None
+        group = self.by_id[lease.group]
+        is_last = len(self.scheduler.admission_of(group.id).unfinished) == 1
+        if self._scores_groups and is_last and not any(x.reward_error for x in group.trajectories):
+            limit = self._workload.sampling_for(group.id, lease.index).max_new_tokens
+            request = ScoreGroup.of(lease.id, group.prompt, group.trajectories, limit)
+            self.to_score.append((lease.replica, request))
+            return None
+        return self._end_lease(lease)
+
+    def add_group_score(self, scored: GroupScored) -> Finished | None:
+        """Record the rewards of a whole group, and return what became of it."""
+        lease = self.scheduler.leases.get(scored.lease)
+        if lease is None:
+            return None
+        trajectories = self.by_id[lease.group].trajectories
+        scored.add_to(trajectories)
+        for index, trajectory in enumerate(trajectories):
+            if trajectory.reward is not None:
+                trajectory.reward = self._workload.reward_for(lease.group, index, trajectory.reward)
+        self.events["reward/retries"] += scored.retries
+        self.events["reward/errors"] += scored.error is not None
+        return self._end_lease(lease)
 
     def hand_out(self) -> list[Group]:
         """Return more groups for the open step. A straggler comes as a group of its own."""
@@ -177,6 +190,19 @@ class Groups:
         else:
             self.scheduler.set_aside(number)  # its leases were never sent
             self.ended_early.append(Finished(group, *flaw))
+
+    def _end_lease(self, lease: Lease) -> Finished | None:
+        trajectory = self._trajectory(lease)
+        if self.scheduler.trajectory_done(lease.id):
+            finished = self._conclude(self.by_id[lease.group])
+            if finished.reason is None:
+                self.scheduler.make_ready(lease.group)
+            else:
+                self.scheduler.set_aside(lease.group)
+            return dataclasses.replace(finished, replica=lease.replica)
+        if trajectory.straggler:
+            self._finish_straggler(self.by_id[lease.group], lease.index)
+        return None
 
     def _trajectory(self, lease: Lease) -> Trajectory:
         return self.by_id[lease.group].trajectories[lease.index]

@@ -10,7 +10,7 @@ from asyncrl.queue.scheduler import Scheduler
 from asyncrl.queue.scheduler.lead import LeadState, LeadTuner
 from asyncrl.queue.scheduler.rounds import RoundRule
 from asyncrl.queue.scheduler.what_if import GroupWork, ReplicaSetup
-from asyncrl.wire.messages import Scored
+from asyncrl.wire.messages import GroupScored, Scored
 
 
 class Pacing:
@@ -30,7 +30,7 @@ class Pacing:
     def apply(self, live: LiveSettings) -> None:
         self._scheduler.limits = self.tuner.apply(live.lead, self._scheduler.limits)
 
-    def response_scored(self, scored: Scored) -> None:
+    def response_scored(self, scored: Scored | GroupScored) -> None:
         """Call this while the response still has its lease."""
         lease = self._scheduler.leases.get(scored.lease)
         if lease is not None and lease.group not in self._scheduler.state.stragglers:

@@ -36,10 +36,12 @@ class RepeatedFailures:
             self._rate.leave_out(finished.group.id)
         elif among := self._rate.add_failure(finished.group.id):
             failed, where = self._rate.limit, finished.replica and f" on {finished.replica}"
+            row = f"{finished.group.prompt.source}, row {finished.group.prompt.row}"
             return (
                 f"{failed if failed == among else f'{failed} of {among}'} groups in a row were set "
                 f"aside (faults.max_repeats={self._config.faults.max_repeats}), and are saved "
-                f"under rejected/. The last, for {finished.reason}{where}:\n{finished.detail}"
+                f"under rejected/. The last is {row}, for {finished.reason}{where}:\n"
+                f"{finished.detail}"
             )
         return None
 
@@ -56,9 +58,10 @@ class RepeatedFailures:
         name = next((row["set"] for row in result.rows if row["reward/mean"] is None), None)
         if name is None:
             return None
-        first = next(response for prompt, response in result.responses if prompt.source == name)
+        prompt, first = next(pair for pair in result.responses if pair[0].source == name)
         return (
-            f"No response of the evaluation on {name} could be scored. The first:\n"
+            f"No response of the evaluation on {name} could be scored. The first is to row "
+            f"{prompt.row}:\n"
             f"{first.reward_error or f'The reward was {first.reward}.'}"
         )
 
@@ -82,7 +85,8 @@ class RepeatedFailures:
         response = group.trajectories[0]
         prompt = self._decode(response.prompt_in(group.prompt))[-EXAMPLE_CHARACTERS:]
         text = self._decode(response.tokens)[-EXAMPLE_CHARACTERS:]
-        return f"  row {group.prompt.row}: {prompt!r}\n    got {response.reward} for {text!r}"
+        row = f"{group.prompt.source}, row {group.prompt.row}"
+        return f"  {row}: {prompt!r}\n    got {response.reward} for {text!r}"
 
 
 def _histogram(rewards: list[float]) -> list[str]:

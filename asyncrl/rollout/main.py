@@ -1,7 +1,7 @@
 """The rollouter starts here. On a replica's further nodes, it only hosts part of the engine."""
 
 import shutil
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from asyncrl.errors import RunError
@@ -11,7 +11,7 @@ from asyncrl.rollout.engines import start_engine, start_sglang_server
 from asyncrl.rollout.rollouter import Rollouter
 from asyncrl.tasks.data.render import load_renderer
 from asyncrl.tasks.envs.episodes import Episodes
-from asyncrl.tasks.rewards.load import reward_pool
+from asyncrl.tasks.rewards.load import group_pool, reward_pool
 from asyncrl.weights.collective_receiver import CollectiveReceiver, PendingBroadcast
 from asyncrl.weights.followers import Followers, follow
 from asyncrl.weights.receiver import ReceiverLocation, WeightReceiver
@@ -36,8 +36,15 @@ def main(role: Role) -> None:
         renderer = load_renderer(role.folder.model_files, config.data, spec.model.tools)
         episodes = Episodes(config.env, renderer, config.faults.start_s)
     heartbeat.doing = f"starting its {config.rollout.engine} engine"
-    with closing(rewards), closing(start_engine(role)) as engine:
-        Rollouter(role, engine, _receiver(role), rewards, episodes).serve()
+    groups = None
+    if config.reward.scores_groups:
+        groups = group_pool(config.reward, config.faults.start_s, rewards)
+    with (
+        closing(rewards),
+        closing(groups) if groups else nullcontext(),
+        closing(start_engine(role)) as engine,
+    ):
+        Rollouter(role, engine, _receiver(role), rewards, episodes, groups).serve()
 
 
 def check_room_to_stage(role: Role) -> None:

@@ -5,6 +5,7 @@ import itertools
 import json
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 
 from tokenizers import Tokenizer
 
@@ -14,11 +15,12 @@ from asyncrl.records.metrics.spans import RECORDED_REPLICAS, SamplingWatch
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
 from asyncrl.rollout.outbox import Outbox
+from asyncrl.rollout.responses import ResponseDecoder
 from asyncrl.rollout.running_task import RunningTask, tokens_to_prefill
 from asyncrl.tasks.envs.episodes import Ended, Episodes, LoopBlocked, TurnWanted
 from asyncrl.tasks.envs.generate import Budget
-from asyncrl.tasks.rewards.load import Scorer
-from asyncrl.tasks.rewards.response import Response, Score
+from asyncrl.tasks.rewards.response import Score
+from asyncrl.tasks.rewards.scorers import GroupScorer, Scorer
 from asyncrl.tasks.workers.process import CallResult
 from asyncrl.weights.collective_receiver import CollectiveReceiver
 from asyncrl.weights.receiver import WeightReceiver
@@ -36,10 +38,13 @@ class Rollouter:
         weights: WeightReceiver | CollectiveReceiver,
         rewards: Scorer,
         episodes: Episodes | None,
+        group_rewards: GroupScorer | None = None,
     ) -> None:
         self.config, self.model, self.heartbeat = role.config, role.spec.model, role.heartbeat
         self.engine, self.weights, self.rewards, self.episodes = engine, weights, rewards, episodes
-        self.tokenizer = Tokenizer.from_file(str(role.folder.model_files / "tokenizer.json"))
+        self.group_rewards = group_rewards
+        tokenizer = Tokenizer.from_file(str(role.folder.model_files / "tokenizer.json"))
+        self.decoder = ResponseDecoder(tokenizer, self.model.stop_tokens)
         self.streams = needs_of(self.config).streams
         self.version = -1
         self.request_ids = itertools.count()
@@ -47,6 +52,7 @@ class Rollouter:
         self.playing: dict[int, RunningTask] = {}  # episodes, by lease
         self.last_event_at = 0.0
         self.scoring: list[tuple[RunningTask, Future[CallResult]]] = []
+        self.scoring_groups: dict[int, tuple[float, Future[CallResult]]] = {}  # by lease
         self.queue = Connection(role.spec.queue, role.key)
         self.outbox = Outbox(self.queue)
         self.outbox.send(
@@ -68,9 +74,10 @@ class Rollouter:
         self._serve_episodes()
         self._swap_weights()
         self.heartbeat.doing = self._activity()
-        self.heartbeat.has_work = bool(self.sampling or self.playing or self.scoring)
+        self.heartbeat.has_work = bool(self.sampling or self.playing or self._is_scoring())
         self._poll_engine()
         self._send_scores()
+        self._send_group_scores()
         self.outbox.flush()
 
     def _poll_engine(self) -> None:
@@ -83,7 +90,7 @@ class Rollouter:
                 self._add_output(output)
 
     def _read_queue(self) -> None:
-        expects_more = self.scoring or self.playing or self.weights.is_fetching
+        expects_more = self._is_scoring() or self.playing or self.weights.is_fetching
         wait_s = 0 if self.sampling else 0.002 if expects_more else 0.1
         for message in self.queue.receive(wait_s):
             if isinstance(message, m.Serve):
@@ -94,6 +101,8 @@ class Rollouter:
                 self._cancel(message.lease)
             elif isinstance(message, m.Sample):
                 self.start_tasks(message)
+            elif isinstance(message, m.ScoreGroup):
+                self._score_group(message)
 
     def start_tasks(self, message: m.Sample) -> None:
         """The tasks share one parsed row, since all of them may wait for the reward at once."""
@@ -135,8 +144,7 @@ class Rollouter:
         request = Request(number, running.context, max_tokens, sampling.temperature, sampling.top_p)
         request.wanted_streams = {
             stream.name: running.bytes_from_engine(stream.name)
-            for stream in self._streams_of(running.task)
-            if isinstance(stream.source, FromEngine)
+            for stream in self._engine_streams_of(running.task)
         }
         request.report_every = running.report_interval(self.config.rollout.chunk_tokens)
         request.deadline, request.may_stop = running.task.deadline, sampling.may_stop
@@ -154,6 +162,8 @@ class Rollouter:
             if running.task.lease == lease:
                 future.cancel()
         self.scoring = [entry for entry in self.scoring if entry[0].task.lease != lease]
+        if lease in self.scoring_groups:
+            self.scoring_groups.pop(lease)[1].cancel()
 
     def _stop_sampling(self, lease: int) -> None:
         for number in [number for number, x in self.sampling.items() if x.task.lease == lease]:
@@ -195,9 +205,10 @@ class Rollouter:
     def _add_output(self, output: Output) -> None:
         self.heartbeat.advance()
         running = self.sampling[output.id]
-        if cut := running.cut_at_stop_string(output, self.tokenizer):
-            self.engine.cancel(output.id)
-            output = cut
+        if running.is_past_stop_string:
+            output = replace(output, tokens=[], logprobs=[], finish=output.finish and "stop")
+        elif cut := running.cut_at_stop_string(output, self.decoder.tokenizer):
+            output = self._end_at_stop_string(running, output, cut)
         running.add(output, self.config.rollout.chunk_tokens)
         if output.finish is None:
             return
@@ -206,10 +217,28 @@ class Rollouter:
         if running.turn is None:
             self._finish(running, output.finish)
         else:
+            if running.is_past_stop_string:
+                self._drop_surplus_values(running)
             running.send(self.version)
             tokens = running.trajectory.tokens[running.turn_start :].tolist()
             self.last_event_at = time.monotonic()
             running.turn.answer.set_result((tokens, output.finish))
+
+    def _end_at_stop_string(self, running: RunningTask, whole: Output, cut: Output) -> Output:
+        """End a request early. An engine reports its streams last, so the turn waits for those."""
+        running.is_past_stop_string = True
+        if whole.finish is None and self._engine_streams_of(running.task):
+            self.engine.wind_up(whole.id)
+            return replace(cut, finish=None)
+        self.engine.cancel(whole.id)
+        return cut
+
+    def _drop_surplus_values(self, running: RunningTask) -> None:
+        """Drop what the engine reported of tokens that it sampled after a stop string."""
+        running.is_past_stop_string = False
+        for stream in self._engine_streams_of(running.task):
+            size = (len(running.context) - 1) * stream.bytes_per_token(self.model.architecture)
+            del running.engine_streams.get(stream.name, bytearray())[size:]
 
     def _finish(self, running: RunningTask, reason: str, error: str | None = None) -> None:
         task, trajectory = running.task, running.trajectory
@@ -220,31 +249,28 @@ class Rollouter:
         # Streams go before the last chunk, so that the queue has them if it has the response's end.
         running.send_streams()
         running.send(self.version)
-        if error is not None:
-            self.outbox.send(m.Scored(task.lease, running.sent, None, error))
+        if error is not None or self.group_rewards is not None:
+            unscored = m.Scored(task.lease, running.sent, None, error, outside_s=running.outside_s)
+            self.outbox.send(unscored)
             return
-        prompt, tokens = trajectory.prompt_in(task.prompt).tolist(), trajectory.tokens.tolist()
-        last_turn = None
-        if trajectory.observations:
-            after = tokens[trajectory.observations[-1][1] :]
-            last_turn = self.tokenizer.decode(after, skip_special_tokens=True)
-        response = Response(
-            text=self.tokenizer.decode(tokens, skip_special_tokens=True),
-            reference=running.read_row(),
-            prompt_text=self.tokenizer.decode(prompt, skip_special_tokens=False),
-            tokens=tokens,
-            max_new_tokens=task.sampling.max_new_tokens,
-            finish=reason,
-            turns=trajectory.turns,
-            env_reward=trajectory.env_reward,
-            prompt_tokens=prompt,
-            last_turn=last_turn,
-        )
+        limit = task.sampling.max_new_tokens
+        response = self.decoder.response_of(trajectory, task.prompt, running.read_row(), limit)
         self.scoring.append((running, self.rewards.submit(response, task.group)))
+
+    def _score_group(self, message: m.ScoreGroup) -> None:
+        assert self.group_rewards is not None
+        row, limit = json.loads(message.prompt.reference), message.max_new_tokens
+        responses = [
+            self.decoder.response_of(each, message.prompt, row, limit) for each in message.responses
+        ]
+        self.scoring_groups[message.lease] = time.monotonic(), self.group_rewards.submit(responses)
 
     def _streams_of(self, task: m.Task) -> tuple[Stream, ...]:
         """An evaluation's responses reach no loss, so they get no streams."""
         return () if task.group is None else self.streams
+
+    def _engine_streams_of(self, task: m.Task) -> list[Stream]:
+        return [each for each in self._streams_of(task) if isinstance(each.source, FromEngine)]
 
     def _compute_streams(self, running: RunningTask, had_finished: bool) -> None:
         """Call the streams' functions. Values from before count only if the response had ended."""
@@ -278,6 +304,20 @@ class Rollouter:
         if pending:
             self.heartbeat.advance()  # a slow reward is no stall: it has its own deadline
 
+    def _send_group_scores(self) -> None:
+        for lease, (began, future) in list(self.scoring_groups.items()):
+            self.heartbeat.advance()
+            if future.done():
+                del self.scoring_groups[lease]
+                outcome, seconds = future.result(), time.monotonic() - began
+                self.watch.count_score(seconds)
+                scores = [(score.reward, score.parts) for score in outcome.value or []]
+                result = (scores, outcome.error, outcome.retries, seconds)
+                self.outbox.send(m.GroupScored(lease, *result))
+
+    def _is_scoring(self) -> bool:
+        return bool(self.scoring or self.scoring_groups)
+
     def _activity(self) -> str:
         if self.sampling:
             return f"waiting for its engine to sample {len(self.sampling)} responses"
@@ -285,6 +325,8 @@ class Rollouter:
             return f"waiting for the environment of {len(self.playing)} episodes"
         if self.scoring:
             return f"waiting for the reward of {len(self.scoring)} responses"
+        if self.scoring_groups:
+            return f"waiting for the reward of {len(self.scoring_groups)} groups"
         if self.weights.is_fetching:
             return "waiting for the learner to send weights"
         return "waiting for the queue to send work or a new version"

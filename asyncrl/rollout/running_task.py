@@ -33,6 +33,7 @@ class RunningTask:
     sent_at: float = field(default_factory=time.monotonic)
     turn: TurnWanted | None = None  # in an episode: the latest
     turn_start: int = 0
+    is_past_stop_string: bool = False  # the turn has ended, and only its streams are still to come
     unsent_streams: set[str] = field(default_factory=set)
     # What the engine has reported. The values that a lost replica left behind may be incomplete.
     engine_streams: dict[str, bytearray] = field(default_factory=dict)
@@ -87,7 +88,7 @@ class RunningTask:
             text = tokenizer.decode(tail, skip_special_tokens=False)
             if any(stop in text for stop in stops):
                 kept = output.tokens[:count], output.logprobs[:count]
-                return Output(output.id, *kept, output.version, "stop")
+                return Output(output.id, *kept, output.version, "stop", output.streams)
         return None
 
     def add(self, output: Output, chunk_tokens: int) -> None:

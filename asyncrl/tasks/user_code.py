@@ -8,6 +8,7 @@ import ast
 import contextlib
 import importlib.util
 import io
+import itertools
 import json
 import linecache
 import os
@@ -21,6 +22,7 @@ from typing import Any
 import xxhash
 
 from asyncrl.errors import ConfigError
+from asyncrl.tasks.modules import files_of, holds_libraries, outermost_package
 
 Sources = dict[str, bytes]  # by the file's path
 
@@ -39,36 +41,33 @@ def resolve_name(setting: str, name: str, default: str | None = None) -> str:
 
 
 def import_name(setting: str, name: str) -> Any:
-    """Return the function or class that `file.py:name` names.
+    """Return the function or class that `file.py:name`, or an installed `module:name`, names.
 
     A file runs once, however many of its names are used. Unless the sources are pinned, it runs
     again when it or a module beside it has changed.
     """
     file, _, attribute = name.rpartition(":")
-    path = os.path.abspath(file)
-    folder = os.path.dirname(path)
-    if not _is_pinned:
-        _take_up_edits(folder)
-    _remember(path, folder)
-    if path not in _sources:
+    try:
+        is_file = file.endswith(".py")
+        module = _import_file(os.path.abspath(file)) if is_file else importlib.import_module(file)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        raise ConfigError(f"{setting}: importing {file} raised {error!r}.") from None
+    if module is None:
         raise ConfigError(f"{setting}: there is no file {file}.")
-    module_name = f"asyncrl_user_{xxhash.xxh3_64_hexdigest(os.fsencode(path) + _sources[path])}"
-    if module_name not in sys.modules:
-        _offer_neighbours(folder)
-        module = sys.modules[module_name] = importlib.util.module_from_spec(
-            _spec_of(module_name, path)
-        )
-        try:
-            _SourceLoader(module_name, path).exec_module(module)
-        except BaseException as error:
-            del sys.modules[module_name]
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            raise ConfigError(f"{setting}: importing {file} raised {error!r}.") from None
-    found = getattr(sys.modules[module_name], attribute, None)
+    found = getattr(module, attribute, None)
     if not callable(found):
         raise ConfigError(f"{setting}: {file} has no function {attribute}.")
     return found
+
+
+def sources_behind(name: str) -> Sources:
+    """Return the source of an imported `file.py:name`, and of the modules that it imports."""
+    path = os.path.abspath(name.rpartition(":")[0])
+    if path not in _sources:
+        return {}
+    return {file: _sources[file] for file in _remember(path, _search_folders(path))}
 
 
 def known_sources() -> Sources:
@@ -123,7 +122,7 @@ class _Finder(machinery.FileFinder):
         self, fullname: str, target: ModuleType | None = None
     ) -> machinery.ModuleSpec | None:
         stem = os.path.join(self.path, fullname.rpartition(".")[2])
-        known = [path for path in _files_of(stem) if path in _sources]
+        known = [path for path in files_of(stem) if path in _sources]
         spec = _spec_of(fullname, known[0]) if known else super().find_spec(fullname, target)
         if spec is None and _known_in(stem):  # a deleted package that had no __init__.py
             spec = machinery.ModuleSpec(fullname, None)
@@ -139,10 +138,61 @@ def _spec_of(name: str, path: str) -> machinery.ModuleSpec:
     return spec
 
 
-def _offer_neighbours(folder: str) -> None:
+def _import_file(path: str) -> ModuleType | None:
+    """Run a file, unless it has run. Its package runs only if the file imports from it."""
+    if not _is_pinned:
+        _take_up_edits(_package_of(path) or os.path.dirname(path))
+    folders, package = _search_folders(path), _package_of(path)
+    _remember(path, folders)
+    if path not in _sources:
+        return None
+    name = f"asyncrl_user_{xxhash.xxh3_64_hexdigest(os.fsencode(path) + _sources[path])}"
+    if package is not None:
+        name = f"{_private_name_of(os.path.dirname(path), package)}.{name}"
+    if name not in sys.modules:
+        for folder in folders:
+            _offer_modules(folder)
+        loader = _SourceLoader(name, path)
+        spec = machinery.ModuleSpec(name, loader, origin=path)
+        spec.has_location = True
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _package_of(path: str) -> str | None:
+    source = _sources.get(path) or _read(path) or b""
+    with contextlib.suppress(SyntaxError, ValueError):  # importing the file will report that
+        return outermost_package(path, source, lambda x: x in _sources or os.path.isfile(x))
+    return None
+
+
+def _search_folders(path: str) -> list[str]:
+    """List where a file's absolute imports are looked for: beside it, and beside its package."""
+    return [os.path.dirname(each) for each in (path, _package_of(path)) if each]
+
+
+def _private_name_of(folder: str, package: str) -> str:
+    """Return a folder's name as a package, under a root that no installed package can shadow."""
+    has_init = files_of(package)[0] in _sources
+    root = os.path.dirname(package) if has_init else package
+    name = f"asyncrl_user_{xxhash.xxh3_64_hexdigest(os.fsencode(root))}"
+    if name not in sys.modules:
+        spec = machinery.ModuleSpec(name, None)
+        spec.submodule_search_locations = [root]
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        _offer_modules(root)
+    return ".".join([name, *Path(folder).relative_to(root).parts])
+
+
+def _offer_modules(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
-    if not _holds_libraries(folder):
+    if not holds_libraries(folder):
         sys.path_importer_cache[folder] = _Finder(folder)
 
 
@@ -161,46 +211,51 @@ def _take_up_edits(folder: str) -> None:
     for path in paths:
         del _sources[path]
     for path in paths:
-        _remember(path, folder)
+        _remember(path, [folder])
 
 
-def _remember(file: str, folder: str) -> None:
-    """Read a file, and the modules in `folder` that it may import, even inside a function."""
-    wanted = [file]
+def _remember(file: str, folders: list[str]) -> set[str]:
+    """Read a file, and the modules in these folders that it may import, even inside a function.
+
+    Return the paths of all of them.
+    """
+    wanted, found = [file], set()
+    folders = [folder for folder in folders if not holds_libraries(folder)]
     while wanted:
         path = wanted.pop()
-        if path not in _sources and (source := _read(path)) is not None:
-            _sources[path] = source
-            if not _holds_libraries(folder):
+        if path not in found and (source := _sources.get(path) or _read(path)) is not None:
+            _sources.setdefault(path, source)
+            found.add(path)
+            if folders:
+                wanted.append(_enclosing_init(path))
                 with contextlib.suppress(SyntaxError, ValueError):  # importing it will report that
-                    wanted += _imported_files(path, folder)
+                    wanted += _imported_files(path, folders)
+    return found
 
 
-def _imported_files(path: str, folder: str) -> Iterator[str]:
+def _imported_files(path: str, folders: list[str]) -> Iterator[str]:
     """Yield each path that an import statement of this file could mean."""
     for node in ast.walk(ast.parse(_sources[path])):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        base, prefix = folder, ""
+        bases, prefix = folders, ""
         if isinstance(node, ast.ImportFrom):
-            base = os.path.normpath(path + "/.." * node.level) if node.level else folder
+            bases = [os.path.normpath(path + "/.." * node.level)] if node.level else folders
             prefix = f"{node.module}." if node.module else ""
         for parts in [(prefix + alias.name).split(".") for alias in node.names]:
             if parts[0] != "asyncrl":  # a checkout of asyncrl may lie beside the file
-                for length in range(1, len(parts) + 1):
-                    yield from _files_of(os.path.join(base, *parts[:length]))
+                for base, length in itertools.product(bases, range(1, len(parts) + 1)):
+                    yield from files_of(os.path.join(base, *parts[:length]))
 
 
-def _files_of(stem: str) -> tuple[str, str]:
-    return f"{stem}/__init__.py", f"{stem}.py"
+def _enclosing_init(path: str) -> str:
+    """Return the __init__.py of the package that the module at this path is a member of."""
+    folder = os.path.dirname(path.removesuffix("/__init__.py"))
+    return files_of(folder)[0]
 
 
 def _known_in(folder: str) -> list[str]:
     return [path for path in list(_sources) if path.startswith(os.path.join(folder, ""))]
-
-
-def _holds_libraries(folder: str) -> bool:
-    return os.path.basename(folder) in ("site-packages", "dist-packages")
 
 
 def _read(path: str) -> bytes | None:

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from asyncrl.config.live import LiveSettings
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
@@ -90,7 +91,10 @@ class StreamPart(Base):
 
 
 class Scored(Base):
-    """The reward of a finished response, or the error that kept it from having one."""
+    """The reward of a finished response, or the error that kept it from having one.
+
+    A response that waits for its group to be scored has neither.
+    """
 
     lease: int
     length: int  # of the response that was scored
@@ -103,6 +107,22 @@ class Scored(Base):
     def add_to(self, trajectory: Trajectory) -> None:
         trajectory.reward, trajectory.reward_error = self.reward, self.error
         trajectory.scores = self.scores
+
+
+class GroupScored(Base):
+    """The reward and the sub-scores of each response of a `ScoreGroup`, or one error for all."""
+
+    lease: int
+    scores: list[tuple[float | None, dict[str, float]]]
+    error: str | None
+    retries: int = 0
+    outside_s: float = 0.0  # that the group spent in its reward
+
+    def add_to(self, trajectories: list[Trajectory]) -> None:
+        scores = self.scores if self.error is None else [(None, {})] * len(trajectories)
+        for trajectory, (reward, parts) in zip(trajectories, scores, strict=True):
+            trajectory.reward, trajectory.reward_error = reward, self.error
+            trajectory.scores = parts
 
 
 class Span(Base):
@@ -157,6 +177,22 @@ class Sample(Base):
     @property
     def tasks(self) -> list[Task]:
         return [Task(fields[0], self.prompt, *fields[1:]) for fields in self.others]
+
+
+class ScoreGroup(Base):
+    """Score all responses to a prompt together, under the lease of the one that ended last.
+
+    If the replica is lost, that response is leased again, and so the group is scored again.
+    """
+
+    lease: int
+    prompt: Prompt
+    responses: list[Trajectory]
+    max_new_tokens: int
+
+    @classmethod
+    def of(cls, lease: int, prompt: Prompt, responses: list[Trajectory], limit: int) -> Self:
+        return cls(lease, prompt, [replace(each, streams={}) for each in responses], limit)
 
 
 class Cancel(Base):
@@ -361,8 +397,10 @@ Message = (
     | Chunks
     | StreamPart
     | Scored
+    | GroupScored
     | Span
     | Sample
+    | ScoreGroup
     | Cancel
     | Serve
     | LearnerHello

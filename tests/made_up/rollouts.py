@@ -37,6 +37,14 @@ class ScriptedEngine:
     def submit(self, request):
         self._running.append((request, list(next(self._scripts))))
 
+    def cancel(self, request_id):
+        self._running = [entry for entry in self._running if entry[0].id != request_id]
+
+    def wind_up(self, request_id):
+        for request, left in self._running:
+            if request.id == request_id:
+                del left[2:]
+
     def poll(self):
         outputs = []
         for request, left in self._running:

@@ -13,6 +13,7 @@ from asyncrl.config.algo import ADVANTAGES
 from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import check_local_gpus
+from asyncrl.launch.preflight.columns import RULES_KEY, column_rules_of
 from asyncrl.launch.preflight.memory import Memory, check_gpu_memory, estimate_memory
 from asyncrl.launch.preflight.prompts import prepare_task
 from asyncrl.launch.preflight.resolve import (
@@ -38,7 +39,7 @@ from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines import check_reports_streams
 from asyncrl.rollout.engines.sglang.options import check_sglang
 from asyncrl.tasks.data.prepare import Prepared
-from asyncrl.tasks.rewards.load import asks_for_answer, check_reward
+from asyncrl.tasks.rewards.load import check_reward
 
 # With "check" and "submit", the run may be meant for other machines than this one.
 Purpose = Literal["train", "eval", "check", "submit"]
@@ -74,7 +75,9 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
             advice = f"To change that, resume from {folder.config}."
             raise ConfigError(" ".join([str(error), *notes, advice])) from None
     config.freeze()
-    check_reward(config.reward)
+    parameters = check_reward(config.reward)
+    # An evaluation of a run's config has a folder of its own, but reads the data as that run does.
+    rules = column_rules_of(RunFolder(Path(given.run.dir or folder.root).expanduser()))
 
     source = open_source(config.model, resumes_first_release(folder))
     check_algo(config, source.architecture)
@@ -91,13 +94,8 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
         warnings += check_learner(config, source.architecture)
         check_reports_streams(config)
     warnings += _check_rollout(config, source, has_own_packages, purpose)
-    task = prepare_task(config, source)
-    for info in [prepared.info for prepared in task.train + task.eval]:
-        if info.columns.answer is None and asks_for_answer(config.reward):
-            warnings.append(
-                f"The reward takes an answer, and {info.label} has no column for one, so it gets "
-                "None. Set data.answer_key."
-            )
+    task = prepare_task(config, source, rules, parameters)
+    warnings += task.warnings
     is_centred = config.algo.method.advantage in ADVANTAGES
     if config.batch.samples_per_prompt == 1 and config.mode is Mode.TRAIN and is_centred:
         warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
@@ -116,7 +114,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     if source.architecture != task.model.architecture:  # its weights have untied its embeddings
         memory = estimate_memory(config, source.architecture, prompt)
     model = structs.replace(task.model, architecture=source.architecture, stored=source.weights)
-    identity = identity_of(config, source, task.train)
+    identity = identity_of(config, source, task.train) | {RULES_KEY: rules}
     step = check_resume(config, folder, identity)
     return CheckedRun(
         config, folder, source, model, task.train, task.eval, identity, step, warnings, memory

@@ -1,5 +1,6 @@
 """This module says what a checked run would do, for people and as JSON."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -14,15 +15,25 @@ from asyncrl.tasks.data.columns import value_at
 from asyncrl.tasks.data.prepare import Prepared
 
 Topics = list[tuple[str, str]]
+SHOWN_CHARACTERS = 1000  # at each end of a long prompt
 
 
-def describe(checked: CheckedRun, in_detail: bool = False) -> list[str]:
-    """Return the lines that introduce a run. The detail adds its placement and its memory."""
+def describe(
+    checked: CheckedRun, in_detail: bool = False, references: Sequence[dict[str, Any]] = ()
+) -> list[str]:
+    """Return the lines that introduce a run.
+
+    The detail adds what the model will see, the placement and the memory. `references` says, for
+    each source, what its own answers scored.
+    """
     config, model = checked.config, checked.model.architecture
     topics = [("model", f"{config.model.path} ({model.family}, {model.layers} layers)")]
     topics += [("data", _source(source)) for source in checked.train]
     topics += [("eval", _source(source)) for source in checked.eval]
+    if in_detail:
+        topics += _what_the_model_sees(checked)
     topics.append(("reward", " + ".join(term.fn for term in config.reward.terms())))
+    topics += [("reward", _reference_reward(**each)) for each in references if each["rows"]]
     if config.env.has_episodes:
         topics.append(("env", config.env.fn or ", ".join(config.env.tools)))
     topics += _layout(config)
@@ -48,6 +59,8 @@ def describe_as_json(checked: CheckedRun) -> dict[str, Any]:
             "prompt": value_at(first, columns.prompt),
             "answer": value_at(first, columns.answer),
         },
+        "first_prompt_text": _first_prompt(checked),
+        "stop_tokens": checked.model.stop_tokens,
         "eval_rows": sum(source.rows for source in checked.eval),
         "longest_prompt": max(source.longest for source in checked.train + checked.eval),
         "resume_step": checked.resume_step,
@@ -60,6 +73,33 @@ def describe_as_json(checked: CheckedRun) -> dict[str, Any]:
 
 def _lines(topics: Topics) -> list[str]:
     return [f"{topic:<8} {text}" for topic, text in topics]
+
+
+def _what_the_model_sees(checked: CheckedRun) -> Topics:
+    topics, columns = [], checked.train[0].info.columns
+    if (text := _first_prompt(checked)) is not None:
+        if (left_out := len(text) - 2 * SHOWN_CHARACTERS) > 0:
+            start, end = text[:SHOWN_CHARACTERS], text[-SHOWN_CHARACTERS:]
+            text = f"{start}\n[{left_out:,} more characters]\n{end}"
+        topics.append(("prompt", f"The first, from the column {columns.prompt}, is:"))
+        topics += [("", f"| {line}") for line in text.split("\n")]
+    if columns.answer is not None:
+        answer = repr(value_at(checked.train[0].first_row, columns.answer))[:SHOWN_CHARACTERS]
+        topics.append(("answer", f"The first, from the column {columns.answer}, is {answer}"))
+    decode = checked.source.tokenizer.decode
+    stops = [f"{decode([token])} ({token})" for token in checked.model.stop_tokens]
+    return [*topics, ("stops", ", ".join(stops) or "none")]
+
+
+def _first_prompt(checked: CheckedRun) -> str | None:
+    """Decode the ids of the first prompt that was tokenised, unless an environment makes them."""
+    source = checked.train[0]
+    tokens = source.tokens_at(int((source.index["tokens"] > 0).argmax()))
+    return checked.source.tokenizer.decode(tokens, skip_special_tokens=False) if tokens else None
+
+
+def _reference_reward(source: str, rows: int, mean: float) -> str:
+    return f"The references of {rows} rows of {source} score {mean:.3g} on average."
 
 
 def _source(source: Prepared) -> str:

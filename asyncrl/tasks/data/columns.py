@@ -1,23 +1,32 @@
-"""This module finds the columns of a row's prompt and answer, and checks the prompt's form."""
+"""This module decides which of a source's columns hold the prompt and the answer."""
 
-import ast
 import contextlib
-import json
+import math
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
 
 from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
+from asyncrl.tasks.data.chats import STORED_SHAREGPT, Chat, as_prompt, parse_stored
 from asyncrl.tasks.data.rows import Row
 
-PROMPT_NAMES = ("prompt", "question", "problem", "messages", "input", "query")
-ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth", "label")
-WORKED_ANSWER_NAMES = ("solution", "output")  # often beside a short answer, so they come second
-STORED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+# A run keeps the rules that it started with, so that it resumes on the same prompts and answers.
+FIRST_RULES, CURRENT_RULES = 1, 2
 
-Chat = list[dict[str, Any]]
+PROMPT_NAMES = ("prompt", "question", "problem", "messages", "input", "query")
+CHAT_NAMES = ("messages", "conversations", "conversation", "context_messages", "chat")
+VERL_ANSWER = "reward_model.ground_truth"
+ANSWER_NAMES = ("answer", VERL_ANSWER, "ground_truth", "label")
+FINAL_ANSWER_NAMES = (
+    *("final_answer", "expected_answer", "correct_answer", "gold_answer", "gt_answer"),
+    *("reference_answer", "golden_answers", "answers"),
+)
+WORKED_ANSWER_NAMES = ("solution", "output")  # often beside a short answer, so they come later
+VAGUE_ANSWER_NAMES = ("target", "reference")
 
 
 class Columns(Struct, frozen=True):
@@ -25,6 +34,21 @@ class Columns(Struct, frozen=True):
 
     prompt: str | None
     answer: str | None
+    prompt_input: str | None = None  # Alpaca's `input`, which follows its `instruction`
+    equal_answers: tuple[str, ...] = ()  # other candidates, which every row must agree with
+    rules: int = CURRENT_RULES
+    left_alone: tuple[str, ...] = ()  # what `prompt_parts` is not to add to the prompt
+
+
+@dataclass(frozen=True)
+class ColumnUse:
+    """This record says what a run does with the columns of its data."""
+
+    needed: Collection[str]  # "prompt" and "answer", where a row cannot do without
+    read: Collection[str] = ()  # names that a template, a reward or an environment reads
+    ignored: Collection[str] = ()  # `data.ignore_columns`
+    rules: int = CURRENT_RULES
+    has_environment: bool = False  # which may make the prompt from any column
 
 
 def value_at(row: Row, key: str | None) -> Any:
@@ -38,26 +62,69 @@ def value_at(row: Row, key: str | None) -> Any:
     return value_at(row[outer], inner) if isinstance(row.get(outer), dict) else None
 
 
+def prompt_of(row: Row, columns: Columns) -> str | Chat:
+    """Return a row's prompt as text or as a chat, or raise ValueError as `as_prompt` does."""
+    value = value_at(row, columns.prompt)
+    if isinstance(value, str):
+        if columns.rules > FIRST_RULES and STORED_SHAREGPT.match(value):
+            value = parse_stored(value, "a chat")
+        elif columns.prompt_input and (more := str(row.get(columns.prompt_input) or "").strip()):
+            value = f"{value}\n\n{more}"
+    return as_prompt(value)
+
+
+def with_finite_answer(row: Row, key: str | None) -> Row:
+    """Spell out an answer that is infinite, since JSON would hold it as null."""
+    answer = value_at(row, key)
+    if key is None or not (isinstance(answer, float) and math.isinf(answer)):
+        return row
+    if key in row:
+        return row | {key: "Infinity" if answer > 0 else "-Infinity"}
+    outer, _, inner = key.partition(".")
+    return row | {outer: with_finite_answer(row[outer], inner)}
+
+
 def names_a_prompt(cells: list[str], source: DataSource) -> bool:
     """Return whether one of these cells names the prompt's column, as a table's header does."""
-    wanted = [source.prompt_key] if source.prompt_key else PROMPT_NAMES
-    return bool(set(map(_plain, cells)) & set(map(_plain, wanted)))
+    usual = (*PROMPT_NAMES, "conversations", "instruction")
+    wanted = [source.prompt_key] if source.prompt_key else usual
+    return bool(set(map(plain_name, cells)) & set(map(plain_name, wanted)))
 
 
-def find_columns(row: Row, where: str, source: DataSource, needed: set[str]) -> Columns:
-    """Find the prompt's and the answer's columns, by the source's keys or by their usual names.
-
-    `needed` says which must exist: it holds "prompt", "answer", both or neither.
-    """
-    prompt = _find(row, where, "prompt_key", source.prompt_key, PROMPT_NAMES)
-    answer = _find(row, where, "answer_key", source.answer_key, ANSWER_NAMES)
-    answer = answer or _find(row, where, "answer_key", None, WORKED_ANSWER_NAMES)
-    for what, column in (("prompt", prompt), ("answer", answer)):
-        if column is None and what in needed:
+def find_columns(row: Row, where: str, source: DataSource, use: ColumnUse) -> Columns:
+    """Find the prompt's and the answer's columns, by the source's keys or by their usual names."""
+    usual = {key: value for key, value in row.items() if key not in use.ignored}
+    prompts = _chosen(row, where, "prompt_key", source.prompt_key)
+    answers = _chosen(row, where, "answer_key", source.answer_key)
+    prompt_input, equal_answers = None, []
+    if use.rules == FIRST_RULES:
+        prompts = prompts or _named(row, PROMPT_NAMES)
+        answers = answers or _named(row, ANSWER_NAMES) or _named(row, WORKED_ANSWER_NAMES)
+    else:
+        if not prompts:
+            prompts, prompt_input = _usual_prompts(usual, use)
+        answers = answers or _usual_answers(usual, use)
+        if len({answer_text(value_at(row, key)) for key in answers}) == 1:
+            answers, equal_answers = answers[:1], answers[1:]
+    for what, found in (("prompt", prompts), ("answer", answers)):
+        if len(found) > 1:
+            raise ConfigError(f"{where}: set data.{what}_key to one of {', '.join(found)}.")
+    for what, found in (("prompt", prompts), ("answer", answers)):
+        if not found and what in use.needed:
             raise ConfigError(
                 f"{where}: found no {what} among the columns {', '.join(row)}. Set data.{what}_key."
             )
-    return Columns(prompt, answer)
+    prompt, answer = (next(iter(found), None) for found in (prompts, answers))
+    return Columns(prompt, answer, prompt_input, tuple(equal_answers), use.rules)
+
+
+def check_equal_answers(row: Row, where: str, columns: Columns) -> None:
+    """Raise `ConfigError` if two columns that could each be the answer differ in this row."""
+    for other in columns.equal_answers:
+        if answer_text(value_at(row, other)) != answer_text(value_at(row, columns.answer)):
+            raise ConfigError(
+                f"{where}: {columns.answer} and {other} differ. Set data.answer_key to one of them."
+            )
 
 
 def find_column(row: Row, name: str) -> list[str]:
@@ -68,65 +135,68 @@ def find_column(row: Row, name: str) -> list[str]:
     outer, _, inner = name.partition(".")
     if name in row:
         return [name]
-    found = [key for key in row if _plain(key) == _plain(name)]
+    found = [key for key in row if plain_name(key) == plain_name(name)]
     for key in row:
-        if inner and _plain(key) == _plain(outer) and isinstance(row[key], dict):
+        if inner and plain_name(key) == plain_name(outer) and isinstance(row[key], dict):
             found += [f"{key}.{rest}" for rest in find_column(row[key], inner)]
     return found
 
 
-def as_prompt(value: Any) -> str | Chat:
-    """Return a cell's value as text or as a chat.
-
-    Raises ValueError with what is wrong, worded as the end of a sentence about the column.
-    """
-    if isinstance(value, str) and STORED_CHAT.match(value):
-        value = _parse_chat(value)
-    if isinstance(value, str) and value.strip():
-        return value
-    if value is None or isinstance(value, str) or value == []:
-        raise ValueError("is missing or empty")
-    if not isinstance(value, list):
-        raise ValueError("must be text, or a list of messages with role and content")
-    return [_as_message(message) for message in value]
-
-
-def _find(
-    row: Row, where: str, setting: str, chosen: str | None, usual: tuple[str, ...]
-) -> str | None:
-    found = [key for name in ([chosen] if chosen else usual) for key in find_column(row, name)]
-    if chosen is not None and not found:
-        raise ConfigError(
-            f"data.{setting}: {where} has no {chosen}. Its columns are {', '.join(row)}."
-        )
-    if len(found) > 1:
-        raise ConfigError(f"{where}: set data.{setting} to one of {', '.join(found)}.")
-    return found[0] if found else None
-
-
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def _parse_chat(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):  # pandas writes Python's syntax into a CSV
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return parse(text.strip())
-    raise ValueError("starts like a chat, but is not valid JSON")
+def answer_text(answer: Any) -> str:
+    """Return an answer in a form in which 7, "7" and ["7"] are equal."""
+    is_one = isinstance(answer, list) and len(answer) == 1
+    return str(answer[0] if is_one else answer).strip().removesuffix(".0")
 
 
-def _as_message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError("must be text, or a list of messages with role and content")
-    content = message.get("content")
-    if isinstance(content, str) and len(message) == 2:
-        return message
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise ValueError("has content that is not text")
-        content = "".join(str(part.get("text")) for part in content)
-    if not isinstance(content, str) and not message.get("tool_calls"):
-        raise ValueError("has a message without content")
-    # Parquet gives every message the keys of all others, as nulls.
-    present = {key: value for key, value in message.items() if value is not None}
-    return present | {"content": content or ""}
+def _chosen(row: Row, where: str, setting: str, key: str | None) -> list[str]:
+    found = find_column(row, key) if key else []
+    if key is not None and not found:
+        raise ConfigError(
+            f"data.{setting}: {where} has no {key}. Its columns are {', '.join(row)}."
+        )
+    return found
+
+
+def _named(row: Row, names: Collection[str]) -> list[str]:
+    return [key for name in names for key in find_column(row, name)]
+
+
+def _usual_prompts(row: Row, use: ColumnUse) -> tuple[list[str], str | None]:
+    """Return the candidates for the prompt, and the column that continues an instruction."""
+    if "prompt" in row and find_column(row, VERL_ANSWER):
+        return ["prompt"], None  # verl's files often keep the columns that they were made from
+    found = _named(row, PROMPT_NAMES)
+    if use.has_environment and not found:
+        return [], None
+    instruction = [key for key in find_column(row, "instruction") if key not in use.read]
+    if instruction and found == find_column(row, "input") and isinstance(row[instruction[0]], str):
+        return instruction, next(iter(found), "input")
+    found = found or _named(row, CHAT_NAMES)
+    # A chat that ends with a reply was made for supervised training.
+    return [key for key in found if not _ends_with_reply(row[key])] or found, None
+
+
+def _usual_answers(row: Row, use: ColumnUse) -> list[str]:
+    if verls := find_column(row, VERL_ANSWER):
+        return verls
+    for names in (ANSWER_NAMES, FINAL_ANSWER_NAMES, WORKED_ANSWER_NAMES, VAGUE_ANSWER_NAMES):
+        found = _named(row, names)
+        # A reward that can do without an answer is not held up by a question about rare names.
+        is_optional = "answer" not in use.needed and names not in (
+            ANSWER_NAMES,
+            WORKED_ANSWER_NAMES,
+        )
+        if found and not (is_optional and len(found) > 1):
+            return found
+    return []
+
+
+def _ends_with_reply(value: Any) -> bool:
+    with contextlib.suppress(ValueError):
+        prompt = as_prompt(value)
+        return isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+    return False

@@ -5,25 +5,38 @@ tokenised here, which tells whether they fit, and the queue does the others as i
 """
 
 import functools
+import itertools
 import json
 import os
 import re
 import tempfile
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 import numpy as np
 import xxhash
+from msgspec import structs
 
 from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.columns import Columns, as_prompt, find_columns, names_a_prompt, value_at
+from asyncrl.tasks.data.columns import (
+    CURRENT_RULES,
+    Columns,
+    ColumnUse,
+    find_columns,
+    names_a_prompt,
+    prompt_of,
+    with_finite_answer,
+)
 from asyncrl.tasks.data.files import read_rows, uses_semicolons
+from asyncrl.tasks.data.inspection import Inspector
+from asyncrl.tasks.data.prompt_parts import parts_of
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.data.rows import Row, encode_row
+from asyncrl.tasks.data.rows import Row, Rows, encode_row
 from asyncrl.tasks.data.table import INDEX, SourceInfo
 
 # These decide which rows are skipped at the start, so a stored run depends on them.
@@ -44,6 +57,9 @@ class RowRequirements:
     max_prompt_tokens: int | None
     context_length: int
     compares_numbers: bool = False
+    read_columns: Collection[str] = ()  # by a template, a reward or an environment
+    ignored_columns: Collection[str] = ()
+    column_rules: int = CURRENT_RULES
 
 
 @dataclass
@@ -55,6 +71,8 @@ class Prepared:
     index: np.ndarray
     digest: xxhash.xxh3_64
     template_columns: str  # a hash of the columns that `data.prompt_template` reads
+    warnings: list[str]
+    locate: Callable[[int], str]  # returns the file and the line of the row with that number
     skipped: int = 0  # rows that were left out for being too long
     longest: int = 0  # the tokens of the longest prompt
     highest_token: int = 0
@@ -73,6 +91,14 @@ class Prepared:
         """This hash changes with any prompt or answer, their order, or which rows are skipped."""
         return self.digest.hexdigest()
 
+    def tokens_at(self, place: int) -> list[int]:
+        """Return the ids of a prompt, or none if it has not been tokenised."""
+        start, count = (int(self.index[name][place]) for name in ("tokens_start", "tokens"))
+        return array("i", os.pread(self.spool.fileno(), 4 * max(0, count), start)).tolist()
+
+    def place_of_longest(self) -> str:
+        return self.locate(int(self.index["row"][self.index["tokens"].argmax()]))
+
     def row_at(self, place: int) -> Row:
         entry = self.index[place]
         return json.loads(os.pread(self.spool.fileno(), entry["size"], entry["start"]))
@@ -83,7 +109,7 @@ def prepare(
 ) -> Prepared:
     """Check and spool a source's rows, and leave out those whose prompts are too long."""
     try:
-        prepared, lengths = _spool(source, needs, held_out, renderer.template_columns)
+        prepared, lengths = _spool(source, needs, held_out, renderer)
         if prepared.info.columns.prompt is None:
             prepared.index["tokens"] = 0  # the environment makes the prompts
         else:
@@ -106,7 +132,7 @@ def prepare(
 
 
 def _spool(
-    source: DataSource, needs: RowRequirements, held_out: bool, template_columns: list[str]
+    source: DataSource, needs: RowRequirements, held_out: bool, renderer: Renderer
 ) -> tuple[Prepared, np.ndarray]:
     """Write the rows to a temporary file. Return it with each prompt's length in characters."""
     spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the checked run)
@@ -114,22 +140,38 @@ def _spool(
     columns_digest = xxhash.xxh3_64()
     sizes, lengths, columns = array("q"), array("q"), None
     is_header, may_be_localised = functools.partial(names_a_prompt, source=source), False
-    for where, row in read_rows(source.path, held_out, is_header):
+    use = ColumnUse(
+        needs.columns,
+        needs.read_columns,
+        needs.ignored_columns,
+        needs.column_rules,
+        has_environment="prompt" not in needs.columns,
+    )
+    read = functools.partial(read_rows, source.path, held_out, is_header)
+    for where, row in read():
         if columns is None and needs.compares_numbers:
             may_be_localised = uses_semicolons(source.path, is_header)
-        sizes.append(spool.write(encode_row(row, where)))
-        columns = columns or find_columns(row, where, source, needs.columns)
-        prompt, answer = _checked(row, where, columns, needs)
+        encoded = encode_row(row, where)
+        if columns is None:
+            columns = _columns_of(row, where, source, use, renderer)
+            inspector = Inspector(columns, use, renderer)
+        if (spelt_out := with_finite_answer(row, columns.answer)) is not row:
+            encoded = encode_row(spelt_out, where)
+        sizes.append(spool.write(encoded))
+        prompt, answer = inspector.checked(row, where)
         if may_be_localised and LOCALISED_NUMBER.fullmatch(answer):
             raise ConfigError(
                 f"{where}: in a file with semicolons, {answer} may have a decimal comma or a "
                 "thousands point. Save it with commas between cells, and numbers as 1234.5."
             )
         digest.update(encoder.encode((prompt, answer)))
-        if template_columns:
-            columns_digest.update(encoder.encode([row.get(name) for name in template_columns]))
+        if renderer.template_columns:
+            columns_digest.update(encoder.encode(list(map(row.get, renderer.template_columns))))
         texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
         lengths.append(sum(map(len, texts)))
+        if (parts := parts_of(row, columns)).system or parts.tools:
+            digest.update(added := encoder.encode(parts))
+            lengths[-1] += len(added)
     if columns is None:
         raise ConfigError(f"{source.path} has no rows.")
     spool.flush()
@@ -137,29 +179,24 @@ def _spool(
     index["row"], index["size"], index["tokens"] = np.arange(len(sizes)), sizes, -1
     index["start"] = np.cumsum(sizes) - index["size"]
     info = SourceInfo(source.label, source.name or Path(source.path).stem, columns)
-    return Prepared(info, spool, index, digest, columns_digest.hexdigest()), np.array(lengths)
+    warnings, locate = list(inspector.warnings.values()), functools.partial(_locate, read)
+    prepared = Prepared(info, spool, index, digest, columns_digest.hexdigest(), warnings, locate)
+    return prepared, np.array(lengths)
 
 
-def _checked(row: Row, where: str, columns: Columns, needs: RowRequirements) -> tuple[Any, Any]:
-    answer = value_at(row, columns.answer)
-    is_blank = (
-        answer is None or answer != answer or (isinstance(answer, str) and not answer.strip())
-    )
-    if is_blank and "answer" in needs.columns:
-        raise ConfigError(f"{where}: {columns.answer} is missing or empty.")
-    if columns.prompt is None:
-        return json.dumps(row, default=str), answer
-    try:
-        prompt = as_prompt(value_at(row, columns.prompt))
-    except ValueError as error:
-        raise ConfigError(f"{where}: {columns.prompt} {error}.") from None
-    is_chat = isinstance(prompt, list)
-    if is_chat and columns.prompt == "messages" and prompt[-1]["role"] == "assistant":  # type: ignore[index]
-        raise ConfigError(
-            f"{where}: messages ends with the assistant's reply. Remove that, or if the model is "
-            "to continue it, name the column prompt."
-        )
-    return prompt, answer
+def _columns_of(
+    row: Row, where: str, source: DataSource, use: ColumnUse, renderer: Renderer
+) -> Columns:
+    """Find the columns. What the prompt's template reads is in the prompt already."""
+    columns = find_columns(row, where, source, replace(use, read=renderer.template_columns))
+    return structs.replace(columns, left_alone=(*use.ignored, *renderer.template_columns))
+
+
+def _locate(read: Callable[[], Rows], number: int) -> str:
+    """Read a source again up to one row, which is cheaper than to remember every row's place."""
+    where, _ = next(itertools.islice(read(), number, None))
+    is_numbered = where.endswith(f", row {number}")
+    return where if is_numbered else f"{where}, which is row {number}"
 
 
 def _longest_within_budget(lengths: np.ndarray) -> np.ndarray:
@@ -186,7 +223,7 @@ def _tokenise(
         texts = [_text_of(prepared, place, renderer) for place in places]
         for place, tokens in zip(places, renderer.encode_prompts(texts), strict=True):
             if not tokens:
-                raise ConfigError(f"{prepared.info.label}, row {place}: the prompt has no tokens.")
+                raise ConfigError(f"{prepared.locate(place)}: the prompt has no tokens.")
             prepared.highest_token = max(prepared.highest_token, max(tokens))
             prepared.index["tokens_start"][place] = prepared.spool.tell()
             prepared.index["tokens"][place] = len(tokens)
@@ -195,9 +232,9 @@ def _tokenise(
 
 
 def _text_of(prepared: Prepared, place: int, renderer: Renderer) -> str:
-    row, column = prepared.row_at(place), prepared.info.columns.prompt
+    row, columns = prepared.row_at(place), prepared.info.columns
     try:
-        return renderer.text(as_prompt(value_at(row, column)), row)
+        return renderer.text(prompt_of(row, columns), row, parts_of(row, columns))
     except Exception as error:
-        where = f"{prepared.info.label}, row {place}"
+        where, column = prepared.locate(place), columns.prompt
         raise ConfigError(f"{where}: {column} cannot be turned into a prompt: {error}") from None

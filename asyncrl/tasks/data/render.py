@@ -1,5 +1,6 @@
 """This module turns prompts and observations into token ids. No other tokenises them."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from asyncrl.config.task import DataSettings
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.columns import Chat
+from asyncrl.tasks.data.chats import Chat
+from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts
 from asyncrl.tasks.data.rows import Row
 
 MARK = "\ue000mark\ue000"  # stands for a message, to show what a template puts around it
@@ -19,6 +21,18 @@ TOOL_GUIDE = (
     "You can call these functions:\n{tools}\nTo call one, write "
     '<tool_call>{{"name": "its name", "arguments": {{"an argument": "its value"}}}}</tool_call>'
 )
+PROBE_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "probe_gauge",
+        "description": "It shows what a template does with a tool.",
+        "parameters": {
+            "type": "object",
+            "properties": {"place": {"type": "string", "description": "Where to measure."}},
+            "required": ["place"],
+        },
+    },
+}
 
 
 def load_renderer(model_files: Path, settings: DataSettings, tools: list[Any]) -> "Renderer":
@@ -36,44 +50,54 @@ class Renderer:
         self._tools = tools
         self.template = "" if settings.chat_template == "none" else _template_of(tokenizer, tools)
         self._prompt_template = _compile(settings.prompt_template)
-        self.template_columns = _columns_in(settings.prompt_template)
+        self.template_columns = columns_in(settings.prompt_template)
         if not self.template and (tools or settings.system_prompt):
             raise ConfigError("env.tools and data.system_prompt need a chat template.")
-        self.knows_tools = bool(tools)  # assumed for the probe, which then tells the truth
         try:
-            probe = self._apply([{"role": "user", "content": MARK}]) if self.template else MARK
+            probe = (
+                self._apply([{"role": "user", "content": MARK}], tools) if self.template else MARK
+            )
         except Exception as error:
             raise ConfigError(
                 f"The chat template cannot render a user's message: {error}"
             ) from None
         if MARK not in probe:
             raise ConfigError("data.chat_template leaves the user's message out.")
-        self.knows_tools = bool(tools) and tools[0]["function"]["name"] in probe
+        self.knows_tools = bool(tools) and _name_of(tools[0]) in probe
         self._reply_opening = probe.rpartition(MARK)[2].strip()
         added = tokenizer.added_tokens_decoder.values()
         self._specials = [token.content for token in added if token.special]
-        self._turn_marks = tuple(token for token in self._specials if token in probe)
+        self.turn_marks = tuple(token for token in self._specials if token in probe)
         bos = tokenizer.bos_token_id
         adds_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
         self._bos = bos if adds_bos or "bos_token" in self.template else None
 
-    def text(self, prompt: str | Chat, row: Row) -> str:
+    def text(self, prompt: str | Chat, row: Row, parts: PromptParts = NO_PARTS) -> str:
         """Return a row's prompt as the model is to see it, with all templates applied."""
         if isinstance(prompt, str):
-            if self._is_templated(prompt):
+            if self.is_templated(prompt):
                 if self._settings.system_prompt or self._prompt_template or self._tools:
                     raise ValueError("it is templated already, so nothing can be added to it")
                 return prompt
             prompt = self._rewrite(prompt, row)
-            if self._is_templated(prompt) or not self.template:
+            if self.is_templated(prompt) or not self.template:
                 return prompt
-            return self._apply(self._with_system([{"role": "user", "content": prompt}]))
+            return self._first_prompt([{"role": "user", "content": prompt}], parts)
         if not self.template:
             raise ValueError("it is a chat, and there is no chat template")
         chat = [dict(message) for message in prompt]
         for message in [message for message in chat if message["role"] == "user"][-1:]:
             message["content"] = self._rewrite(message["content"], row)
-        return self._apply(self._with_system(chat))
+        return self._first_prompt(chat, parts)
+
+    def after_reply(self) -> str:
+        """Return what the template writes to end the model's turn."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
+        return self.as_history(chat).partition(MARK)[2]
+
+    def as_history(self, chat: Chat) -> str:
+        """Render a chat whose turns have all ended."""
+        return self._apply(chat, self._known_tools, is_over=True)
 
     def encode_prompts(self, texts: list[str]) -> list[list[int]]:
         """Tokenise prompts so that each starts with exactly one BOS, if the model uses one."""
@@ -93,7 +117,7 @@ class Renderer:
         added = {
             token.content: number
             for number, token in self.tokenizer.added_tokens_decoder.items()
-            if not token.special or token.content in self._turn_marks
+            if not token.special or token.content in self.turn_marks
         }
         vocabulary = self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
         return [vocabulary, added, self.encode_prompts([PLAIN_TEXT])]
@@ -112,7 +136,8 @@ class Renderer:
         if not self.template:
             return self._encode(["".join(message["content"] for message in messages)])[0]
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-        tokens = self._encode([self._apply(before + messages).partition(MARK)[2]])[0]
+        text = self._apply(before + messages, self._known_tools)
+        tokens = self._encode([text.partition(MARK)[2]])[0]
         return tokens[1:] if tokens[:1] == [last_token] else tokens
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
@@ -127,44 +152,65 @@ class Renderer:
         tokens = self._encode([text])[0]
         return text if len(tokens) <= limit else self.tokenizer.decode(tokens[:limit])
 
-    def _is_templated(self, text: str) -> bool:
+    def is_templated(self, text: str) -> bool:
         text = text.strip()
         opens_a_reply = bool(self._reply_opening) and text.endswith(self._reply_opening)
-        return opens_a_reply or text.startswith(self._turn_marks)
+        return opens_a_reply or text.startswith(self.turn_marks)
 
     def _rewrite(self, content: str, row: Row) -> str:
         if self._prompt_template is None:
             return content
         return self._prompt_template.render(row | {"content": content})
 
-    def _with_system(self, chat: Chat) -> Chat:
-        parts = [self._settings.system_prompt]
-        if chat[0]["role"] == "system":
-            parts, chat = [chat[0]["content"]], chat[1:]
-        if self._tools and not self.knows_tools:
-            listed = "\n".join(json.dumps(tool["function"]) for tool in self._tools)
-            parts.append(TOOL_GUIDE.format(tools=listed))
-        if parts == [None]:
-            return chat
-        return [{"role": "system", "content": "\n\n".join(filter(None, parts))}, *chat]
+    @property
+    def _known_tools(self) -> list[Any]:
+        return self._tools if self.knows_tools else []
 
-    def _apply(self, chat: Chat) -> str:
+    def _first_prompt(self, chat: Chat, parts: PromptParts) -> str:
+        """Render a chat with its system message, and with the tools of the run and of the row."""
+        said = "\n".join(message["content"] for message in chat)
+        system = self._settings.system_prompt
+        if parts.system and parts.system.strip() not in said:
+            system = parts.system
+        if chat[0]["role"] == "system":
+            system, chat = chat[0]["content"], chat[1:]
+        own = parts.tools
+        if all(_name_of(tool) in (system or "") for tool in own):  # it describes them already
+            own = []
+        names = set(map(_name_of, self._tools))
+        tools = self._tools + [tool for tool in own if _name_of(tool) not in names]
+        if tools and not (self.knows_tools if self._tools else self._knows_row_tools):
+            listed = "\n".join(json.dumps(tool["function"]) for tool in tools)
+            system, tools = "\n\n".join(filter(None, [system, TOOL_GUIDE.format(tools=listed)])), []
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return self._apply(opening + chat, tools)
+
+    @functools.cached_property
+    def _knows_row_tools(self) -> bool:
+        probe = self._apply([{"role": "user", "content": "?"}], [PROBE_TOOL])
+        return _name_of(PROBE_TOOL) in probe
+
+    def _apply(self, chat: Chat, tools: list[Any], is_over: bool = False) -> str:
         is_begun = chat[-1]["role"] == "assistant"
         return self.tokenizer.apply_chat_template(
             chat,
-            tools=self._tools if self.knows_tools else None,
-            add_generation_prompt=not is_begun,
-            continue_final_message=is_begun,
+            tools=tools or None,
+            add_generation_prompt=not is_begun and not is_over,
+            continue_final_message=is_begun and not is_over,
             tokenize=False,
             **self._settings.chat_template_args,
         )
+
+
+def _name_of(tool: dict[str, Any]) -> str:
+    return tool["function"]["name"]
 
 
 def _template_of(tokenizer: Any, tools: list[Any]) -> str:
     return tokenizer.get_chat_template(tools=tools or None) if tokenizer.chat_template else ""
 
 
-def _columns_in(template: str | None) -> list[str]:
+def columns_in(template: str | None) -> list[str]:
     """List the columns that a valid prompt template reads."""
     names = jinja2.meta.find_undeclared_variables(jinja2.Environment().parse(template or ""))
     return sorted(names - {"content"})

@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from asyncrl.tasks.data.columns import Columns, as_prompt, value_at
+from asyncrl.tasks.data.columns import Columns, prompt_of, value_at
+from asyncrl.tasks.data.prompt_parts import parts_of
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
 from asyncrl.trajectory import Ints, Prompt
@@ -36,14 +37,15 @@ class BadPrompt(Exception):
 
 
 def reference_of(row: Row, info: SourceInfo) -> dict[str, Any]:
-    """Return what a reward needs to know about a row."""
+    """Return what a reward needs to know about a row. Raise ValueError if its prompt is none."""
+    prompt, parts = value_at(row, info.columns.prompt), parts_of(row, info.columns)
     return {
         "data_source": row.get("data_source") or info.data_source,
         "prompt_key": info.columns.prompt,
         "answer": value_at(row, info.columns.answer),
-        "prompt": value_at(row, info.columns.prompt),
+        "prompt": prompt_of(row, info.columns) if prompt or info.columns.prompt_input else prompt,
         "row": row,
-    }
+    } | ({"parts": vars(parts)} if parts.system or parts.tools else {})
 
 
 def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray) -> None:
@@ -73,8 +75,6 @@ class PromptTable:
         number, start, size, tokens_start, count = self._index[place].tolist()
         row = json.loads(os.pread(self._file.fileno(), size, start))
         reference = reference_of(row, self.info)
-        if reference["prompt"] is not None:
-            reference["prompt"] = as_prompt(reference["prompt"])
         prompt = Prompt(self.info.label, number, Ints(), json.dumps(reference))
         if count >= 0:
             prompt.tokens.frombytes(os.pread(self._file.fileno(), 4 * count, tokens_start))
@@ -85,7 +85,8 @@ class PromptTable:
     def _tokenise(self, prompt: Prompt, reference: dict[str, Any]) -> list[int]:
         assert self._renderer is not None
         try:
-            text = self._renderer.text(reference["prompt"], reference["row"])
+            parts = parts_of(reference["row"], self.info.columns)
+            text = self._renderer.text(reference["prompt"], reference["row"], parts)
         except Exception as error:
             raise BadPrompt(prompt, "bad_prompt", f"It cannot be rendered: {error}") from None
         tokens = self._renderer.encode_prompts([text])[0]

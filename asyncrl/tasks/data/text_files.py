@@ -14,7 +14,8 @@ from asyncrl.errors import ConfigError
 from asyncrl.tasks.data.rows import MAX_ROW_BYTES, Rows, too_deep, too_large
 
 DELIMITERS = ",;\t|"
-TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:", re.IGNORECASE)
+AMOUNT = re.compile(r"[\W\d]*|=.*")  # a number, a blank or a spreadsheet's formula
 HEADER_WITHIN = 30  # lines
 
 
@@ -73,9 +74,15 @@ def read_delimited(path: Path, is_header: Callable[[list[str]], bool]) -> Rows:
                     f"{where} has a cell under no heading. Put text that contains "
                     f"{delimiter!r} in double quotes."
                 )
-            if TOTAL.fullmatch(stripped[0]):
+            if _is_totals(stripped):
                 raise ConfigError(f"{where} looks like a spreadsheet's row of totals. Remove it.")
             yield where, {name: cell for name, cell in _pair_up(header, stripped) if name}
+
+
+def _is_totals(cells: list[str]) -> bool:
+    """Return whether a row sums up the others. "Sum" alone is too common as data to tell that."""
+    is_labelled = TOTAL.fullmatch(cells[0]) or (cells[0].lower() == "sum" and "" in cells[1:-1])
+    return bool(is_labelled) and all(map(AMOUNT.fullmatch, cells[1:]))
 
 
 def _pair_up(header: list[str], cells: list[str]) -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from asyncrl.config.task import EnvSettings
 from asyncrl.errors import ConfigError
+from asyncrl.tasks.data.prompt_parts import PromptParts
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
 from asyncrl.tasks.envs.generate import Budget, Generate, TurnRequest
@@ -155,9 +156,10 @@ class Episodes:
         task = asyncio.current_task()
         ON_EXIT.set(end_with)
         EPISODE.set(episode)
-        row = json.loads(prompt.reference)["row"]
+        reference = json.loads(prompt.reference)
+        row, parts = reference["row"], PromptParts(**reference.get("parts", {}))
         generate = Generate(
-            list(prompt.tokens), row, budget, self._settings, self._renderer, sample
+            list(prompt.tokens), row, budget, self._settings, self._renderer, sample, parts
         )
         try:
             reward: Any = await self._drive(row, generate)

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from asyncrl.config.task import EnvSettings
-from asyncrl.tasks.data.columns import Chat, as_prompt
+from asyncrl.tasks.data.chats import Chat, as_prompt
+from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
 
@@ -52,8 +53,9 @@ class Generate:
         settings: EnvSettings,
         renderer: Renderer,
         sample: Sampler,
+        parts: PromptParts = NO_PARTS,
     ) -> None:
-        self.prompt = prompt
+        self.prompt, self._parts = prompt, parts
         self._row, self._budget, self._settings = row, budget, settings
         self._renderer, self._sample = renderer, sample
         self._context: list[int] = []
@@ -98,7 +100,7 @@ class Generate:
 
     def render(self, prompt: str | Chat) -> list[int]:
         """Return the ids of a first prompt, templated as a row's would be."""
-        text = self._renderer.text(as_prompt(prompt), self._row)
+        text = self._renderer.text(as_prompt(prompt), self._row, self._parts)
         text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
         return self._renderer.encode_prompts([text])[0]
 

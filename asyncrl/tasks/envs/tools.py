@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from asyncrl.config.task import EnvSettings
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.render import Renderer
+from asyncrl.tasks.data.render import PROBE_TOOL, Renderer
 from asyncrl.tasks.data.rows import Row
 from asyncrl.tasks.envs.generate import Generate
 from asyncrl.tasks.user_code import import_name
@@ -23,6 +23,7 @@ from asyncrl.tasks.workers.process import awaited_result
 
 TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 BARE = re.compile(r'\{\s*"(name|type)"\s*:')
+OTHER_FORMATS = re.compile(r"\[ARGS\]|to=functions")  # those of newer Mistral models and gpt-oss
 MAX_RESULT_CHARACTERS = 2**20
 
 
@@ -55,6 +56,32 @@ def uses_tags(renderer: Renderer) -> bool:
     if renderer.knows_tools and re.search("<function=|<arg_key>", renderer.template):
         raise ConfigError("env.tools: this chat template's tool calls are XML, not JSON.")
     return not renderer.knows_tools or "<tool_call>" in renderer.template
+
+
+def check_call_format(renderer: Renderer) -> None:
+    """Raise `ConfigError` unless the calls that the template teaches can be read and answered."""
+    tagged = uses_tags(renderer)
+    if not renderer.knows_tools:
+        return
+    advice = "Set data.chat_template to one with JSON calls, as Qwen2.5 and Llama 3 have."
+    probe = ToolCall(PROBE_TOOL["function"]["name"], {"place": "the probe's place"})
+    written = []
+    for arguments in (probe.arguments, json.dumps(probe.arguments)):  # templates want either
+        function = {"name": probe.name, "arguments": arguments}
+        call = {"id": "call00001", "type": "function", "function": function}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        with contextlib.suppress(Exception):
+            written.append(renderer.as_history([{"role": "user", "content": "?"}, reply]))
+    written = [text for text in written if str(probe.name) in text]
+    is_misread = written and not any(probe in parse_calls(text, tagged) for text in written)
+    if is_misread or OTHER_FORMATS.search(renderer.template):
+        raise ConfigError(f"env.tools: this chat template's tool calls cannot be read. {advice}")
+    try:
+        renderer.between_turns([{"role": "tool", "content": "1"}], last_token=-1, limit=8)
+    except Exception as error:
+        raise ConfigError(
+            f"env.tools: this chat template cannot render a tool's result: {error} {advice}"
+        ) from None
 
 
 def parse_calls(text: str, tagged: bool) -> list[ToolCall]:

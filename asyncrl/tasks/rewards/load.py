@@ -1,22 +1,23 @@
 """This module turns `reward.fn` into one function of a response, and into a scorer of many."""
 
 import functools
-import inspect
-from collections.abc import Callable, Collection, Hashable
-from concurrent.futures import Future
+import re
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from asyncrl.config.load import suggest
 from asyncrl.config.task import RewardSettings, Term
 from asyncrl.errors import ConfigError
+from asyncrl.tasks.modules import resolve_module
 from asyncrl.tasks.rewards import oracles, rules
-from asyncrl.tasks.rewards.forms import ANSWER_CARRIERS, TOKEN_CARRIERS, adapt, as_score
+from asyncrl.tasks.rewards.forms import UserReward
 from asyncrl.tasks.rewards.response import Response, Score
+from asyncrl.tasks.rewards.results import as_score
+from asyncrl.tasks.rewards.scorers import GroupScorer, Scorer
 from asyncrl.tasks.rewards.terms import is_remote, is_url, name_of, weighted_sum
-from asyncrl.tasks.user_code import import_name, resolve_name
+from asyncrl.tasks.user_code import resolve_name
 from asyncrl.tasks.workers.pool import Pool, PoolLimits
-from asyncrl.tasks.workers.process import CallResult
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": rules.math,
@@ -34,24 +35,18 @@ USUAL_MAX_WORKERS = 16
 Reward = Callable[[Response], Score]
 
 
-class Scorer(Protocol):
-    """A scorer scores responses in the background. Cancelling a future gives up its work."""
-
-    def submit(self, response: Response, group: Hashable = None, /) -> Future[CallResult]: ...
-
-    def close(self) -> None: ...
-
-
 def resolve_reward(name: str) -> str:
     """Return the reward's name in a form that does not depend on the working directory."""
     if name in BUILT_IN or is_url(name):
         return name
-    if ".py" not in name:
+    if name.endswith(".py") or ".py:" in name:
+        return resolve_name("reward.fn", name, default="compute_score")
+    if not re.fullmatch(r"\w+(\.\w+)*[.:]\w+", name):
         raise ConfigError(
-            f"reward.fn must be file.py:function, a URL, or one of {', '.join(BUILT_IN)}, "
-            f"not {name}.{suggest(name, BUILT_IN)}"
+            "reward.fn must be file.py:function, package.module:function, a URL, or one of "
+            f"{', '.join(BUILT_IN)}, not {name}.{suggest(name, BUILT_IN)}"
         )
-    return resolve_name("reward.fn", name, default="compute_score")
+    return resolve_module("reward.fn", name)
 
 
 def needs_answer(settings: RewardSettings) -> bool:
@@ -59,26 +54,30 @@ def needs_answer(settings: RewardSettings) -> bool:
     return any(term.fn in NEED_AN_ANSWER for term in settings.terms())
 
 
-def uses_tokens(settings: RewardSettings) -> bool:
-    """Return whether the reward may look at a response's tokens, and not only at its text."""
-    return _takes(settings, TOKEN_CARRIERS) or any(t.fn == "overlong" for t in settings.terms())
+def is_own(term: Term) -> bool:
+    """Return whether a term is the user's own code."""
+    return term.fn not in BUILT_IN and not is_url(term.fn)
 
 
-def asks_for_answer(settings: RewardSettings) -> bool:
-    """Return whether one of the user's reward functions has a parameter for the answer."""
-    return _takes(settings, ANSWER_CARRIERS)
+def check_reward(settings: RewardSettings, columns: Collection[str] | None = None) -> set[str]:
+    """Raise ConfigError if a reward cannot be loaded, or called on rows with these columns.
 
-
-def check_reward(settings: RewardSettings, columns: Collection[str] | None = None) -> None:
-    """Raise ConfigError if a reward cannot be loaded, or called on rows with these columns."""
+    Return the names of the parameters that the user's own functions have.
+    """
     names = [name_of(term) for term in settings.terms()]
     if len(set(names)) < len(names):
         raise ConfigError(f"reward.fn: give its entries distinct names, not {', '.join(names)}.")
+    parameters: set[str] = set()
     for term in settings.terms():
-        if is_remote(term):
-            _built_in(term)
+        if is_own(term):
+            reward = UserReward(term)
+            reward.check(columns)
+            parameters |= reward.parameters.named.keys()
+        elif term.chat or term.batch == "group":
+            raise ConfigError(f"reward.fn: batch and chat are for your own code, not {term.fn}.")
         else:
-            _load_term(term, columns, for_use=False)
+            _built_in(term)
+    return parameters
 
 
 def load_reward(settings: RewardSettings) -> Reward:
@@ -108,8 +107,13 @@ def reward_pool(
     return RemoteScorer(settings, remote, pool, notes, say)
 
 
+def group_pool(settings: RewardSettings, start_s: float, scorer: Scorer) -> GroupScorer:
+    """Start a scorer of all responses to a prompt. `scorer` is what `reward_pool` gave."""
+    return GroupScorer(_start_workers(_load_group_terms, settings, start_s), scorer)
+
+
 def _start_workers(
-    load: Callable[[RewardSettings], Callable[[Response], Any]],
+    load: Callable[[RewardSettings], Callable[[Any], Any]],
     settings: RewardSettings,
     start_s: float,
 ) -> Pool:
@@ -128,15 +132,25 @@ def _start_workers(
 
 def _load_local_terms(settings: RewardSettings) -> Callable[[Response], list[Score]]:
     local = [term for term in settings.terms() if not is_remote(term)]
-    functions = [_load_term(term, None, for_use=True) for term in local]
+    functions = [_load_term(term) for term in local]
     return lambda response: [function(response) for function in functions]
 
 
-def _load_term(term: Term, columns: Collection[str] | None, for_use: bool) -> Reward:
-    if term.fn not in BUILT_IN:
-        return adapt(import_name("reward.fn", term.fn), term.fn, term.args, columns)
+def _load_group_terms(
+    settings: RewardSettings,
+) -> Callable[[list[Response]], dict[str, list[Score]]]:
+    own = {name_of(term): UserReward(term) for term in settings.terms() if term.batch == "group"}
+    return lambda responses: {name: reward(responses) for name, reward in own.items()}
+
+
+def _load_term(term: Term) -> Reward:
+    if term.batch == "group":
+        return lambda response: response.group_scores[name_of(term)]
+    if is_own(term):
+        reward = UserReward(term)
+        return lambda response: reward([response])[0]
     function = _built_in(term)
-    if for_use and isinstance(function, oracles.RewardModel):
+    if isinstance(function, oracles.RewardModel):
         function.load()
     return lambda response: as_score(function(response), term.fn)
 
@@ -148,14 +162,3 @@ def _built_in(term: Term) -> Any:
         return make(**term.args)
     except Exception as error:
         raise ConfigError(f"reward.args of {term.fn}: {error}") from None
-
-
-def _takes(settings: RewardSettings, names: Collection[str]) -> bool:
-    """Return whether one of the user's functions has a parameter of these names."""
-    for term in settings.terms():
-        if term.fn not in BUILT_IN and not is_url(term.fn):
-            function = import_name("reward.fn", term.fn)
-            parameters = inspect.signature(getattr(function, "get_reward", function)).parameters
-            if parameters.keys() & names:
-                return True
-    return False

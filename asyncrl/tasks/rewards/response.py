@@ -1,7 +1,10 @@
 """A reward takes a `Response` and gives a `Score`."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
+
+OPENS_THINKING = re.compile(r"(<think>|\[THINK\])\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,32 @@ class Response:
     env_reward: float | None = None
     prompt_tokens: list[int] = field(default_factory=list)
     last_turn: str | None = None  # the model's last turn, if the episode had observations
+    # These two keep special tokens, apart from a last stop token. None: there are no others.
+    verbatim_text: str | None = None
+    verbatim_last_turn: str | None = None
+    # The terms with `batch: group` have given this response these scores already, by their names.
+    group_scores: dict[str, "Score"] = field(default_factory=dict)
+
+    @property
+    def as_produced(self) -> str:
+        """This is the response with its special tokens, after any <think> that the prompt wrote."""
+        opening = OPENS_THINKING.search(self.prompt_text[-100:])
+        return (opening[0] if opening else "") + (self.verbatim_text or self.text)
 
     @property
     def conclusion(self) -> str:
         """This is the text in which a final answer counts, which leaves out what a tool said."""
         return self.text if self.last_turn is None else self.last_turn
+
+    @property
+    def conclusion_with_tags(self) -> str:
+        """This is the conclusion with the tags that tell its thinking from its answer.
+
+        A model that ends by itself has answered, even if it never closed the prompt's <think>.
+        """
+        if self.last_turn is not None:
+            return self.verbatim_last_turn or self.last_turn
+        return self.as_produced if self.finish == "length" else self.verbatim_text or self.text
 
     @property
     def answer(self) -> Any:

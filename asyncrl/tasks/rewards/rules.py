@@ -14,7 +14,9 @@ THINK_THEN_ANSWER = r"\s*<think>.*?</think>.*(<answer>.*</answer>|\\boxed\{.*\})
 
 def math() -> RuleReward:
     """Reward a final answer that is mathematically equal to the row's."""
-    return lambda response: math_answer.compute_score(response.conclusion, response.answer)
+    return lambda response: math_answer.compute_score(
+        response.conclusion_with_tags, response.answer
+    )
 
 
 def exact(ignore_case: bool = False) -> RuleReward:
@@ -39,9 +41,14 @@ def regex(pattern: str, ignore_case: bool = False) -> RuleReward:
 
 
 def format(pattern: str = THINK_THEN_ANSWER) -> RuleReward:
-    """Reward a response whose whole text matches the pattern."""
+    """Reward a response whose whole text matches the pattern.
+
+    A pattern may be written for the response as it was produced, or for its plain text.
+    """
     compiled = re.compile(pattern, re.DOTALL)
-    return lambda response: float(compiled.fullmatch(response.text) is not None)
+    return lambda response: float(
+        any(map(compiled.fullmatch, {response.as_produced, response.text}))
+    )
 
 
 def overlong(buffer: int, factor: float = 1.0) -> RuleReward:

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from asyncrl.config.task import RewardSettings
 from asyncrl.tasks.rewards.endpoint import Endpoint, RequestFailed, Unavailable
-from asyncrl.tasks.rewards.forms import as_score
 from asyncrl.tasks.rewards.oracles import RemoteOracle
 from asyncrl.tasks.rewards.outages import Outages
 from asyncrl.tasks.rewards.response import Response, Score, valid_text
+from asyncrl.tasks.rewards.results import as_score
 from asyncrl.tasks.workers.process import CallResult
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 10.0

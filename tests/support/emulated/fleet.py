@@ -34,7 +34,8 @@ def _rollouter(role: Role, index: int, emulation: Emulation) -> Rollouter:
     weights = Weights(emulation.costs.fetch_s / emulation.speed)
     own_role = dataclasses.replace(role, spec=replace(role.spec, index=index))
     rollouter = Rollouter(own_role, engine, weights, Rewards(), episodes=None)
-    rollouter.tokenizer = SimpleNamespace(decode=lambda *_, **__: "")  # no reward reads the text
+    # No reward reads the text.
+    rollouter.decoder.tokenizer = SimpleNamespace(decode=lambda *_, **__: "")
     queue, receive = rollouter.queue, rollouter.queue.receive
     queue.receive = lambda timeout_s: receive(0)  # an idle replica must not hold up the others
     # The driver has started one replica, so the queue would drain all others.

@@ -20,6 +20,7 @@ class SimulatedReplica:
         self.outbox = [m.ReplicaHello(name, attempt)]
         self.version = self.wanted = None
         self.tasks = {}  # by lease
+        self.groups = {}  # that are to be scored as a whole, by lease
         self.outside_s = 0.0
         self.slow = set()  # leases
 
@@ -29,6 +30,9 @@ class SimulatedReplica:
                 self.wanted = message.version
             case m.Cancel():
                 self.tasks.pop(message.lease, None)
+                self.groups.pop(message.lease, None)
+            case m.ScoreGroup():
+                self.groups[message.lease] = message
             case m.Sample():
                 for task in message.tasks:
                     assert task.lease not in self.tasks, "leased twice"
@@ -50,8 +54,13 @@ class SimulatedReplica:
                 chunks.append(self._sample(task))
             elif (result := self.run.score(task)) is not None:  # or the reward still runs
                 length = len(task.so_far.tokens)
+                if self.run.config.reward.scores_groups:
+                    result = None, result[1]
                 scores.append(m.Scored(task.lease, length, *result, outside_s=self.outside_s))
                 del self.tasks[task.lease]
+        for lease in [lease for lease in self.groups if self.chance.random() < 0.5]:
+            lengths = [len(each.tokens) for each in self.groups.pop(lease).responses]
+            scores.append(m.GroupScored(lease, [(n / sum(lengths), {}) for n in lengths], None))
         if chunks:
             resent = [x for x in chunks if x.lease in self.tasks and self._is_resent(x)]
             self.outbox.append(m.Chunks(chunks + resent))

@@ -1,0 +1,41 @@
+"""This module finds out how a run treats its data's columns: by which rules, and who reads them."""
+
+import ast
+import contextlib
+import json
+
+from asyncrl.config import Config
+from asyncrl.records import checkpoints
+from asyncrl.records.folder import RunFolder
+from asyncrl.tasks.data.columns import CURRENT_RULES, FIRST_RULES
+from asyncrl.tasks.data.render import columns_in
+from asyncrl.tasks.rewards.load import is_own
+from asyncrl.tasks.user_code import sources_behind
+
+RULES_KEY = "data.column_rules"  # in a run's identity
+
+
+def column_rules_of(folder: RunFolder) -> int:
+    """Return the rules by which a folder's run chose its columns, or today's for a new run."""
+    if not folder.marker.exists() or not (checkpoints.latest_step(folder) or folder.has_model()):
+        return CURRENT_RULES
+    return json.loads(folder.marker.read_text())["identity"].get(RULES_KEY, FIRST_RULES)
+
+
+def names_read(config: Config, parameters: set[str]) -> set[str]:
+    """Collect the names by which a template, a reward or an environment may read a column.
+
+    Code reads a column if it has a parameter of that name, or has the name in quotes.
+    """
+    terms = config.reward.terms()
+    names = parameters | set(columns_in(config.data.prompt_template))
+    for term in terms:
+        names |= set(columns_in(str(term.args.get("prompt", ""))) if term.fn == "judge" else [])
+    arguments = [config.env.args, *(term.args for term in terms)]
+    names |= {value for args in arguments for value in args.values() if isinstance(value, str)}
+    for code in filter(None, [config.env.fn, *(term.fn for term in terms if is_own(term))]):
+        for source in sources_behind(code).values():
+            with contextlib.suppress(SyntaxError, ValueError):  # in a module that never runs
+                constants = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Constant))
+                names |= {each.value for each in constants if isinstance(each.value, str)}
+    return names
