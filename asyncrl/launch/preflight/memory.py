@@ -25,6 +25,11 @@ GIB = 2**30
 LOGIT_ROWS = 1024
 OFFLOADED_BYTES = 18  # a parameter's master copy, two moments, gradient, and pinned 16-bit copy
 USUAL_GPU_GIB, LARGEST_GPU_GIB = 80, 288
+SURE_SHARE = 0.8  # of the estimated activations, since the estimate is rough
+ACTIVATIONS_REMEDY = (
+    "Lower learner.micro_batch_tokens, set learner.megatron_args.recompute_granularity, or split "
+    "the model further"
+)
 LEARNER_REMEDY = (
     "Raise learner.tensor_parallel, pipeline_parallel or expert_parallel, or set "
     "learner.megatron_args.use_distributed_optimizer or lora.rank"
@@ -36,7 +41,8 @@ class Memory:
     """These sizes are in bytes, on the rank that needs most."""
 
     learner_state: int  # weights, gradients and Adam's
-    learner_activations: int
+    learner_activations: int  # of a full micro-batch, or of the longest sequence if that is longer
+    packed_activations: int  # of a full micro-batch, which even short responses add up to
     rollout_weights: int
     rollout_cache: int  # if every running response reached its full length
     staged_weights: int  # one copy in /dev/shm; a node with several replicas has two in an update
@@ -71,9 +77,12 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
     snapshots = needs_of(config).has_reference + keeps_published
     state = held * width + trained * (4 + snapshots * width) + (updated - offloaded) * adam
     frozen = held if config.lora.rank else 0
+    step_tokens = config.batch.prompts * config.batch.samples_per_prompt * sequence
+    packed = min(learner.micro_batch_tokens, step_tokens // learner.data_parallel)
     return Memory(
         learner_state=int(state),
-        learner_activations=_learner_activations(config, model, sequence),
+        learner_activations=_activations(config, model, max(learner.micro_batch_tokens, sequence)),
+        packed_activations=_activations(config, model, packed),
         rollout_weights=weight_bytes(model, rollout.dtype) // rollout.tensor_parallel,
         rollout_cache=token_cache * sequence * rollout.max_running,
         staged_weights=published,
@@ -90,7 +99,7 @@ def adam_bytes(config: Config) -> int:
 
 
 def check_gpu_memory(config: Config, memory: Memory, measured: int | None) -> list[str]:
-    """Refuse a run whose weights, gradients and Adam's state cannot fit, and return warnings."""
+    """Refuse a run whose state, or that with a micro-batch, cannot fit, and return warnings."""
     stated = config.cluster.gpu_memory_gb
     if config.run.device != "cuda" or stated == 0:
         return []
@@ -98,9 +107,12 @@ def check_gpu_memory(config: Config, memory: Memory, measured: int | None) -> li
     limit, usual = known or LARGEST_GPU_GIB * GIB, known or USUAL_GPU_GIB * GIB
     needs = {"a replica's weights": (memory.rollout_weights, "Raise rollout.tensor_parallel")}
     if config.mode is Mode.TRAIN:
+        in_a_pass = memory.learner_state + int(SURE_SHARE * memory.packed_activations)
         needs = {
-            "the learner's weights and optimizer": (memory.learner_state, LEARNER_REMEDY)
-        } | needs
+            "the learner's weights and optimizer": (memory.learner_state, LEARNER_REMEDY),
+            **needs,
+            "the learner's state and a micro-batch's activations": (in_a_pass, ACTIVATIONS_REMEDY),
+        }
     for what, (size, remedy) in needs.items():
         if size > limit:
             raise ConfigError(
@@ -156,7 +168,7 @@ def _share_of(config: Config, rule: TensorRule, count: float) -> RankParameters:
     return RankParameters(held, trained, trained / sharers)
 
 
-def _learner_activations(config: Config, model: Architecture, sequence: int) -> int:
+def _activations(config: Config, model: Architecture, tokens: int) -> int:
     learner, options = config.learner, config.learner.megatron_args
     split = learner.tensor_parallel
     stream = model.hidden_size / (split if options.get("sequence_parallel") else 1)
@@ -180,6 +192,5 @@ def _learner_activations(config: Config, model: Architecture, sequence: int) -> 
     if options.get("recompute_granularity") == "full":
         kept = model.layers * stream + max(map(kept_by, layers_of(model)))
     kept += copies * model.heads  # their gradients in one layer, for each query head
-    tokens = max(learner.micro_batch_tokens, sequence) / learner.context_parallel
     logits = 3 * 4 * LOGIT_ROWS * model.vocab_size / split
-    return int(tokens * kept * BYTES[learner.dtype] + logits)
+    return int(tokens / learner.context_parallel * kept * BYTES[learner.dtype] + logits)
