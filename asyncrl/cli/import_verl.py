@@ -1,4 +1,4 @@
-"""`asyncrl import verl` writes a config, headed by comments on what it converted and left out."""
+"""`asyncrl import verl` writes a config, headed by what it could and could not convert."""
 
 import os
 import re
@@ -8,8 +8,6 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.config import load_config
-from asyncrl.config.load import dump_settings
 from asyncrl.errors import ConfigError
 
 
@@ -23,28 +21,21 @@ def verl(
     ],
     out: Annotated[Path | None, typer.Option("--out", "-o", help="A new file to write.")] = None,
 ) -> None:
-    """Print a config for a verl launch script, with its conversions and all that was left out."""
-    from asyncrl.commands.verl.convert import MISSING, convert
+    """Print a config for a verl launch script, marked if it would not be the same experiment."""
+    from asyncrl.commands.verl.convert import convert
+    from asyncrl.commands.verl.overrides import OVERRIDE
+    from asyncrl.commands.verl.render import config_text, report_lines, warning_lines
     from asyncrl.commands.verl.script import launch_command
 
     words = arguments
     if not re.match(r"\+{0,2}[\w.]+=", arguments[0]):
         script, *rest = arguments
-        words = launch_command(_read(script), rest, os.environ) + rest
+        overrides = [word for word in rest if OVERRIDE.fullmatch(word)]
+        others = [word for word in rest if word not in overrides]
+        path = os.path.expanduser(script)
+        words = launch_command(_read(script), others, os.environ, path) + overrides
     result = convert(words)
-
-    report = ["Converted from verl:", *(f"- {note}" for note in result.notes)]
-    missing = [key for key in ("model.path", "data.train") if result.get(key) == MISSING]
-    report += [f"- Set {key} yourself." for key in missing]
-    try:
-        load_config(result.settings)
-    except ConfigError as error:
-        report += [f"- Mend this: {problem}" for problem in str(error).splitlines()]
-    report.append(f"Not carried over: {len(result.not_carried) or 'nothing'}")
-    report += [f"- {entry}" for entry in result.not_carried]
-    # A line break in a value must not end its comment.
-    report = ["".join(c if c.isprintable() else " " for c in line) for line in report]
-    text = "".join(f"# {line}\n" for line in report) + dump_settings(result.settings)
+    text = config_text(result)
 
     if out is None:
         print(text, end="")
@@ -54,8 +45,11 @@ def verl(
                 file.write(text)
         except OSError as error:
             raise ConfigError(f"Cannot create {out}: {error.strerror}.") from None
-    if out is not None or not sys.stdout.isatty():
-        print("\n".join(report), file=sys.stderr)
+    lines = warning_lines(result)
+    if out is not None or not sys.stdout.isatty():  # or the terminal shows the report already
+        lines += report_lines(result)
+    if lines:
+        print("\n".join(lines), file=sys.stderr)
 
 
 def _read(script: str) -> str:

@@ -20,6 +20,7 @@ from asyncrl.errors import ConfigError
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 TEXT_OR_LIST = ("data.train", "data.eval", "reward.fn")
 EXPONENT = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
+MARK = "unconverted"  # an importer lists under this key what makes a config another experiment
 BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.repetition_penalty")
 
 
@@ -123,6 +124,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _on_its_base(settings: dict[str, Any], folder: Path, above: list[Path]) -> dict[str, Any]:
     """Lay settings over those of their `base`, whose path starts at their own file's folder."""
+    if MARK in settings:
+        raise ConfigError(_explain_mark(settings[MARK], str(above[-1]) if above else "The config"))
     name = settings.pop("base", None)
     if name is None:
         return settings
@@ -168,6 +171,18 @@ def _parse_value(key: str, text: str) -> Any:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):
         raise ConfigError(f"Cannot read the value of {key}: {text!r} is not valid YAML.") from None
+
+
+def _explain_mark(entries: Any, source: str) -> str:
+    entries = entries if isinstance(entries, list) else [entries] if entries else []
+    lines = [
+        f"{source} is marked as {MARK}, so it would not run the experiment that it was imported "
+        "from.",
+        *(f"- {entry}" for entry in entries),
+        f"Mend each of these or decide to do without it, and then delete the key `{MARK}` and its "
+        "list.",
+    ]
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
 
 
 def _explain(problem: Any) -> str:

@@ -1,57 +1,119 @@
-"""This module converts verl's loss, advantage and correction into `algo` settings."""
+"""This module converts verl's advantage, loss and optimizer into our settings."""
 
-import re
-from typing import Any
+from asyncrl.commands.verl.conversion import Conversion
+from asyncrl.commands.verl.correction import convert_correction
+from asyncrl.commands.verl.entry import VerlTrainer
+from asyncrl.commands.verl.overrides import ACTOR, ROLLOUT, Overrides
 
-from asyncrl.commands.verl.overrides import Overrides
-
-ACTOR = "actor_rollout_ref.actor"
-CORRECTION = "algorithm.rollout_correction"
-LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "dppo_tv": "dppo"}
+ADVANTAGES = {"grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo", "rloo_vectorized": "rloo"}
+LOSSES = {
+    "vanilla": "ppo",
+    "bypass_mode": "ppo",
+    "gspo": "gspo",
+    "cispo": "cispo",
+    "dppo_tv": "dppo",
+    "gpg": "pg",
+}
 AGGREGATIONS = {
     "token-mean": "token_mean",
     "seq-mean-token-mean": "sequence_mean",
     "seq-mean-token-sum-norm": "constant",
+    "seq-mean-token-sum": "constant",
 }
+ADAM_EPS = 1e-8
 
 
-def algo_settings(given: Overrides, is_fully_async: bool) -> dict[str, Any]:
-    """Return the `algo` section for these overrides. Those that we lack stay in `given.left`."""
-    advantage = _choose(given, "algorithm.adv_estimator", {"grpo": "grpo", "rloo": "rloo"})
-    if not given.take("algorithm.norm_adv_by_std_in_grpo", default=True) and advantage != "rloo":
-        advantage = "dr_grpo"
-    clip = given.take(f"{ACTOR}.clip_ratio", default=0.2)
-    settings = {
-        "advantage": advantage,
-        "loss": _choose(given, f"{ACTOR}.policy_loss.loss_mode", LOSSES) or "ppo",
-        "clip_low": given.take(f"{ACTOR}.clip_ratio_low", default=clip),
-        "clip_high": given.take(f"{ACTOR}.clip_ratio_high", default=clip),
-        "dual_clip": given.take(f"{ACTOR}.clip_ratio_c"),
-        "aggregation": _choose(given, f"{ACTOR}.loss_agg_mode", AGGREGATIONS) or "token_mean",
-        "entropy_coef": given.take(f"{ACTOR}.entropy_coeff") or None,
-    }
-    kl_coef = given.take(f"{ACTOR}.kl_loss_coef", default=0.001)
-    given.take_if(f"{ACTOR}.kl_loss_type", "low_var_kl", "k3")
-    if given.take(f"{ACTOR}.use_kl_loss"):
-        settings["kl_coef"] = kl_coef
-    if given.take(f"{CORRECTION}.bypass_mode", default=is_fully_async):
-        return settings | {"proximal": "sampler"}
-    return settings | {"proximal": "published"} | _correction(given)
+def convert_algorithm(given: Overrides, result: Conversion, trainer: VerlTrainer) -> None:
+    """Set the `algo` section, and the optimizer apart from its learning rate."""
+    _convert_advantage(given, result, trainer)
+    _convert_loss(given, result)
+    convert_correction(given, result, trainer)
+    _convert_kl(given, result)
+    _convert_optimizer(given, result, trainer, _convert_aggregation(given, result))
 
 
-def _correction(given: Overrides) -> dict[str, Any]:
-    level, threshold = f"{CORRECTION}.rollout_is", f"{CORRECTION}.rollout_is_threshold"
-    if band := re.fullmatch(r"['\"]?(\d*\.?\d+)_(\d*\.?\d+)['\"]?", given.left.get(threshold, "")):
-        if not given.take_if(level, "token"):
-            return {"correction": "none"}
-        given.take(threshold)
-        return {"correction": "band", "ratio_floor": float(band[1]), "ratio_cap": float(band[2])}
-    correction = _choose(given, level, {"token": "token", "sequence": "sequence"}) or "none"
-    return {"correction": correction, "ratio_cap": given.take_number(threshold, kind=float)}
+def _convert_advantage(given: Overrides, result: Conversion, trainer: VerlTrainer) -> None:
+    key, samples = "algorithm.adv_estimator", given.whole(f"{ROLLOUT}.n", default=1)
+    advantage = given.choice(key, among=ADVANTAGES)
+    is_scaled = given.switch("algorithm.norm_adv_by_std_in_grpo", default=True)
+    result.set("batch.samples_per_prompt", samples)
+    result.set("algo.advantage", advantage if is_scaled or advantage == "rloo" else "dr_grpo")
+    if advantage and samples == 1 and f"{ROLLOUT}.n" not in given.left:
+        result.mark(
+            "With one response to a prompt (rollout.n), verl takes the reward itself as the "
+            "advantage, and here every advantage would be 0. Raise batch.samples_per_prompt."
+        )
+    if not advantage and given.peek(key, default="gae") == "gae" and not given.is_unknown(key):
+        cited = given.remove(key) or ["no algorithm.adv_estimator, and verl's default is gae"]
+        if trainer.is_rl:
+            result.mark(
+                "asyncrl does not have PPO's critic or GAE, and this config would use GRPO's "
+                "advantage instead.",
+                cited + given.remove("critic.*", "algorithm.gamma", "algorithm.lam"),
+            )
+    given.ignore("critic.*", "algorithm.lam", *["algorithm.gamma"] * bool(advantage))
 
 
-def _choose(given: Overrides, key: str, ours_by_theirs: dict[str, str]) -> str | None:
-    for theirs, ours in ours_by_theirs.items():
-        if given.take_if(key, theirs):
-            return ours
-    return None
+def _convert_loss(given: Overrides, result: Conversion) -> None:
+    loss = given.choice(f"{ACTOR}.policy_loss.loss_mode", among=LOSSES, default="ppo")
+    clip = given.number(f"{ACTOR}.clip_ratio", default=0.2)
+    result.set("algo.loss", loss)
+    for side in ("low", "high"):
+        result.set(f"algo.clip_{side}", given.number(f"{ACTOR}.clip_ratio_{side}", default=clip))
+    if loss == "ppo":
+        result.set("algo.dual_clip", given.number(f"{ACTOR}.clip_ratio_c"))
+    elif loss == "dppo":
+        cap = given.number(f"{ACTOR}.clip_ratio_c", default=3)
+        result.note(f"verl caps DPPO's ratio at clip_ratio_c {cap:g}, and the dppo loss does not.")
+    else:
+        given.ignore(f"{ACTOR}.clip_ratio_c")
+    if f"{ACTOR}.policy_loss.loss_mode" not in given.left:
+        others = ("clip_cov_*", "kl_cov_ratio", "ppo_kl_coef", "dro_beta")
+        given.ignore(f"{ACTOR}.tau_*", *(f"{ACTOR}.policy_loss.{name}" for name in others))
+    result.set("algo.entropy_coef", given.number(f"{ACTOR}.entropy_coeff") or None)
+
+
+def _convert_kl(given: Overrides, result: Conversion) -> None:
+    is_on = given.switch(f"{ACTOR}.use_kl_loss")
+    if is_on and (weight := given.number(f"{ACTOR}.kl_loss_coef", default=0.001)):
+        result.set("algo.kl_coef", weight)
+        given.take_if(f"{ACTOR}.kl_loss_type", "low_var_kl", "k3")
+    else:
+        given.ignore(f"{ACTOR}.kl_loss_*", "actor_rollout_ref.ref.model.*")
+    if given.peek("algorithm.kl_ctrl.kl_coef") == 0:
+        given.ignore("algorithm.use_kl_in_reward")
+    if "algorithm.use_kl_in_reward" not in given.left or given.take_if(
+        "algorithm.use_kl_in_reward", False
+    ):
+        given.ignore("algorithm.kl_ctrl.*", "algorithm.kl_penalty")
+
+
+def _convert_aggregation(given: Overrides, result: Conversion) -> float:
+    """Set the aggregation, and return how many times as large verl's loss is as ours."""
+    key, longest = f"{ACTOR}.loss_agg_mode", result.get("rollout.max_new_tokens")
+    result.set("algo.aggregation", given.choice(key, among=AGGREGATIONS, default="token_mean"))
+    if given.peek(key) == "seq-mean-token-sum-norm":
+        return float(longest / given.whole(f"{ACTOR}.loss_scale_factor", default=longest))
+    given.ignore(f"{ACTOR}.loss_scale_factor")
+    return float(longest if given.peek(key) == "seq-mean-token-sum" else 1)
+
+
+def _convert_optimizer(
+    given: Overrides, result: Conversion, trainer: VerlTrainer, loss_scale: float
+) -> None:
+    optim = f"{ACTOR}.optim"
+    more = f"{optim}.override_optimizer_config"
+    decay = given.number(f"{optim}.weight_decay", default=0.01)
+    norm = given.number(f"{optim}.clip_grad", f"{ACTOR}.grad_clip", default=1.0)
+    eps = given.number(f"{more}.adam_eps", f"{more}.eps", default=ADAM_EPS) / loss_scale
+    result.set("learner.betas", given.take(f"{optim}.betas"))
+    result.set("learner.weight_decay", decay)
+    result.set("learner.max_grad_norm", norm / loss_scale)
+    result.pass_to_megatron({"adam_eps": eps if eps != ADAM_EPS else None})
+    if decay and not trainer.is_megatron:
+        result.note("Weight decay skips norms and biases here, and in verl's FSDP it does not.")
+    if loss_scale != 1:
+        result.note(
+            f"verl's loss is {loss_scale:g} times that of aggregation=constant. max_grad_norm and "
+            "adam_eps are divided by as much, which gives the same updates."
+        )

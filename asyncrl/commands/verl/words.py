@@ -3,12 +3,14 @@
 import ast
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tree_sitter import Node
 
-UNKNOWN = "\x00"  # marks text that only running the script could give
+from asyncrl.commands.verl.commands import output_of
+from asyncrl.commands.verl.unknown import UNKNOWN, unknown, variables_to_set
+
 BREAK = "\x01"  # where a word falls into several arguments
 MAX_CHARACTERS = 2**20
 
@@ -36,13 +38,29 @@ def arguments_of(nodes: list[Node], variables: Variables) -> list[str]:
     return [word for word in words if word]
 
 
+def words_of(command: Node) -> list[Node]:
+    """Return a command's name and arguments, without its redirections and its own variables."""
+    others = ("variable_assignment", "file_redirect", "herestring_redirect", "comment")
+    return [child for child in command.named_children if child.type not in others]
+
+
+def needed_by(node: Node, variables: Variables) -> list[str]:
+    """List the unset variables that this part of a script depends on."""
+    if node.type == "expansion" and re.match(r"\s*\$\{\w+:?-", text_of(node)):  # it has a default
+        return variables_to_set(expand(node, dict(variables)))
+    if node.type == "variable_name":
+        name = text_of(node)
+        return variables_to_set(variables[name]) if name in variables else [name]
+    return [name for child in node.named_children for name in needed_by(child, variables)]
+
+
 def value_of(node: Node | None, variables: Variables) -> str:
     """Expand a word as on the right of an assignment, where nothing is split."""
     if node is not None and node.type == "array":
         items = [child for child in node.named_children if child.type != "comment"]
         return BREAK.join(arguments_of(items, variables))
     value = expand(node, variables).replace(BREAK, " ") if node else ""
-    return value if len(value) < MAX_CHARACTERS else f"{UNKNOWN}(too long)"
+    return value if len(value) < MAX_CHARACTERS else unknown("(too long)")
 
 
 def expand(node: Node, variables: Variables, quoted: bool = False) -> str:
@@ -58,8 +76,11 @@ def expand(node: Node, variables: Variables, quoted: bool = False) -> str:
             return value if quoted else re.sub(r"\s+", BREAK, value)
         case "arithmetic_expansion":
             return _arithmetic(node, variables)
-        case "command_substitution" | "process_substitution" | "ansi_c_string":
-            return UNKNOWN + text
+        case "command_substitution":
+            value = _substitution(node, variables)
+            return value if quoted else re.sub(r"\s+", BREAK, value)
+        case "process_substitution" | "ansi_c_string":
+            return unknown(text)
     return _pieces(node, node.start_byte, node.end_byte, variables, quoted)
 
 
@@ -83,30 +104,47 @@ def _pieces(node: Node, start: int, end: int, variables: Variables, quoted: bool
 
 def _parameter(node: Node, variables: Variables, quoted: bool) -> str:
     text = text_of(node).strip()
-    parts = re.match(r"\$\{?(\w+|[@*#])(\[[@*]\])?(:?[-=+?]|\}$|$)", text)
+    parts = re.match(r"\$\{?(\w+|[@*#])(?:(\[[@*]\])|\[0\])?(:?[-=+?]|\}$|$)", text)
     if parts is None:
-        return UNKNOWN + text
+        return unknown(text, needed_by(node, variables))
     name, is_whole_array, operation = parts.groups()
     value = variables.get(name.replace("*", "@"))
+    if value is None and is_whole_array and operation == "}":
+        return ""  # no environment can supply an array
     if value is not None and not is_whole_array and name not in "@*":
         value = value.partition(BREAK)[0]
+    if operation.endswith("+") and UNKNOWN in (value or "") and not is_whole_array:
+        return unknown(text, variables_to_set(value or ""))
     is_set = bool(value) if operation.startswith(":") else value is not None
     if operation.endswith("+") and not is_set:
         return ""
     if operation.endswith("+") or (operation.endswith(("-", "=")) and not is_set):
         start = node.end_byte - len(text[parts.end() :].encode())
         value = _pieces(node, start, node.end_byte - 1, variables, quoted)
+        if UNKNOWN in value and not variables_to_set(value) and not operation.endswith("+"):
+            value = value.replace(UNKNOWN, unknown("", [name]), 1)
         if operation.endswith("="):
             variables[name] = value
-    return f"{UNKNOWN}${{{name}}}" if value is None else value
+    return unknown(f"${{{name}}}", [name]) if value is None else value
+
+
+def _substitution(node: Node, variables: Variables) -> str:
+    commands = [arguments_of(words_of(command), variables) for command in _commands_in(node)]
+    output = output_of(commands, variables.get("PWD", unknown("$PWD", ["PWD"])))
+    return unknown(text_of(node).strip(), needed_by(node, variables)) if output is None else output
+
+
+def _commands_in(node: Node) -> Iterator[Node]:
+    for child in node.named_children:
+        yield from [child] if child.type == "command" else _commands_in(child)
 
 
 def _arithmetic(node: Node, variables: Variables) -> str:
     formula = _pieces(node, node.start_byte, node.end_byte, variables, quoted=True)
     try:
         return str(_calculate(ast.parse(formula.strip()[1:], mode="eval").body, variables))
-    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError):
-        return UNKNOWN + text_of(node)
+    except (SyntaxError, ValueError, KeyError, ArithmeticError, RecursionError):
+        return unknown(text_of(node).strip(), needed_by(node, variables))
 
 
 def _calculate(node: Any, variables: Variables) -> int:
