@@ -11,7 +11,7 @@ from asyncrl import ConfigError, load_config
 from asyncrl.config import dump_config
 from asyncrl.config.schema import Mode, all_settings
 from asyncrl.launch.preflight import preflight
-from scripts.settings_page import page
+from scripts.settings_page import ENTRIES, SECTIONS, page
 
 ROOT = Path(__file__).parents[1]
 MINIMAL = "model:\n  path: m\ndata:\n  train: d.jsonl\nlearner:\n  lr: 3e-6  # größe\n"
@@ -150,9 +150,13 @@ def test_the_reference_page_is_current():
     [
         "| `run.steps` | `100` | steps |",
         "| `model.path` | required | name or path |",
-        '| `staleness.overdue` | `"wait"` | `wait`, `split`, `drop`, `allow` |',
-        "| `algo.preset` | `null` | `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo` |",
-        "| `algo.aggregation` | `null` | `token_mean`, `sequence_mean`, `constant` |",
+        "| `staleness.overdue` | `wait` | `wait`, `split`, `drop`, `allow` |",
+        "| `staleness.lead` | `auto` | steps, or `auto` |",
+        "| `learner.lr` | `1e-6` | number |",
+        "| `log.tensorboard` | `false` | `true`, `false` |",
+        "| `batch` | `response` | `response`, `group` |",
+        "| `algo.preset` | unset | `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo` |",
+        "| `algo.aggregation` | unset | `token_mean`, `sequence_mean`, `constant` |",
     ],
 )
 def test_the_reference_page_has_these_cells(cells):
@@ -162,6 +166,33 @@ def test_the_reference_page_has_these_cells(cells):
 def test_the_reference_page_shows_no_python():
     text = (ROOT / "docs/settings.md").read_text()
     assert re.findall(r"typing\.|Literal|<class|\| +\|", text) == []
+
+
+def test_every_description_is_in_sentences_and_explains_an_unset_value():
+    fields = all_settings()
+    for setting, (entry, _) in ENTRIES.items():
+        fields |= {f"{setting}: {key}": field for key, field in entry.model_fields.items()}
+    for name, field in fields.items():
+        assert re.fullmatch(r"[A-Z`][^|]+\.", field.description), name
+        if field.default is None:
+            assert re.search(r"unset|If n\w+ .* is set", field.description), name
+
+
+def test_the_reference_page_names_only_settings_that_exist():
+    sections = "|".join(SECTIONS)
+    named = set(re.findall(rf"`((?:{sections})\.\w+)", page()))
+    assert named == set(all_settings())
+
+
+def test_the_examples_on_the_reference_page_load(tmp_path):
+    whole, on_a_base, *lists = re.findall(r"```yaml\n(.*?)```", page(), re.DOTALL)
+    (tmp_path / "my.yaml").write_text(whole)
+    (tmp_path / "looser.yaml").write_text(on_a_base)
+    config = load_config(tmp_path / "looser.yaml")
+    assert (config.run.steps, config.staleness.max_lag) == (200, 16)
+    for setting, example in zip(ENTRIES, lists, strict=True):
+        (tmp_path / "list.yaml").write_text(f"base: my.yaml\n{example}")
+        assert len(load_config(tmp_path / "list.yaml").value_of(setting)) == 2
 
 
 ASSIGNMENTS = [

@@ -16,9 +16,9 @@ Aggregation = Literal["token_mean", "sequence_mean", "constant"]
 class LossNeeds:
     """A loss declares here what it needs. The roles read that through `algo.needs.needs_of`."""
 
-    streams: tuple[str, ...] = ()  # names, beyond those that other settings want
+    streams: tuple[str, ...] = ()  # the names of the streams that the loss reads
     every_response: bool = False  # a response without an advantage can have a gradient
-    whole_groups: bool = False  # it compares a group's responses, and so must see all at once
+    whole_groups: bool = False  # the loss must see all of a group's responses at once
 
 
 LOSSES = {
@@ -64,35 +64,124 @@ class AlgoSettings(Section):
     """The `algo` section chooses the advantage, the loss and the terms around it."""
 
     preset: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] | None = setting(
-        None, "choice", "Fills in those of the next seven that are unset."
+        None,
+        "choice",
+        "A preset fills in whichever of `advantage`, `loss`, `proximal`, `clip_low`, `clip_high`, "
+        "`dual_clip` and `aggregation` you leave unset. If no preset is set, the run uses the "
+        "plain policy gradient with GRPO's advantage and a truncated importance weight.",
     )
-    advantage: str | None = setting(None, "name", "`grpo`, `dr_grpo`, `rloo` or `file.py:name`.")
+    advantage: str | None = setting(
+        None,
+        "name",
+        "The advantage estimator is `grpo`, `dr_grpo`, `rloo`, or your own function as "
+        "`file.py:name`. If unset, it is `dr_grpo` under the preset of that name, and `grpo` "
+        "otherwise.",
+    )
     loss: str | None = setting(
-        None, "name", "`pg`, `ppo`, `gspo`, `cispo`, `dppo` or `file.py:name`."
+        None,
+        "name",
+        "The policy loss is `pg` (the plain policy gradient), `ppo`, `gspo`, `cispo`, `dppo`, or "
+        "your own function as `file.py:name`. If unset, it is the preset's loss, or `pg` without "
+        "a preset.",
     )
-    proximal: Proximal | None = setting(None, "choice", "The policy that the loss clips against.")
-    clip_low: float | None = setting(None, "number", "How far the loss's ratio may fall.", ge=0)
-    clip_high: float | None = setting(None, "number", "How far it may rise.", ge=0)
+    proximal: Proximal | None = setting(
+        None,
+        "choice",
+        "The loss clips against this policy, which PPO calls the old policy. `current` is the "
+        "policy in training, so nothing is clipped. `sampler` is the policy that sampled the "
+        "token, `published` is the last published version (decoupled PPO), and `interpolated` "
+        "estimates the previous version from `sampler` and `current`. If unset, it is `sampler` "
+        "for the built-in losses that clip, and `current` otherwise.",
+    )
+    clip_low: float | None = setting(
+        None,
+        "number",
+        "The loss clips the ratio to the proximal policy at 1 - `clip_low` from below. `dppo` "
+        "limits the fall in probability instead. If unset, the value is 0.0003 for `gspo`, 1 for "
+        "`cispo`, 0.15 for `dppo`, and 0.2 otherwise.",
+        ge=0,
+    )
+    clip_high: float | None = setting(
+        None,
+        "number",
+        "The loss clips the ratio to the proximal policy at 1 + `clip_high` from above. `dppo` "
+        "limits the rise in probability instead. If unset, the value is 0.28 under the `dapo` "
+        "preset, 0.0004 for `gspo`, 0.15 for `dppo`, and 0.2 otherwise.",
+        ge=0,
+    )
     dual_clip: float | None = setting(
-        None, "number", "PPO's limit on the ratio at a negative advantage. 0: none.", ge=0
+        None,
+        "number",
+        "Where the advantage is negative, the `ppo` and `gspo` losses cap the ratio at this "
+        "value, which must be above 1, or 0 for no cap. If unset, the value is 10 under the "
+        "`dapo` preset, 3 for `ppo`, and 0 otherwise.",
+        ge=0,
     )
-    aggregation: Aggregation | None = setting(None, "choice", "How tokens' losses are averaged.")
+    aggregation: Aggregation | None = setting(
+        None,
+        "choice",
+        "`token_mean` averages the loss over all of a step's sampled tokens. `sequence_mean` "
+        "averages within each response and then over the responses. `constant` divides the sum by "
+        "the number of responses times `rollout.max_new_tokens`. If unset, it is `constant` under "
+        "the `dr_grpo` preset, `sequence_mean` under the `grpo` preset or with the `gspo` loss, "
+        "and `token_mean` otherwise.",
+    )
     correction: Literal["token", "sequence", "band", "m2po", "none"] = setting(
-        "token", "choice", "The importance weight, from the proximal policy over the sampler."
+        "token",
+        "choice",
+        "The off-policy correction weights each token's loss by the ratio of the proximal policy "
+        "to the sampler. `token` truncates each token's ratio, and `sequence` truncates the "
+        "product over the response. `band` masks tokens whose ratio is out of range, `m2po` masks "
+        "the most extreme tokens, and `none` applies no weight.",
     )
-    ratio_cap: float = setting(2.0, "number", "Truncates that weight; the top of the band.", ge=1)
-    ratio_floor: float = setting(0.5, "number", "The bottom of the band.", ge=0, le=1)
+    ratio_cap: float = setting(
+        2.0,
+        "number",
+        "The `token` and `sequence` corrections truncate the importance weight at this value, and "
+        "`band` masks tokens whose weight is above it.",
+        ge=1,
+    )
+    ratio_floor: float = setting(
+        0.5,
+        "number",
+        "The `band` correction masks tokens whose importance weight is below this value.",
+        ge=0,
+        le=1,
+    )
     m2_limit: float = setting(
-        0.04, "number", "The mean squared log-ratio that `m2po` masks tokens down to.", gt=0
+        0.04,
+        "number",
+        "The `m2po` correction masks the most extreme tokens until the mean squared log-ratio of "
+        "the others is at most this value.",
+        gt=0,
     )
     ess_scaled_lr: bool = setting(
-        False, "switch", "Multiply each step's rate by the root of its `ratio/ess_responses`."
+        False,
+        "switch",
+        "Each step's learning rate is multiplied by the square root of the step's effective "
+        "sample size over responses, which is the metric `ratio/ess_responses`.",
     )
     reject_beyond: float | None = setting(
-        None, "factor", "Mask a response whose mean ratio is further from 1. Unset: none.", gt=1
+        None,
+        "factor",
+        "A whole response is masked if the geometric mean of its tokens' importance ratios is "
+        "above this factor or below its inverse. If unset, no response is rejected.",
+        gt=1,
     )
-    kl_coef: float = setting(0.0, "number", "Weight of the KL to the first weights.", ge=0)
-    entropy_coef: float = setting(0.0, "number", "Weight of the entropy bonus.", ge=0)
+    kl_coef: float = setting(
+        0.0,
+        "number",
+        "The loss includes the KL divergence from the starting model, `model.path`, with this "
+        "coefficient. A value above 0 costs a copy of the trained weights and one more forward "
+        "pass.",
+        ge=0,
+    )
+    entropy_coef: float = setting(
+        0.0,
+        "number",
+        "The policy's entropy is subtracted from the loss with this coefficient.",
+        ge=0,
+    )
 
     @property
     def method(self) -> Method:

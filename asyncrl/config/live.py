@@ -19,9 +19,10 @@ LIVE_KEYS = {
 
 
 class LiveSettings(Struct, frozen=True):
-    """The values in force. The queue owns this record, checkpoints it, and tells the learner.
+    """This record holds the values that are now in force.
 
-    A role reads these values from here, because its `Config` keeps those that it started with.
+    The queue owns the record, checkpoints it, and passes it to the learner. A role reads these
+    values from here, because its `Config` keeps those that it started with.
     """
 
     replicas: int

@@ -40,82 +40,257 @@ class Mode(Enum):
 
 class RunSettings(Section):
     dir: str | None = setting(
-        None, "path", "The run's folder. Unset: a new one under `runs/`.", min_length=1
+        None,
+        "path",
+        "The folder holds the run's checkpoints, metrics, logs and final model. Training resumes "
+        "if the folder already has a checkpoint. If unset, a new folder is made under `runs/`.",
+        min_length=1,
     )
-    steps: int = setting(100, "steps", "Optimizer updates in the whole run.", ge=1)
-    seed: int = setting(0, "number", "Seeds the data order and the samplers.", ge=0, lt=2**31)
-    launcher: Literal["local", "ray"] = setting("local", "choice", "What starts the roles.")
+    steps: int = setting(
+        100,
+        "steps",
+        "The run ends after this many optimizer updates in total, counting those made before a "
+        "resume.",
+        ge=1,
+    )
+    seed: int = setting(
+        0,
+        "number",
+        "The seed fixes the order of the training data, the engines' random numbers and the "
+        "initial values of LoRA adapters.",
+        ge=0,
+        lt=2**31,
+    )
+    launcher: Literal["local", "ray"] = setting(
+        "local",
+        "choice",
+        "The launcher starts the run's processes. `local` starts them all on this machine, and "
+        "`ray` places them on a Ray cluster. A job from `asyncrl slurm` always uses `ray`.",
+    )
     device: Literal["auto", "cpu", "cuda"] = setting(
-        "auto", "choice", "Where models run. `auto`: CUDA if there is a GPU."
+        "auto",
+        "choice",
+        "The learner and the engines run on this kind of device. `auto` means `cuda` if a GPU is "
+        "visible, if the run is submitted to Slurm or if `cluster.address` is set, and `cpu` "
+        "otherwise.",
     )
     disable_fast_paths: list[FastPath] = setting(
-        [], "names", "The GPU kernels to replace with their plain, slower equivalents."
+        [],
+        "names",
+        "Each fused GPU kernel that is listed here is replaced with its plain, slower equivalent.",
     )
 
 
 class ModelSettings(Section):
-    path: str = setting(..., "name or path", "A Hugging Face model or folder.", min_length=1)
+    path: str = setting(
+        ...,
+        "name or path",
+        "Training starts from this model, which is a name on the Hugging Face Hub or a local "
+        "folder in Hugging Face format. It may also be a PEFT adapter, which is merged into its "
+        "base model.",
+        min_length=1,
+    )
     overrides: dict[str, JsonValue] = setting(
-        {}, "mapping", "Changes to the model's config, for learner, engine and export alike."
+        {},
+        "mapping",
+        "These values replace those in the model's `config.json`, for the learner, the engines "
+        "and the exported model alike.",
     )
 
 
 class BatchSettings(Section):
-    prompts: int = setting(32, "groups", "Prompts in one step, over all ranks.", ge=1)
-    samples_per_prompt: int = setting(8, "responses", "Responses in one group.", ge=1)
+    prompts: int = setting(
+        32,
+        "groups",
+        "Each optimizer step trains on the responses to this many prompts, counted over all "
+        "data-parallel ranks.",
+        ge=1,
+    )
+    samples_per_prompt: int = setting(
+        8,
+        "responses",
+        "The model samples this many responses to each prompt. They form one group, within which "
+        "advantages are computed.",
+        ge=1,
+    )
 
 
 class RolloutSettings(Section):
-    engine: Literal["embedded", "sglang"] = setting("embedded", "choice", "What samples.")
-    replicas: int = setting(1, "replicas", "Rollouters, each with an engine. Live.", ge=1)
-    tensor_parallel: int = setting(1, "ranks", "Devices for each SGLang replica.", ge=1)
-    dtype: Dtype = setting("auto", "choice", "`auto`: bfloat16 on a GPU, float32 on a CPU.")
-    max_new_tokens: int = setting(512, "tokens", "The longest response or episode.", ge=1)
-    temperature: float = setting(1.0, "number", "Used by sampler and learner alike.", ge=0.01)
-    max_running: int = setting(64, "responses", "The most that one replica runs at once.", ge=1)
+    engine: Literal["embedded", "sglang"] = setting(
+        "embedded",
+        "choice",
+        "The inference engine samples the responses. `embedded` runs a transformers model on a "
+        "CPU or one GPU, and `sglang` starts an SGLang server for each replica.",
+    )
+    replicas: int = setting(
+        1,
+        "replicas",
+        "This many copies of the model sample in parallel, each in an engine of its own.",
+        ge=1,
+    )
+    tensor_parallel: int = setting(
+        1,
+        "ranks",
+        "Each replica splits its model over this many GPUs. A value above 1 needs "
+        "`rollout.engine=sglang`.",
+        ge=1,
+    )
+    dtype: Dtype = setting(
+        "auto",
+        "choice",
+        "The engines compute in this precision. `auto` means bfloat16 on a GPU and float32 on a "
+        "CPU.",
+    )
+    max_new_tokens: int = setting(
+        512,
+        "tokens",
+        "A response is cut off at this many tokens. In an episode, the limit covers all turns and "
+        "observations together.",
+        ge=1,
+    )
+    temperature: float = setting(
+        1.0,
+        "number",
+        "Training responses are sampled at this temperature, and the learner computes its "
+        "log-probabilities at the same one. Training has no top-p or top-k, because they would "
+        "bias the importance ratio.",
+        ge=0.01,
+    )
+    max_running: int = setting(
+        64, "responses", "Each replica samples at most this many responses at once.", ge=1
+    )
     chunk_tokens: int = setting(
-        64, "tokens", "Sent at a time; about what a response loses with its replica.", ge=1
+        64,
+        "tokens",
+        "A replica sends an unfinished response to the queue in chunks of this many tokens. If "
+        "the replica dies, each of its responses loses about one chunk at most.",
+        ge=1,
     )
     sglang_python: str | None = setting(
-        None, "path", "The Python that has SGLang. Unset: `$ASYNCRL_SGLANG_PYTHON`, or this one."
+        None,
+        "path",
+        "The SGLang servers run under this Python interpreter. If unset, they use "
+        "`$ASYNCRL_SGLANG_PYTHON`, or else the interpreter that runs asyncrl.",
     )
-    sglang_args: dict[str, JsonValue] = setting({}, "mapping", "More SGLang server options.")
+    sglang_args: dict[str, JsonValue] = setting(
+        {},
+        "mapping",
+        "These options are passed to each SGLang server, such as `mem_fraction_static: 0.8`. "
+        "Options that asyncrl sets itself, or that would make the engine differ from the learner, "
+        "are refused.",
+    )
 
 
 class LearnerSettings(Section):
-    tensor_parallel: int = setting(1, "ranks", "Ranks that split each layer.", ge=1)
-    pipeline_parallel: int = setting(1, "stages", "Stages that split the layers.", ge=1)
-    data_parallel: int = setting(1, "copies", "Copies of the model that split a step.", ge=1)
-    context_parallel: int = setting(1, "ranks", "Ranks that split a micro-batch's tokens.", ge=1)
+    tensor_parallel: int = setting(
+        1, "ranks", "Tensor parallelism splits each layer over this many GPUs.", ge=1
+    )
+    pipeline_parallel: int = setting(
+        1,
+        "stages",
+        "Pipeline parallelism splits the layers into this many stages, each on its own GPUs.",
+        ge=1,
+    )
+    data_parallel: int = setting(
+        1,
+        "copies",
+        "Data parallelism divides each step's micro-batches among this many copies of the model.",
+        ge=1,
+    )
+    context_parallel: int = setting(
+        1,
+        "ranks",
+        "Context parallelism splits the tokens of each micro-batch over this many GPUs.",
+        ge=1,
+    )
     expert_parallel: int = setting(
-        1, "ranks", "Of a stage's ranks, how many split the experts. It adds none.", ge=1
+        1,
+        "ranks",
+        "Expert parallelism splits a mixture-of-experts model's experts over this many ranks of a "
+        "pipeline stage. It uses the stage's existing ranks, so it needs no more GPUs.",
+        ge=1,
     )
-    dtype: Dtype = setting("auto", "choice", "`auto`: bfloat16 on a GPU, float32 on a CPU.")
+    dtype: Dtype = setting(
+        "auto",
+        "choice",
+        "The learner's forward and backward passes run in this precision. `auto` means bfloat16 "
+        "on a GPU and float32 on a CPU. Logits, summed gradients and the optimizer's state are "
+        "always float32.",
+    )
     kernels: Literal["auto", "torch", "transformer_engine"] = setting(
-        "auto", "choice", "`auto`: Transformer Engine on a GPU that has it, unless with LoRA."
+        "auto",
+        "choice",
+        "The learner builds its layers from plain PyTorch or from Transformer Engine. `auto` "
+        "means Transformer Engine if it is installed, the run is on GPUs and LoRA is off.",
     )
-    lr: float = setting(1e-6, "number", "AdamW's learning rate, at its peak. Live.", ge=0)
-    warmup_steps: int = setting(0, "steps", "Over which the rate rises to its peak.", ge=0)
+    lr: float = setting(
+        1e-6, "number", "AdamW uses this learning rate at the peak of the schedule.", ge=0
+    )
+    warmup_steps: int = setting(
+        0, "steps", "The learning rate rises linearly to `learner.lr` over this many steps.", ge=0
+    )
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
-        "constant", "choice", "How it falls from there, over the rest of `schedule_steps`."
+        "constant",
+        "choice",
+        "After the warm-up, the learning rate stays constant, or decays along a line or a cosine "
+        "until `learner.schedule_steps`.",
     )
     schedule_steps: int | None = setting(
-        None, "steps", "The schedule's length, with its warm-up. Unset: `run.steps`.", ge=1
+        None,
+        "steps",
+        "The learning-rate schedule lasts this many steps, including the warm-up. If unset, it "
+        "lasts `run.steps`.",
+        ge=1,
     )
-    min_lr_ratio: float = setting(0.0, "share", "Of the peak, to which it falls.", ge=0, le=1)
-    betas: tuple[Beta, Beta] = setting((0.9, 0.999), "pair", "AdamW's two decay rates.")
-    weight_decay: float = setting(0.0, "number", "Decoupled; skips norms and biases.", ge=0)
-    max_grad_norm: float = setting(1.0, "number", "The gradient is clipped to it. 0: never.", ge=0)
+    min_lr_ratio: float = setting(
+        0.0,
+        "fraction",
+        "A linear or cosine schedule decays to this fraction of `learner.lr`.",
+        ge=0,
+        le=1,
+    )
+    betas: tuple[Beta, Beta] = setting(
+        (0.9, 0.999), "pair", "AdamW uses these two decay rates, for its first and second moments."
+    )
+    weight_decay: float = setting(
+        0.0,
+        "number",
+        "AdamW applies this decoupled weight decay to all weights except norms and biases.",
+        ge=0,
+    )
+    max_grad_norm: float = setting(
+        1.0,
+        "number",
+        "The gradient is clipped to this global norm. A value of 0 turns clipping off.",
+        ge=0,
+    )
     micro_batch_tokens: int = setting(
-        4096, "tokens", "Packed into one pass. A longer sequence gets a pass to itself.", ge=1
+        4096,
+        "tokens",
+        "Sequences are packed into micro-batches of up to this many tokens, each of which gets "
+        "one forward and backward pass. A longer sequence gets a micro-batch to itself. Lower "
+        "this limit if the learner runs out of memory.",
+        ge=1,
     )
     share_prefixes: bool = setting(
-        True, "switch", "Compute the tokens that sequences start with in common only once."
+        True,
+        "switch",
+        "Within a micro-batch, a prefix that several sequences share, such as a group's prompt, "
+        "is computed only once. The gradient is the same either way.",
     )
     replay_routing: bool = setting(
-        False, "switch", "Send each token to the experts that SGLang chose for it."
+        False,
+        "switch",
+        "In a mixture-of-experts model, the learner sends each token to the experts that SGLang "
+        "chose for it while sampling. Routing replay needs `rollout.engine=sglang`, and turns "
+        "prefix sharing off.",
     )
-    megatron_args: dict[str, JsonValue] = setting({}, "mapping", "More Megatron-Core options.")
+    megatron_args: dict[str, JsonValue] = setting(
+        {},
+        "mapping",
+        "These options are passed to Megatron-Core, such as `use_distributed_optimizer: true`. "
+        "Options that could change the model or the gradient are refused.",
+    )
 
     @property
     def ranks(self) -> int:
@@ -124,39 +299,91 @@ class LearnerSettings(Section):
 
 
 class LoraSettings(Section):
-    rank: int = setting(0, "number", "Train adapters of this rank alone. 0: all weights.", ge=0)
-    alpha: float = setting(32.0, "number", "An adapter's output is scaled by alpha / rank.", gt=0)
+    rank: int = setting(
+        0,
+        "number",
+        "The learner freezes the model and trains LoRA adapters of this rank. A rank of 0 turns "
+        "LoRA off, so all weights are trained.",
+        ge=0,
+    )
+    alpha: float = setting(
+        32.0, "number", "Each adapter's output is multiplied by `lora.alpha` / `lora.rank`.", gt=0
+    )
 
 
 class WeightsSettings(Section):
-    dtype: Dtype = setting("auto", "choice", "As published. `auto`: the rollout's.")
+    dtype: Dtype = setting(
+        "auto",
+        "choice",
+        "The learner sends weights to the replicas in this precision. `auto` means "
+        "`rollout.dtype`.",
+    )
     transport: Literal["staged", "collective"] = setting(
-        "staged", "choice", "Deltas into shared memory, or a broadcast straight into SGLang."
+        "staged",
+        "choice",
+        "The transport carries new weights to the replicas. With `staged`, a replica fetches them "
+        "into shared memory in the background, as a delta where that is smaller, and pauses only "
+        "to load them. With `collective`, the learner broadcasts them straight into SGLang, which "
+        "pauses for the whole transfer.",
     )
     cache: Literal["recompute", "keep"] = setting(
-        "recompute", "choice", "What becomes of running responses' cache at a new version."
+        "recompute",
+        "choice",
+        "When a replica loads new weights, `recompute` prefills its unfinished responses again. "
+        "`keep` continues them from the KV cache of the older weights, which is faster but adds "
+        "to the mismatch between engine and learner.",
     )
     alarm_gap: float = setting(
-        0.1, "nats", "A larger mean gap between sampler and learner at lag 0 is an alarm.", gt=0
+        0.1,
+        "nats",
+        "The run prints an alarm, and trains on, if the engine's and the learner's "
+        "log-probabilities of a step's on-policy tokens (lag 0) differ by more than this on "
+        "average.",
+        gt=0,
     )
 
 
 class StalenessSettings(Section):
-    max_lag: int = setting(1, "versions", "The hard bound on lag. 0: synchronous. Live.", ge=0)
+    max_lag: int = setting(
+        1,
+        "versions",
+        "No token in the loss was sampled more than this many optimizer updates before the "
+        "weights that train on it, unless `staleness.overdue` is `allow`. A bound of 0 makes "
+        "training synchronous and on-policy.",
+        ge=0,
+    )
     lead: Lead = setting(
         "auto",
         "steps",
-        "How far sampling runs ahead, up to `max_lag`. `auto`: the least that is as fast. Live.",
+        "The replicas may start this many steps' worth of groups beyond the next step. The lead "
+        "sets the lag of a typical token, and must lie between `staleness.publish_every` - 1 and "
+        "`staleness.max_lag`. `auto` keeps choosing the smallest lead that costs almost no "
+        "throughput.",
     )
     min_ess: float | None = setting(
         None,
-        "share",
-        "Lower the lead while the effective sample size is under this. Unset: never. Live.",
+        "fraction",
+        "The run lowers the lead while the effective sample size of the importance weights, as a "
+        "fraction of the batch, is below this value. If unset, the effective sample size does not "
+        "affect the lead.",
         gt=0,
         lt=1,
     )
-    overdue: Overdue = setting("wait", "choice", "What a step does about a late group. Live.")
-    publish_every: int = setting(1, "steps", "How often weights go to the replicas. Live.", ge=1)
+    overdue: Overdue = setting(
+        "wait",
+        "choice",
+        "This rule applies when a group is still being sampled in the last step that may train on "
+        "it. `wait` holds up the step. `split` trains on the group's finished responses now and "
+        "on the others later. `drop` sets the group aside. `allow` trains on the group later, "
+        "beyond the bound.",
+    )
+    publish_every: int = setting(
+        1,
+        "steps",
+        "The learner publishes its weights to the replicas once in this many steps, and also for "
+        "each evaluation. The value may be at most `staleness.max_lag` + 1.",
+        ge=1,
+    )
 
     @field_validator("lead", mode="wrap")
     @classmethod
@@ -182,38 +409,93 @@ class StalenessSettings(Section):
 
 
 class CheckpointSettings(Section):
-    every_steps: int = setting(0, "steps", "Save at multiples of this. 0: not by steps.", ge=0)
-    every_minutes: float = setting(
-        15.0, "minutes", "Save after the first step this long after a save. 0: not by time.", ge=0
+    every_steps: int = setting(
+        0,
+        "steps",
+        "A checkpoint is saved after each step whose number is a multiple of this. A value of 0 "
+        "turns saving by steps off.",
+        ge=0,
     )
-    keep_last: int = setting(2, "checkpoints", "How many of the newest are kept.", ge=1)
-    keep_best: bool = setting(True, "switch", "Also keep the one that was evaluated best.")
+    every_minutes: float = setting(
+        15.0,
+        "minutes",
+        "A checkpoint is saved after the first step that ends this long after the previous save. "
+        "A value of 0 turns saving by time off.",
+        ge=0,
+    )
+    keep_last: int = setting(
+        2,
+        "checkpoints",
+        "The run keeps this many of the newest checkpoints, and deletes older ones.",
+        ge=1,
+    )
+    keep_best: bool = setting(
+        True,
+        "switch",
+        "The run also keeps the checkpoint with the best evaluation score, however old it is.",
+    )
 
 
 class FaultSettings(Section):
     max_restarts: int = setting(
-        5, "restarts", "For each replica, and for learner and queue. Progress forgives them.", ge=0
+        5,
+        "restarts",
+        "Each replica may be restarted this many times, and the learner and the queue as many "
+        "times between them. A restart stops counting once `faults.stall_s` has passed and the "
+        "run is ten steps further. With 0, any fault ends the run.",
+        ge=0,
     )
     max_repeats: int = setting(
         5,
         "count",
-        "Failed groups, or skipped steps, in a row that stop a small run. See faults.md.",
+        "The run saves and fails after this many steps in a row with a non-finite gradient, or "
+        "this many failed groups in a row. With `batch.prompts` above 10, the limit on groups "
+        "grows with the batch, and about half of the recent groups must fail.",
         ge=1,
     )
-    frozen_s: float = setting(30.0, "seconds", "A role or engine this silent is dead.", ge=1)
-    stall_s: float = setting(
-        600.0, "seconds", "A replica or a run that does nothing this long is stuck.", ge=1
+    frozen_s: float = setting(
+        30.0,
+        "seconds",
+        "A process that sends no heartbeat for this long counts as dead and is restarted. So does "
+        "an SGLang server that owes an answer and stays silent and idle for this long.",
+        ge=1,
     )
-    start_s: float = setting(1800.0, "seconds", "The time that a role has to get ready.", ge=1)
+    stall_s: float = setting(
+        600.0,
+        "seconds",
+        "A replica that has work but makes no progress for this long is restarted, and a run that "
+        "makes no progress for this long fails. The limit must be longer than one micro-batch and "
+        "one prefill.",
+        ge=1,
+    )
+    start_s: float = setting(
+        1800.0,
+        "seconds",
+        "Each process has this long to start and become ready, which includes loading the model "
+        "and compiling kernels.",
+        ge=1,
+    )
 
 
 class LogSettings(Section):
     wandb_project: str | None = setting(
-        None, "name", "Log to this wandb project, as the `WANDB_*` variables say.", min_length=1
+        None,
+        "name",
+        "Metrics are logged to this wandb project, under the account that the `WANDB_*` "
+        "environment variables choose. If unset, wandb is not used.",
+        min_length=1,
     )
-    tensorboard: bool = setting(False, "switch", "Log to `tensorboard/` in the run's folder.")
+    tensorboard: bool = setting(
+        False,
+        "switch",
+        "Metrics are logged for TensorBoard, to `tensorboard/` in the run's folder.",
+    )
     routes: bool = setting(
-        True, "switch", "Keep replayed routes in `samples/`. They can be 30 times the rest."
+        True,
+        "switch",
+        "With `learner.replay_routing`, each token's expert choices are saved with the responses "
+        "in `samples/`, for `asyncrl replay`. They can take 30 times the space of everything else "
+        "there.",
     )
 
 

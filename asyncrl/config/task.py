@@ -28,10 +28,28 @@ def _entries(main_key: str) -> BeforeValidator:
 class DataSource(Section):
     """A data source is one entry of `data.train` or `data.eval`."""
 
-    path: str = Field(min_length=1)
-    name: str | None = None  # what the run's records call it; unset, the path
-    prompt_key: str | None = None
-    answer_key: str | None = None
+    path: str = setting(
+        ...,
+        "source",
+        "The source is a file, a folder with an optional `@split`, a Hugging Face dataset as "
+        "`owner/name` with an optional `:subset` and `@split`, or `arithmetic`.",
+        min_length=1,
+    )
+    name: str | None = setting(
+        None,
+        "name",
+        "The run's metrics and records call the source by this name. If unset, they use its path.",
+    )
+    prompt_key: str | None = setting(
+        None,
+        "column",
+        "This column holds the source's prompts. If unset, `data.prompt_key` applies.",
+    )
+    answer_key: str | None = setting(
+        None,
+        "column",
+        "This column holds the source's answers. If unset, `data.answer_key` applies.",
+    )
 
     @property
     def label(self) -> str:
@@ -41,27 +59,83 @@ class DataSource(Section):
 class TrainSource(DataSource):
     """A training source may have a weight, which sets how often it is drawn from."""
 
-    weight: float | None = Field(default=None, gt=0)
+    weight: float | None = setting(
+        None,
+        "number",
+        "Prompts are drawn from the sources in proportion to their weights. If unset, the weight "
+        "is 1, but if no source has a weight, prompts are drawn in proportion to the sources' "
+        "sizes.",
+        gt=0,
+    )
 
 
 class EvalSet(DataSource):
     """An evaluation set may have its own sampling settings, in place of those in `eval`."""
 
-    temperature: float | None = Field(default=None, ge=0)
-    top_p: float | None = Field(default=None, gt=0, le=1)
-    samples: int | None = Field(default=None, ge=1)
-    max_new_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = setting(
+        None,
+        "number",
+        "This set is sampled at this temperature. If unset, `eval.temperature` applies.",
+        ge=0,
+    )
+    top_p: float | None = setting(
+        None,
+        "number",
+        "This set is sampled with this top-p. If unset, `eval.top_p` applies.",
+        gt=0,
+        le=1,
+    )
+    samples: int | None = setting(
+        None,
+        "responses",
+        "Each prompt of the set gets this many responses. If unset, `eval.samples` applies.",
+        ge=1,
+    )
+    max_new_tokens: int | None = setting(
+        None,
+        "tokens",
+        "The set's responses are cut off at this many tokens. If unset, `eval.max_new_tokens` "
+        "applies.",
+        ge=1,
+    )
 
 
 class Term(Section):
     """A term is one entry of `reward.fn`. The reward is the weighted sum of its terms."""
 
-    fn: str = Field(min_length=1)
-    name: str | None = None  # of the term's sub-score
-    weight: float = 1.0
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    batch: Literal["response", "group"] = "response"  # what one call of the function gets
-    chat: bool = False  # a TRL function gets messages even if the prompt is text
+    fn: str = setting(
+        ...,
+        "name",
+        "The function is the name of a built-in, `file.py:function`, `package.module:function` or "
+        "a URL.",
+        min_length=1,
+    )
+    name: str | None = setting(
+        None,
+        "name",
+        "With several entries, this entry's score is logged as the sub-score `scores/NAME`. If "
+        "unset, the name is that of the function, or `service` for a URL.",
+    )
+    weight: float = setting(
+        1.0,
+        "number",
+        "The entry's score is multiplied by this weight in the sum that makes the reward.",
+    )
+    args: dict[str, JsonValue] = setting(
+        {}, "mapping", "These keyword arguments are passed to the function."
+    )
+    batch: Literal["response", "group"] = setting(
+        "response",
+        "choice",
+        "With `response`, each call of your function scores one response. With `group`, one call "
+        "gets all responses to a prompt, so that the function can compare them.",
+    )
+    chat: bool = setting(
+        False,
+        "switch",
+        "A function written for TRL gets its prompts and completions as chat messages, even if "
+        "the data's prompts are plain text.",
+    )
 
 
 TrainSources = Annotated[
@@ -75,59 +149,111 @@ class EvalSettings(Section):
     every_steps: int = setting(
         50,
         "steps",
-        "How often to evaluate, besides before the first step and after the last. 0: never.",
+        "The run evaluates on `data.eval` once in this many steps, and also before the first step "
+        "and after the last. A value of 0 turns all evaluation off.",
         ge=0,
     )
     temperature: float = setting(
-        0.0, "number", "The temperature of evaluations; 0 is greedy. A set may have its own.", ge=0
+        0.0, "number", "Evaluation samples at this temperature, and 0 means greedy decoding.", ge=0
     )
     top_p: float = setting(
-        1.0, "number", "The top-p of evaluations. A set may have its own.", gt=0, le=1
+        1.0,
+        "number",
+        "Evaluation samples with this top-p, and 1 keeps the whole distribution.",
+        gt=0,
+        le=1,
     )
     samples: int = setting(
-        1, "responses", "Responses to each prompt. A set may have its own.", ge=1
+        1,
+        "responses",
+        "Evaluation samples this many responses to each prompt, which is the k of mean@k and "
+        "pass@k.",
+        ge=1,
     )
     max_new_tokens: int | None = setting(
-        None, "tokens", "The longest response. Unset: the rollout's. A set may have its own.", ge=1
+        None,
+        "tokens",
+        "A response in an evaluation is cut off at this many tokens. If unset, the limit is "
+        "`rollout.max_new_tokens`.",
+        ge=1,
     )
-    pass_score: float = setting(1.0, "reward", "The least reward that counts for pass@k.")
+    pass_score: float = setting(
+        1.0,
+        "reward",
+        "A response counts as a pass for pass@k if its reward is at least this value.",
+    )
     target: float | None = setting(
-        None, "reward", "Finish at the first version whose mean over the sets reaches it."
+        None,
+        "reward",
+        "The run finishes early at the first version whose mean reward, averaged over the "
+        "evaluation sets, reaches this value. If unset, the run trains for all of `run.steps`.",
     )
 
 
 class DataSettings(Section):
     train: TrainSources = setting(
-        ..., "source or list", "A file, a folder, a Hugging Face dataset, or `arithmetic`."
+        ...,
+        "source or list",
+        "The training prompts come from this file, folder or Hugging Face dataset, or from the "
+        "built-in task `arithmetic`. A list mixes several sources.",
     )
     eval: EvalSets | None = setting(
         None,
         "source or list",
-        "The sets to evaluate on. Unset: what `arithmetic` holds out, or nothing.",
+        "The run evaluates on this source, or on each source of a list. If unset, nothing is "
+        "evaluated, except that `arithmetic` evaluates on its held-out sums.",
     )
-    prompt_key: str | None = setting(None, "column", "The prompt's column. Unset: found by name.")
+    prompt_key: str | None = setting(
+        None,
+        "column",
+        "This column holds the prompt, as text or as a list of chat messages. If unset, the "
+        "column is found by its usual names, such as `prompt`, `question` or `messages`.",
+    )
     answer_key: str | None = setting(
-        None, "column", "The answer's column; a dot enters a struct. Unset: found by name."
+        None,
+        "column",
+        "This column holds the reference answer. A dot reaches into a nested column, as in "
+        "`reward_model.ground_truth`. If unset, the column is found by its usual names, such as "
+        "`answer` or `ground_truth`.",
     )
     ignore_columns: list[str] = setting(
-        [], "columns", "Columns, such as `images` or `tools`, to keep out of the prompt on purpose."
+        [],
+        "columns",
+        "These columns are left out of the prompt on purpose. Listing a column such as `images` "
+        "or `tools` here lifts the error or warning that it would not reach the model.",
     )
     max_prompt_tokens: int | None = setting(
-        None, "tokens", "Longer prompts are skipped and counted. Unset: they are an error.", ge=1
+        None,
+        "tokens",
+        "Prompts with more tokens than this are skipped and counted. If unset, the limit is what "
+        "the model's context leaves beside a full response, and a longer prompt that is found at "
+        "the start is an error.",
+        ge=1,
     )
     system_prompt: str | None = setting(
-        None, "text", "The system message of every chat that has none of its own."
+        None,
+        "text",
+        "This system message is put before every chat that has none of its own. If unset, asyncrl "
+        "adds none.",
     )
     prompt_template: str | None = setting(
-        None, "Jinja or path", "Rewrites the last user message, from `content` and the columns."
+        None,
+        "Jinja or path",
+        "This Jinja template, given as text or as a file, rewrites the last user message. The "
+        "template sees that message as `content`, and the row's columns by name. If unset, the "
+        "message stays as it is.",
     )
     chat_template: str | None = setting(
         None,
         "Jinja or path",
-        "Replaces the model's chat template. `none`: text prompts go in as they are.",
+        "This Jinja template, given as text or as a file, replaces the model's chat template. "
+        "With `none`, text prompts go to the model as they are. If unset, the model's own "
+        "template is used.",
     )
     chat_template_args: dict[str, JsonValue] = setting(
-        {}, "mapping", "Arguments for the chat template, such as `enable_thinking: false`."
+        {},
+        "mapping",
+        "These arguments are passed to the chat template, such as `enable_thinking: false`.",
     )
 
     def train_sources(self) -> list[TrainSource]:
@@ -154,35 +280,57 @@ class RewardSettings(Section):
     fn: Terms | None = setting(
         None,
         "name or list",
-        "A built-in, `file.py:function`, `package.module:function` or a URL. Unset: `math`, or "
-        "with `env.fn`, `env`.",
+        "The reward is the name of a built-in, `file.py:function`, `package.module:function` or a "
+        "URL. A list gives a weighted sum of several. If unset, the reward is `math`, or the "
+        "environment's own reward (`env`) when `env.fn` is set.",
     )
-    args: dict[str, JsonValue] = setting({}, "mapping", "Keyword arguments for a single `fn`.")
+    args: dict[str, JsonValue] = setting(
+        {},
+        "mapping",
+        "These keyword arguments are passed to the reward function. If `reward.fn` is a list, "
+        "each entry has its own `args` instead.",
+    )
     timeout_s: float = setting(
-        30.0, "seconds", "A call, or one request, that takes longer fails.", gt=0
+        30.0,
+        "seconds",
+        "A call of the reward function, or one request to a reward service, fails if it takes "
+        "longer than this.",
+        gt=0,
     )
     retries: int = setting(
-        1, "calls", "How often a failed call is repeated before its group is set aside.", ge=0
+        1,
+        "calls",
+        "A failed reward call is repeated up to this many times. If it still fails, its group is "
+        "set aside and not trained on.",
+        ge=0,
     )
-    workers: int = setting(1, "processes", "Scoring processes for each replica, at first.", ge=1)
+    workers: int = setting(
+        1,
+        "processes",
+        "Each replica starts with this many worker processes for computing rewards.",
+        ge=1,
+    )
     max_workers: int | None = setting(
         None,
         "processes",
-        "A replica adds scoring processes up to this many while calls are slow. Unset: 16, or "
-        "`reward.workers` with the `model` reward.",
+        "While reward calls are slow, each replica adds worker processes up to this number. If "
+        "unset, the limit is 16, except that the `model` reward stays at `reward.workers`, "
+        "because each worker loads the model.",
         ge=1,
     )
     max_requests: int | None = setting(
         None,
         "requests",
-        "The most requests that a replica has in flight to each URL or judge. Unset: "
-        "`reward.max_workers` if that is set, or else 64.",
+        "Each replica has at most this many requests in flight to each reward URL or judge. If "
+        "unset, the limit is `reward.max_workers` if that is set, and 64 otherwise.",
         ge=1,
     )
     outage_s: float = setting(
         600.0,
         "seconds",
-        "How long a service's 408, 429, 5xx or lost connections are waited out.",
+        "When a reward service that has answered before returns 408, 429 or 5xx, or loses the "
+        "connection, the request is repeated for up to this long without using up "
+        "`reward.retries`.",
         ge=0,
     )
 
@@ -212,20 +360,45 @@ class RewardSettings(Section):
 
 class EnvSettings(Section):
     fn: str | None = setting(
-        None, "file.py:name", "A class with `reset` and `step`, or `async def f(row, generate)`."
+        None,
+        "file.py:name",
+        "The environment is a class with `reset` and `step` methods, or a function `async def "
+        "f(row, generate)` that drives the episode itself. If neither this nor `env.tools` is "
+        "set, each response is a single turn.",
     )
-    args: dict[str, JsonValue] = setting({}, "mapping", "Keyword arguments for `env.fn`.")
-    tools: list[str] = setting([], "file.py:function", "Functions that the model may call.")
+    args: dict[str, JsonValue] = setting(
+        {}, "mapping", "These keyword arguments are passed to `env.fn`."
+    )
+    tools: list[str] = setting(
+        [],
+        "file.py:function",
+        "The model may call these Python functions as tools. Set either `env.tools` or `env.fn`, "
+        "not both.",
+    )
     max_turns: int = setting(
-        8, "turns", "The most turns that the model takes in one episode.", ge=1
+        8, "turns", "An episode ends after the model has taken this many turns.", ge=1
     )
     max_concurrent: int = setting(
-        8, "calls", "The most calls of tools or `step` that one replica runs at once.", ge=1
+        8,
+        "calls",
+        "Each replica runs at most this many tool calls, or calls of an environment's `reset` and "
+        "`step`, at once.",
+        ge=1,
     )
     timeout_s: float = setting(
-        60.0, "seconds", "The time limit for a tool's call, or between two turns.", gt=0
+        60.0,
+        "seconds",
+        "A tool call, or an environment's work between two turns, may take this long. The model "
+        "sees a tool's timeout as an observation, and an environment's timeout sets the group "
+        "aside.",
+        gt=0,
     )
-    max_observation_tokens: int = setting(1024, "tokens", "A longer observation is cut.", ge=1)
+    max_observation_tokens: int = setting(
+        1024,
+        "tokens",
+        "An observation from a tool or an environment is truncated to this many tokens.",
+        ge=1,
+    )
 
     @property
     def has_episodes(self) -> bool:
@@ -242,13 +415,33 @@ class EnvSettings(Section):
 
 class FilterSettings(Section):
     keep: Literal["all", "varied", "range"] = setting(
-        "all", "choice", "Groups to train on: whose scores differ, or whose mean is in a range."
+        "all",
+        "choice",
+        "`all` trains on every group. `varied` trains only on groups whose scores are not all "
+        "equal, as in DAPO's dynamic sampling. `range` trains only on groups whose mean score "
+        "lies between `filter.low` and `filter.high`.",
     )
-    score: str | None = setting(None, "name", "The sub-score to judge by. Unset: the reward.")
-    low: float = setting(0.01, "score", "`range` keeps a mean strictly above this.")
-    high: float = setting(0.99, "score", "`range` keeps a mean strictly below this.")
+    score: str | None = setting(
+        None,
+        "name",
+        "The filter judges groups by this sub-score of the reward. If unset, it judges them by "
+        "the reward itself.",
+    )
+    low: float = setting(
+        0.01,
+        "score",
+        "With `filter.keep=range`, a group's mean score must be strictly above this value.",
+    )
+    high: float = setting(
+        0.99,
+        "score",
+        "With `filter.keep=range`, a group's mean score must be strictly below this value.",
+    )
     patience_steps: int = setting(
-        20, "steps", "The run fails when this many steps' groups in a row are filtered.", ge=1
+        20,
+        "steps",
+        "The run fails if the filter rejects this many steps' worth of groups in a row.",
+        ge=1,
     )
 
     @model_validator(mode="after")
