@@ -32,9 +32,32 @@ from asyncrl.cli import (
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.records.terminal import as_text, discard_output
 
+HELP = """\
+asyncrl trains language models with reinforcement learning. Sampling and training run at the same
+time, with a bound on how stale a trained token may be.
+
+Most commands take a YAML file of settings, followed by KEY=VALUE overrides. Run
+`asyncrl COMMAND --help` for a command's options.
+
+Examples:
+
+    asyncrl train                            # run the quickstart
+    asyncrl check my.yaml                    # validate your own config
+    asyncrl train my.yaml run.dir=runs/a     # train with it
+    asyncrl report runs/a                    # chart the run
+"""
+IMPORT_HELP = """\
+Convert another trainer's settings into an asyncrl config.
+
+Example:
+
+    asyncrl import verl run_grpo.sh --out my.yaml
+"""
+
 app = typer.Typer(
-    help="A fully asynchronous off-policy RL trainer for language models.",
-    epilog="Exit codes: 0 finished or stopped cleanly, 1 failed, 2 bad settings or input.",
+    help=HELP,
+    epilog="The exit code is 0 if the command finished or stopped cleanly, 1 if it failed, and 2 "
+    "if the settings or the input are wrong.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -60,7 +83,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 for name, command in COMMANDS.items():
     app.command(name)(command)
 app.command("slurm-task", hidden=True)(slurm_task.slurm_task)
-importers = typer.Typer(help="Turn another trainer's settings into a config.", no_args_is_help=True)
+importers = typer.Typer(help=IMPORT_HELP, no_args_is_help=True)
 importers.command("verl")(import_verl.verl)
 app.add_typer(importers, name="import")
 

@@ -14,23 +14,30 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [KEY=VALUE]...",
-        help="A YAML file, then overrides such as `learner.lr=1e-6`. Without a file, the "
-        "overrides apply to the quickstart.",
+        help="CONFIG is a YAML file of settings, and each KEY=VALUE overrides one setting, "
+        "as in `learner.lr=1e-6`. Without a file, the overrides apply to the built-in "
+        "quickstart config.",
         show_default=False,
     ),
 ]
 RunArgument = Annotated[
-    Path, typer.Argument(metavar="RUN", help="The run's folder.", show_default=False)
+    Path,
+    typer.Argument(
+        metavar="RUN",
+        help="RUN is the run's folder, which is its `run.dir` setting.",
+        show_default=False,
+    ),
 ]
 Target = Annotated[
     float | None,
     typer.Option(
         metavar="SCORE",
-        help="Rank the settings by how soon they reached this score. By default `eval.target`, "
-        "or else 90% of the best setting's gain.",
+        help="Rank the configs by how soon they reached this evaluation score, or this "
+        "training reward if they have no evaluation. The default is `eval.target`, or "
+        "else 90% of the best config's improvement.",
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 def _value_in_help(parameter: Any, ctx: Any) -> str:

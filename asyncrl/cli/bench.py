@@ -1,4 +1,4 @@
-"""The arguments of `asyncrl bench`."""
+"""`asyncrl bench` measures a config against a synchronous run, here or as a Slurm job."""
 
 import json
 from pathlib import Path
@@ -12,25 +12,52 @@ from asyncrl.errors import ConfigError, RunError
 
 def bench(
     settings: Settings = None,
-    steps: Annotated[int, typer.Option(min=2, help="To measure, in each of the two runs.")] = 8,
+    steps: Annotated[
+        int,
+        typer.Option(min=2, metavar="N", help="Measure this many steps in each of the two runs."),
+    ] = 8,
     warmup: Annotated[
-        int | None, typer.Option(min=1, help="Steps left out first. By default, max_lag + 2.")
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Run this many steps before measuring. The default is `staleness.max_lag` + 2.",
+        ),
     ] = None,
     lengths: Annotated[
         str | None,
         typer.Option(
-            help="The response lengths: a past run, a file or quantiles, as for `plan`. "
-            "By default, those that the model samples in the synchronous run."
+            metavar="LENGTHS",
+            help="Take the response lengths from a past run's folder, a file, or quantiles such "
+            "as `p50=470,p90=1000`. By default, both runs use the lengths that the model "
+            "samples in the synchronous run.",
         ),
     ] = None,
     peak_tflops: Annotated[
         float | None,
-        typer.Option(min=1e-3, max=1e6, help="Of one GPU. By default, its measured matmul rate."),
+        typer.Option(
+            min=1e-3,
+            max=1e6,
+            metavar="X",
+            help="Compute model FLOP utilisation against this peak rate of one GPU, in TFLOP/s. "
+            "The default is the measured rate of a matrix multiplication.",
+        ),
     ] = None,
-    submit: Annotated[bool, typer.Option("--submit", help="Run it as a Slurm job.")] = False,
+    submit: Annotated[
+        bool, typer.Option("--submit", help="Submit the benchmark as a Slurm job.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure throughput at `max_lag=0` and as configured, on the same response lengths."""
+    """Measure how much faster the config trains than a synchronous run.
+
+    The benchmark makes two short runs on the same devices and the same response lengths: one at
+    `staleness.max_lag=0`, and one as configured. You can then give its folder to
+    `asyncrl plan --costs`.
+
+    Example:
+
+        asyncrl bench my.yaml run.dir=runs/pilot --steps 20
+    """
     given = config_from(settings)
     if submit and as_json:
         raise ConfigError("--json cannot go with --submit. The job writes bench.json.")

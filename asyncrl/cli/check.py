@@ -11,7 +11,15 @@ from asyncrl.records.terminal import as_text
 
 
 def check(settings: Settings = None, as_json: Json = False) -> None:
-    """Validate the settings, model, data and reward, and say what would run, where."""
+    """Validate the settings, model, data and reward without training.
+
+    The output shows what the model will see, where each process would run, and about how much
+    memory it would need. The check needs no GPU, and only the model's config and tokenizer.
+
+    Example:
+
+        asyncrl check my.yaml rollout.replicas=4
+    """
     config = config_from(settings)
 
     from asyncrl.commands.references import score_references

@@ -14,14 +14,24 @@ from asyncrl.errors import RunError
 def doctor(
     settings: Settings = None,
     submit: Annotated[
-        bool, typer.Option("--submit", help="Prove a Slurm allocation, and wait for the result.")
+        bool,
+        typer.Option(
+            "--submit",
+            help="Run the checks in a Slurm job of the run's size, and wait for the result.",
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Prove a machine or an allocation with the config's layout and a shrunk random model.
+    """Test whether this machine or a cluster can run a config.
 
-    It checks packages, devices, network, memory and disk. Then it samples, trains, publishes,
-    saves, resumes and exports. It exits with 1 if any check fails.
+    The doctor checks packages, devices, network, memory and disk. It then rehearses the run with
+    the config's parallelism and a small random model: it samples, trains, publishes weights, saves
+    a checkpoint, resumes and exports. It exits with 1 if any check fails.
+
+    Examples:
+
+        asyncrl doctor my.yaml
+        asyncrl doctor my.yaml slurm.partition=gpu --submit
     """
     given = config_from(settings)
 

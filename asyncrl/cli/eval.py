@@ -6,7 +6,14 @@ from asyncrl.records.folder import RunFolder
 
 
 def evaluate(settings: Settings = None) -> None:
-    """Evaluate `model.path` on `data.eval`, without training."""
+    """Evaluate the model in `model.path` on `data.eval`, without training.
+
+    The `eval` settings say how responses are sampled, and `reward.fn` scores them.
+
+    Example:
+
+        asyncrl eval my.yaml model.path=runs/a/model data.eval=test.jsonl
+    """
     config = config_from(settings)
 
     from asyncrl import run

@@ -16,13 +16,29 @@ from asyncrl.records.checksums import verify
 def export(
     run: RunArgument,
     out: Annotated[
-        Path | None, typer.Argument(help="A new folder. By default, RUN/exports/step-N.")
+        Path | None,
+        typer.Argument(
+            metavar="OUT",
+            help="The model is written to this new folder. The default is RUN/exports/step-N.",
+        ),
     ] = None,
     step: Annotated[
-        str, typer.Option(help="The checkpoint: a step's number, `last` or `best`.")
+        str,
+        typer.Option(
+            metavar="STEP",
+            help="Export the checkpoint of this step number, the `last` one, or the `best` one "
+            "by evaluation score.",
+        ),
     ] = "last",
 ) -> None:
-    """Write a checkpoint's weights as a Hugging Face folder. It needs no GPU."""
+    """Convert one of a run's checkpoints into a Hugging Face model folder.
+
+    The conversion runs in one process and needs no GPU.
+
+    Example:
+
+        asyncrl export runs/a my-model --step best
+    """
     folder = folder_from(run)
     saved = checkpoints.saved_steps(folder)
     choices = {str(number): number for number in saved}

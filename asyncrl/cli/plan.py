@@ -14,31 +14,58 @@ from asyncrl.records.folder import runs_at
 
 def plan(
     costs: Annotated[
-        str, typer.Option(help="A past run or benchmark, a JSON file, or a GPU such as `h100`.")
+        str,
+        typer.Option(
+            metavar="COSTS",
+            help="Take the speed of sampling and training from the folder of a past run or "
+            "benchmark, from a JSON file, or from estimates for a GPU: `a100`, `h20`, "
+            "`h100`, `h200` or `b200`.",
+        ),
     ],
     settings: Settings = None,
     lengths: Annotated[
         str | None,
         typer.Option(
-            help="The responses' lengths: a past run, a file with a group on each line, or "
-            "quantiles such as `p50=470,p90=1000,max=10000`. By default, the run of --costs."
+            metavar="LENGTHS",
+            help="Take the response lengths from a past run's folder, a file with one group's "
+            "lengths on each line, or quantiles such as `p50=470,p90=1000`. This "
+            "option is required unless `--costs` names a run or a benchmark.",
         ),
     ] = None,
     gpus: Annotated[
         int | None,
         typer.Option(
-            min=2, max=16384, help="The GPUs to split. By default, as many as the config uses."
+            min=2,
+            max=16384,
+            metavar="N",
+            help="Divide this many GPUs between sampling and training. The default is the number "
+            "that the config uses.",
         ),
     ] = None,
     prompt_tokens: Annotated[
-        int, typer.Option(min=1, help="A prompt's length, unless a past run gives the lengths.")
+        int,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Assume prompts of this many tokens, unless the lengths come from a past run.",
+        ),
     ] = 256,
     in_full: Annotated[
-        bool, typer.Option("--all", help="Also list every setting that was simulated.")
+        bool,
+        typer.Option("--all", help="Also list every combination of settings that was simulated."),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Simulate a run across GPU splits and staleness settings, and recommend one."""
+    """Recommend a GPU split and staleness settings by simulating the run.
+
+    The simulation needs no GPU. It tries ways to divide the GPUs between sampling and training, and
+    the last line of its output has the overrides to train with.
+
+    Examples:
+
+        asyncrl plan my.yaml --gpus 64 --costs runs/pilot
+        asyncrl plan my.yaml --costs h100 --lengths p50=470,p90=1000
+    """
     config = config_from(settings)
     if lengths is None and not runs_at(Path(costs).expanduser()):
         raise ConfigError(

@@ -13,16 +13,49 @@ def replay(
     run: RunArgument,
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as the layout."),
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Each KEY=VALUE overrides one of the run's settings, as in "
+            "`learner.pipeline_parallel=2`.",
+        ),
     ] = None,
-    start: Annotated[int, typer.Option(help="The checkpoint to start from. 0: the model.")] = 0,
-    stop: Annotated[int | None, typer.Option(help="The last step. By default, all.")] = None,
+    start: Annotated[
+        int,
+        typer.Option(
+            metavar="STEP",
+            help="Start from the checkpoint of this step. With 0, start from `model.path`.",
+        ),
+    ] = 0,
+    stop: Annotated[
+        int | None,
+        typer.Option(
+            metavar="STEP",
+            help="Stop after this step. By default, every recorded step is replayed.",
+        ),
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A new folder. By default, one under RUN/replays.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Write the results to this new folder. The default is one under RUN/replays.",
+        ),
     ] = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Trace each rank.")] = False,
+    profile: Annotated[
+        bool,
+        typer.Option(
+            "--profile", help="Write a Chrome trace of each rank with the PyTorch profiler."
+        ),
+    ] = False,
 ) -> None:
-    """Train the learner alone on a run's samples, to reproduce a crash or to profile it."""
+    """Train again on the responses that a run recorded, without sampling.
+
+    Only the learner runs, so use this command to reproduce a crash in training, to profile a step,
+    or to try another parallelism.
+
+    Example:
+
+        asyncrl replay runs/a --start 200 --stop 201 --profile
+    """
     folder = folder_from(run)
     config = load_config(folder.config, overrides or [])
 

@@ -20,16 +20,27 @@ def report(
         list[Path],
         typer.Argument(
             metavar="RUN...",
-            help="Folders of runs, sweeps or benchmarks. Several runs are overlaid.",
+            help="Each RUN is the folder of a run, a sweep or a benchmark. Several runs are "
+            "drawn in the same charts.",
         ),
     ],
     out: Annotated[
         Path | None,
-        typer.Option(help="The file to write. By default, report.html in the first folder."),
+        typer.Option(
+            metavar="FILE",
+            help="Write the report to this file. The default is report.html in the first folder.",
+        ),
     ] = None,
     target: Target = None,
 ) -> None:
-    """Write one HTML file about runs, live or ended. It needs no network."""
+    """Write an HTML report with charts of one or more runs.
+
+    The runs may still be training. The report is a single file that opens without a network.
+
+    Example:
+
+        asyncrl report runs/a runs/b --out compare.html
+    """
     folders = _runs_among(runs)
     sweep = SweepFolder(runs[0].expanduser().absolute())
     file = out or (sweep if sweep.record.exists() else folders[0]).report

@@ -16,11 +16,24 @@ from asyncrl.errors import RunError
 
 def score(
     file: Annotated[
-        Path, typer.Argument(help="Rows with a `response`, and the columns that the reward needs.")
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="The data file has a `response` column, and any columns that the reward needs, "
+            "such as `answer`.",
+        ),
     ],
     settings: Settings = None,
 ) -> None:
-    """Run the reward on rows of responses, and print a JSON line with `reward` for each."""
+    """Try the config's reward on a file of responses, without training.
+
+    The command prints a JSON line for each row, with the keys `row`, `reward`, `scores` and
+    `error`. It exits with 1 if any row could not be scored.
+
+    Example:
+
+        asyncrl score responses.jsonl reward.fn=mine.py:compute_score
+    """
     config = config_from(settings)
 
     from asyncrl.commands.score import score_file

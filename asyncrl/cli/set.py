@@ -16,10 +16,22 @@ ANSWER_S = 120
 def set_live(
     run: RunArgument,
     changes: Annotated[
-        list[str], typer.Argument(metavar="KEY=VALUE...", help="Such as `staleness.max_lag=4`.")
+        list[str],
+        typer.Argument(
+            metavar="KEY=VALUE...",
+            help="Each KEY=VALUE gives a setting its new value, as in `staleness.max_lag=4`.",
+        ),
     ],
 ) -> None:
-    """Change the replicas of a live run, or from its next step, its staleness or learning rate."""
+    """Change settings of a run while it trains.
+
+    You can change `rollout.replicas`, `learner.lr` and every `staleness` setting. The learning rate
+    and the staleness settings take effect between two steps.
+
+    Example:
+
+        asyncrl set runs/a staleness.max_lag=8 learner.lr=5e-7
+    """
     folder = folder_from(run)
     if not folder.is_live() or not folder.config.exists():
         raise ConfigError(f"{folder.root} is not running. Give the settings when you resume it.")

@@ -18,10 +18,24 @@ from asyncrl.records.folder import BenchFolder
 def slurm(
     settings: Settings = None,
     submit: Annotated[
-        bool, typer.Option("--submit", help="Fetch model and data, check all, and submit.")
+        bool,
+        typer.Option(
+            "--submit",
+            help="Download the model and the data, check the config, and submit the job. Without "
+            "this flag, the script is only printed.",
+        ),
     ] = False,
 ) -> None:
-    """Print or submit an sbatch script that trains across nodes, and requeues itself."""
+    """Print or submit an sbatch script that trains across nodes.
+
+    The numbers of nodes and GPUs follow from the config. Before its time limit, the job saves a
+    checkpoint and requeues itself.
+
+    Examples:
+
+        asyncrl slurm my.yaml > train.sbatch
+        asyncrl slurm my.yaml slurm.partition=gpu --submit
+    """
     config = config_from(settings)
     if submit:
         submit_job(config)

@@ -24,12 +24,25 @@ DOCTOR_STOPPED = "The doctor was stopped by a signal. If its time ran out, raise
 
 def slurm_task(
     task: Annotated[
-        str, typer.Argument(help="`ray` or `examine` on every node, or a command on one.")
+        str,
+        typer.Argument(
+            help="The task is `ray` or `examine`, which run on every node, or `train`, `bench` "
+            "or `doctor`, which run on one."
+        ),
     ],
-    meeting: Annotated[Path, typer.Argument(help="A private folder that all nodes see.")],
+    meeting: Annotated[
+        Path,
+        typer.Argument(
+            help="The job's nodes find each other through this private folder, which all of them "
+            "must see."
+        ),
+    ],
     settings: Settings = None,
 ) -> None:
-    """Run one task of a job from `asyncrl slurm`. The job's script calls this."""
+    """Run one task of a Slurm job. The script from `asyncrl slurm` calls this command.
+
+    The file examples/train.sbatch shows how a script of your own can call it.
+    """
     if task not in TASKS or "SLURM_JOB_ID" not in os.environ:
         raise ConfigError(f"slurm-task takes one of {', '.join(TASKS)}, inside a Slurm job.")
     is_doctor = task in ("examine", "doctor")  # a requeue would only start the doctor over

@@ -12,7 +12,14 @@ from asyncrl.records.terminal import as_text
 
 
 def status(run: RunArgument, as_json: Json = False) -> None:
-    """Show a run's state: its step, its checkpoints, and what each role is doing."""
+    """Show a run's state, step and checkpoints, and what each process is doing.
+
+    The run may be training, waiting in Slurm, or over. If it failed, the error is shown.
+
+    Example:
+
+        asyncrl status runs/a
+    """
     state = read_status(folder_from(run))
     if as_json:
         print(json.dumps(state))

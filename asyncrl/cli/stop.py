@@ -14,9 +14,23 @@ from asyncrl.launch.slurm import job
 
 def stop(
     run: RunArgument,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for the run to end.")] = 600,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            help="Wait this many seconds for the run to end, and then exit with 1.",
+        ),
+    ] = 600,
 ) -> None:
-    """Ask a live run to checkpoint and end, and wait until it has."""
+    """Make a run save a checkpoint and end, and wait until it has.
+
+    If the run's Slurm job is not training yet, the job is cancelled. To resume the run later, use
+    `asyncrl train RUN/config.yaml`.
+
+    Example:
+
+        asyncrl stop runs/a
+    """
     folder = folder_from(run)
     if not folder.is_live():
         if waiting := job.active_job(folder, or_ending=True):

@@ -24,20 +24,44 @@ def sweep(
     settings: Settings = None,
     over: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=A,B", help="A setting and its values. Repeat it for a grid."),
+        typer.Option(
+            metavar="KEY=A,B",
+            help="Try each of these values of one setting. Repeat the option to make a grid.",
+        ),
     ] = None,
     seeds: Annotated[
-        int, typer.Option(min=1, help="Runs for each combination, from `run.seed` upwards.")
+        int,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Train each combination with this many seeds, counting up from `run.seed`.",
+        ),
     ] = 1,
     halve: Annotated[
-        bool, typer.Option("--halve", help="Train in rounds, and stop the worse half after each.")
+        bool,
+        typer.Option(
+            "--halve",
+            help="Use successive halving: train in stages, and stop the worse half of the "
+            "combinations after each stage.",
+        ),
     ] = False,
     target: Target = None,
     submit: Annotated[
-        bool, typer.Option("--submit", help="Run them as Slurm jobs, and wait for those.")
+        bool,
+        typer.Option(
+            "--submit", help="Submit each run as a Slurm job, and wait for all of the jobs."
+        ),
     ] = False,
 ) -> None:
-    """Train a run for each combination of values, under `run.dir`. The same command resumes."""
+    """Train one run for each combination of settings, and rank the results.
+
+    The runs go into folders under `run.dir`, and the sweep ends with a table and an HTML report. To
+    resume a sweep, repeat the command with the same `run.dir`.
+
+    Example:
+
+        asyncrl sweep my.yaml run.dir=runs/lag --over staleness.max_lag=0,4
+    """
     if not over and seeds == 1:
         raise ConfigError("Say what to compare, such as --over staleness.max_lag=1,4 or --seeds 3.")
 

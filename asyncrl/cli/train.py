@@ -8,10 +8,15 @@ from asyncrl.launch.signals import handle_stop_signals
 
 
 def train(settings: Settings = None) -> None:
-    """Train a model, or resume if `run.dir` holds a checkpoint.
+    """Train a model, or resume the run if `run.dir` holds a checkpoint.
 
-    With no arguments, teach SmolLM2-135M two-digit addition. Ctrl-C, SIGTERM, SIGHUP and SIGUSR1
-    save a checkpoint and exit.
+    With no arguments, this command runs the quickstart, which teaches SmolLM2-135M two-digit
+    addition. Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 make the run save a checkpoint and exit.
+
+    Examples:
+
+        asyncrl train my.yaml run.dir=runs/a learner.lr=3e-6
+        asyncrl train runs/a/config.yaml
     """
     handle_stop_signals(lambda *_: sys.exit(0))  # until the run begins, there is nothing to save
     config = config_from(settings)
