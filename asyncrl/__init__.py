@@ -19,7 +19,7 @@ def train(config: Config | Mapping[str, Any] | str | PathLike[str] | None = None
 
     `config` is a `Config`, nested settings, the path of a YAML file, or None for the quickstart.
     """
-    from asyncrl.run import run  # here, so that the roles do not import the driver
+    from asyncrl.run import run  # imported late, so that the roles do not import the driver
 
     if not isinstance(config, Config):
         config = load_config(config)

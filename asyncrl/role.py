@@ -21,30 +21,30 @@ class ModelFacts(Struct, frozen=True):
     weights: str  # the folder that `model.path` stands for
     architecture: Architecture
     stop_tokens: list[int]
-    longest_prompt: int  # that was measured, or that an episode may begin with
+    longest_prompt: int  # the longest prompt that was measured, or that an episode may begin with
     prompt_limit: int
-    tools: list[dict[str, Any]]  # their JSON schemas
-    stored: StoredWeights = StoredWeights()  # what training or an evaluation starts from
+    tools: list[dict[str, Any]]  # the tools' JSON schemas
+    stored: StoredWeights = StoredWeights()  # the weights that training or evaluation starts from
 
 
 class RoleSpec(Struct, frozen=True):
     """All that a launcher hands to the process of one role."""
 
     kind: str  # "queue", "rollout", "learner", or "weights" in `Mode.EVALUATE`
-    module: str  # whose `main` it runs
+    module: str  # the role runs this module's `main`
     index: int  # the replica, or the rank
     attempt: int  # greater than at any earlier start of this role
     settings: dict[str, Any]
     run_dir: str
-    staging_dir: str  # in shared memory; the same path on each node of a replica
+    staging_dir: str  # a folder in shared memory, with the same path on each node of a replica
     model: ModelFacts
     resume_step: int | None
-    unscored: list[int]  # versions before that step whose evaluation was cut off
+    unscored: list[int]  # versions before `resume_step` whose evaluation was cut off
     mode: Mode
-    driver: str  # addresses
+    driver: str  # this field and the next are addresses
     queue: str
     rendezvous: str  # a file, at which the ranks of the learner or of one replica meet
-    ip: str  # to listen on
+    ip: str  # the address that the role listens on
     node: int = 0  # which of a replica's nodes this is. The first leads
     nodes: int = 1
     argument: Any = None  # JSON, for a module that runs in the place of the usual one

@@ -78,12 +78,13 @@ def run_roles(
         ExitStack() as loggers,
     ):
         display.say("\n".join(describe(checked)))
-        folder.check_usable()  # again, since another run may have started during the checks
+        folder.check_usable()  # checked again, since another run may have started meanwhile
         janitor.watch(str(folder.live))
         janitor.watch(str(folder.checkpoint_drafts))
         try:
             if checked.resume_step is None and checkpoints.latest_step(folder) == 0:
-                checkpoints.delete(folder, 0)  # it has no training, and was for other prompts
+                # Checkpoint 0 has no training, and was for other prompts.
+                checkpoints.delete(folder, 0)
             for note in take_up_records(folder):
                 display.say(note)
             lay_out(checked)
@@ -134,7 +135,8 @@ def lay_out(checked: CheckedRun) -> None:
                 save_table(stem, source.info, source.spool, source.index)
     save_model_files(checked.source, folder.live / "model_files")
     replace_folder(folder.live / "model_files", folder.model_files, OPTIONAL_MODEL_FILES)
-    if checked.config.lora.rank and checked.source.folders.adapter:  # Its exports must include it.
+    # The run's exports must include that adapter.
+    if checked.config.lora.rank and checked.source.folders.adapter:
         copy_adapter(checked.source.folders, folder.live / "first_adapter")
         for file in (folder.live / "first_adapter").iterdir():
             sync(file)

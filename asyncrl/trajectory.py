@@ -53,12 +53,13 @@ class Trajectory(Struct):
     advantage: float = 0.0
     scores: dict[str, float] = {}  # the reward's parts
     observations: list[tuple[int, int]] = []  # start and end of tokens that were not sampled
-    prompt: Ints | None = None  # if an episode began from another than its row's
+    prompt: Ints | None = None  # set if an episode began from another prompt than its row's
     turns: int = 1
     env_reward: float | None = None
     streams: dict[str, bytes] = {}  # by name, as the records in `algo.streams` encode them
     straggler: bool = False  # it was still running when its group was split
-    too_old: int = 0  # so many of a straggler's first tokens are beyond the bound: context only
+    # This many of a straggler's first tokens are beyond the bound, and have no loss.
+    too_old: int = 0
 
     def extend(
         self, tokens: Iterable[int], logprobs: Iterable[float], version: int, observed: bool = False
@@ -108,7 +109,7 @@ class Group(Struct):
 
     id: int
     epoch: int
-    max_lag: int  # the bound at which it was admitted
+    max_lag: int  # the staleness bound under which the group was admitted
     prompt: Prompt
     trajectories: list[Trajectory]
     excused: bool = False  # `overdue: allow` has lifted the bound for this group

@@ -16,7 +16,7 @@ class Correction(NamedTuple):
 
     weights: Tensor
     capped: Tensor
-    masked: Tensor  # out of the loss altogether
+    masked: Tensor  # true for tokens that are left out of the loss altogether
 
 
 def correct(tokens: Tokens, settings: AlgoSettings, m2_cutoff: float = math.inf) -> Correction:
@@ -27,7 +27,7 @@ def correct(tokens: Tokens, settings: AlgoSettings, m2_cutoff: float = math.inf)
     elif settings.correction == "none":
         log_ratio = torch.zeros_like(log_ratio)
     ratio, masked = ratio_of(log_ratio), _rejected(tokens, settings)
-    if settings.correction == "m2po":  # whose mask takes the place of a cap
+    if settings.correction == "m2po":  # M2PO's mask takes the place of a cap
         masked |= squares_at_risk(tokens) >= m2_cutoff
         return Correction(ratio, torch.zeros_like(masked), masked)
     if settings.correction == "band":
@@ -44,7 +44,7 @@ def interpolate(logprobs: Tensor, sampler_logprobs: Tensor, lags: Tensor) -> Ten
 
 def _rejected(tokens: Tokens, settings: AlgoSettings) -> Tensor:
     judged = tokens.proximal_logprobs
-    if settings.method.proximal == "sampler":  # which would always agree with itself
+    if settings.method.proximal == "sampler":  # the sampler's ratio to itself would always be 1
         judged = tokens.logprobs.detach()
     limit = math.log(settings.reject_beyond or math.inf)
     return tokens.response_mean(judged - tokens.sampler_logprobs).abs() > limit

@@ -17,7 +17,7 @@ MEANS = (
     "loss/masked",
     "kl/reference",
 )
-LOG_LIMIT = 300.0  # whose exponential, squared, still fits a float64
+LOG_LIMIT = 300.0  # the exponential of this limit, squared, still fits a float64
 
 
 @torch.no_grad()
@@ -41,7 +41,8 @@ def sums_of(tokens: Tokens, result: Objective) -> dict[str, float]:
     for lag in tokens.lags.unique().tolist():
         is_at_lag = tokens.lags == lag
         sums[f"tokens at lag {lag}"] = is_at_lag.sum()
-        sums[f"gaps at lag {lag}"] = gaps.where(is_at_lag, 0.0).sum()  # indexing would wait
+        # `where` is used because indexing by a mask would wait for the GPU.
+        sums[f"gaps at lag {lag}"] = gaps.where(is_at_lag, 0.0).sum()
     values = torch.stack([value.double() for value in sums.values()])  # one wait for the device
     return dict(zip(sums, values.tolist(), strict=True))
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from asyncrl.algo.losses import Loss
     from asyncrl.algo.tokens import Tokens
 
-Advantage = Callable[[list[float], list[int]], list[float]]  # from rewards and lengths
+Advantage = Callable[[list[float], list[int]], list[float]]  # takes rewards and lengths
 MADE_UP_TOKENS = 3
 
 
@@ -40,7 +40,7 @@ def load_advantage(name: str) -> Advantage:
 
 
 def load_loss(name: str) -> "Loss":
-    import torch  # here, because the queue does without it
+    import torch  # imported late, because the queue runs without torch
 
     from asyncrl.algo import losses
     from asyncrl.algo.tokens import Tokens

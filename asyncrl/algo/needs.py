@@ -16,11 +16,11 @@ class Needs:
     passes_every_response: bool  # even a response without an advantage can have a gradient
     keeps_groups_together: bool  # a group's responses are all in one micro-batch
     shares_prefixes: bool
-    loss_may_read_layers: bool  # so the last stage gets the values of every layer
+    loss_may_read_layers: bool  # if so, the last stage gets the values of every layer
 
     @property
     def has_reference(self) -> bool:
-        """Whether the learner keeps a copy of the first weights, and makes a pass with them."""
+        """Return whether the learner keeps the starting weights, for a reference forward pass."""
         return any(not stream.travels for stream in self.streams)
 
     def needs_pass(self, advantage: float) -> bool:

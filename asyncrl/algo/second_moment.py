@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asyncrl.algo.tokens import Tokens
 
-BINS_AN_OCTAVE = 64  # so the cutoff is within 1.1% of the one that sorting would give
+BINS_AN_OCTAVE = 64  # this puts the cutoff within 1.1% of the one that sorting would give
 LOWEST_OCTAVE, OCTAVES = -24, 34
 BINS = BINS_AN_OCTAVE * OCTAVES
 

@@ -13,16 +13,16 @@ LOG_RATIO_LIMIT = 20.0
 class Tokens:
     """These are the sampled tokens of some whole responses. Each tensor has an entry for each."""
 
-    logprobs: Tensor  # of the policy in training. Only this and `entropy` carry a gradient
+    logprobs: Tensor  # under the policy in training; only this and `entropy` carry a gradient
     entropy: Tensor
     sampler_logprobs: Tensor
     proximal_logprobs: Tensor
     advantages: Tensor
     lags: Tensor
-    responses: Tensor  # which response it belongs to, counted from 0
-    groups: Tensor  # likewise. A group is whole here only if the loss declares that it must be
-    ids: Tensor  # in the vocabulary
-    streams: Mapping[str, Tensor]  # those that the settings want, by name
+    responses: Tensor  # the response that each token belongs to, counted from 0
+    groups: Tensor  # each token's group, which is whole here only if the loss declares that need
+    ids: Tensor  # each token's id in the vocabulary
+    streams: Mapping[str, Tensor]  # the streams that the settings want, by name
 
     @property
     def ratio(self) -> Tensor:

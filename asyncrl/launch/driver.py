@@ -90,7 +90,7 @@ class Driver:
         programs: Mapping[str, Program],  # by kind of role
     ) -> None:
         self._config_at_start = config
-        self._config = config  # with the user's live changes, for config.yaml and for new roles
+        self._config = config  # includes the user's live changes, for config.yaml and new roles
         self._model, self._folder, self._launcher = model, folder, launcher
         self._display, self._programs = display, programs
         self._key = folder.key.read_bytes()
@@ -107,7 +107,7 @@ class Driver:
         self._started: set[str] = set()
         self._unscored: list[int] = []
         self._status_written_at = 0.0
-        self._error: str | None = None  # with which the run has failed
+        self._error: str | None = None  # the error with which the run has failed
 
     def run(self, stop_signal: threading.Event) -> bool:
         """Return True if the run finished, and False if it was stopped. Raise if it failed."""
@@ -120,8 +120,8 @@ class Driver:
                 if supervisor.failure is not None or supervisor.stopping:
                     raise
                 self._carry_out(supervisor.fail(_described(error)))
-                self._supervise(stop_signal)  # until the run has saved, and then it raises
-            self._listen()  # for the queue's last reports and status
+                self._supervise(stop_signal)  # this raises once the run has saved
+            self._listen()  # collects the queue's last reports and status
             outcome = supervisor.outcome
         except BaseException as error:
             self._error = _described(error)
@@ -248,5 +248,5 @@ class Driver:
             "roles": self._fleet.describe(),
         }
         self._status_written_at = time.monotonic()
-        with contextlib.suppress(OSError):  # a full disk is the roles' to report
+        with contextlib.suppress(OSError):  # the roles report a full disk themselves
             write_atomically(self._folder.status, json.dumps(status).encode(), durable=False)

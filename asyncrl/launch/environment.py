@@ -14,7 +14,7 @@ class RoleResources:
     """This record says what a role may use of its machine."""
 
     gpus: list[str]  # for a learner rank, also its neighbours': NCCL needs to see its peers
-    local_rank: int  # which of them is a learner rank's own
+    local_rank: int  # the index in `gpus` of a learner rank's own GPU
     interface: str
     ranks_on_node: int  # ranks that compute on this machine
 

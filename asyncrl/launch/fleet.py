@@ -37,7 +37,7 @@ class ProcessState:
     host: str | None = None  # None until its machine has answered
     pid: int | None = None
     exit_code: int | None = None
-    working: bool = True  # computing or reading a disk, as in an import that holds up heartbeats
+    working: bool = True  # it computes or reads a disk, as in an import that delays heartbeats
 
 
 @dataclass
@@ -45,11 +45,11 @@ class RunningRole:
     id: RoleId
     started_at: float
     heard_at: float
-    owing_since: float  # when it last made progress, or took on work
+    owing_since: float  # when the role last made progress, or took on work
     process: ProcessState = field(default_factory=ProcessState)
     beat: m.Heartbeat | None = None
     failure: m.Failed | None = None
-    failure_order: int = -1  # among all failures; one that died without a word comes first
+    failure_order: int = -1  # its place among all failures; a silent death comes first
 
     @property
     def ready(self) -> bool:
@@ -73,7 +73,7 @@ class Fault:
     role: RunningRole
     reason: str
     fatal: bool  # a restart would not help
-    is_stuck: bool = False  # it lives, so its stacks can tell where
+    is_stuck: bool = False  # the process is alive, so its stacks can show where it is stuck
 
 
 class Fleet:

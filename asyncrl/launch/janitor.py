@@ -38,7 +38,7 @@ class Janitor:
             pass_fds=[lock.fileno()] if lock else [],
             start_new_session=True,
         )
-        self._process.wait()  # it has forked, and its child does the work
+        self._process.wait()  # the process has forked, and its child does the work
 
     def watch(self, group_or_folder: int | str) -> None:
         """Have this leader's session killed, or this folder removed, when the owner ends."""
@@ -68,7 +68,7 @@ def kill_offspring(leaders: Collection[int], folders: Collection[str]) -> None:
             os.killpg(leader, signal.SIGKILL)
     marks = {os.fsencode(f"{MARK}={folder}") for folder in folders}
     killed: set[int] = set()
-    for _ in range(KILL_ROUNDS):  # one may have started another in the meantime
+    for _ in range(KILL_ROUNDS):  # a process may have started another in the meantime
         others = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - killed
         doomed = {pid for pid in others if _is_offspring(pid, leaders, marks)}
         if not doomed:
@@ -84,7 +84,7 @@ def _is_offspring(pid: int, leaders: Collection[int], marks: set[bytes]) -> bool
         if os.getsid(pid) in leaders:
             return True
         return not marks.isdisjoint(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
-    except OSError:  # it has ended, or is another user's
+    except OSError:  # the process has ended, or is another user's
         return False
 
 
@@ -100,7 +100,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if os.fork():
-        return  # Ray and Slurm kill a process's descendants with it, so we must not be one
+        return  # Ray and Slurm kill a process's descendants, so the janitor must not be one
     watched = set()
     for line in sys.stdin:
         if line.startswith("+"):

@@ -37,7 +37,8 @@ def ask(folder: RunFolder, changes: dict[str, Any], timeout_s: float) -> None:
 def answer_all(folder: RunFolder, apply: Callable[[dict[str, Any]], None]) -> None:
     """Apply each waiting request, and answer it with the error that refused it, if any did."""
     for request in sorted(folder.requests.glob("*.json")):
-        with contextlib.suppress(OSError):  # withdrawn, or the disk is full: the asker times out
+        # The request was withdrawn, or the disk is full and the asker times out.
+        with contextlib.suppress(OSError):
             changes, refusal = json.loads(request.read_text()), ""
             request.unlink()
             try:

@@ -30,7 +30,7 @@ class Supervisor:
         config: Config,
         fleet: Fleet,
         nodes_per_replica: int,
-        logs: Path,  # only to name in messages
+        logs: Path,  # this folder is only named in messages
         latest_checkpoint: Callable[[], int | None],
     ) -> None:
         self.config, self.fleet = config, fleet
@@ -38,9 +38,9 @@ class Supervisor:
         self.reserved = self.wanted.replicas
         self.resume_step: int | None = None
         self.restarts = 0
-        self.given_up: list[int] = []  # replicas
+        self.given_up: list[int] = []  # the replicas that will not be started again
         self.stopping = False
-        self.failure: str | None = None  # with which the run ends, once it has saved
+        self.failure: str | None = None  # the error that ends the run, once it has saved
         self.queue: QueueStatus | None = None  # None until the queue that runs now is ready
         self._nodes_per_replica = nodes_per_replica
         self._logs = logs
@@ -120,14 +120,14 @@ class Supervisor:
     def _start_queue(self) -> None:
         """The queue takes the folder back to the checkpoint, and the others follow once it's up."""
         self.resume_step, self.queue = self._latest_checkpoint(), None
-        self._queue_was_told = m.Retune(self.wanted)  # it starts with the settings as they are now
+        self._queue_was_told = m.Retune(self.wanted)  # the queue starts with the present settings
         self._start("queue", 0)
 
     def _follow_queue(self) -> None:
         beat, was_up = self.fleet.roles["queue"].beat, self.queue is not None
         self.queue = beat.status if beat and beat.ready else None
         if self.queue and self.queue.failure and self.failure is None:
-            self.failure, self.stopping = self.queue.failure, True  # it has told the learner itself
+            self.failure, self.stopping = self.queue.failure, True  # the queue has told the learner
             if self.queue.phase is Phase.STOPPING:
                 self._orders.append(orders.Say(SAVING_FIRST))
         if self.queue is None or was_up:
@@ -189,7 +189,7 @@ class Supervisor:
         role = fault.role.id
         replica = role.number if role.kind == "rollout" else None
         if self.stopping and replica is not None:
-            self._kill(self.fleet.replicas()[replica])  # the checkpoint does not need it
+            self._kill(self.fleet.replicas()[replica])  # saving needs no replica
             return
         error = f"{role.name} {fault.reason}"
         if fault.is_stuck:

@@ -21,7 +21,7 @@ class AdamShard:
 
     parameter: Tensor
     start: int
-    master: Tensor  # in float32. For a float32 model, this is the parameter's own memory
+    master: Tensor  # the float32 weights; for a float32 model, the parameter's own memory
     adam: Any
 
     @property
@@ -34,7 +34,7 @@ class AdamShard:
 
 def shares_of(optimizer: Any, policy: torch.nn.Module) -> Iterator[AdamShard]:
     """Yield a shard for each parameter of which this rank updates some elements."""
-    for wrapper in optimizer.chained_optimizers:  # experts have their own
+    for wrapper in optimizer.chained_optimizers:  # experts have an optimizer of their own
         if wrapper.is_stub_optimizer:
             continue
         # The offloading optimizer hands copies of its parameters to one Adam on each side.
@@ -55,7 +55,7 @@ def create_state(share: AdamShard, steps: int) -> None:
     state = {name: torch.zeros_like(share.master) for name in MOMENTS}
     if isinstance(share.adam, torch.optim.Adam | torch.optim.AdamW):
         state["step"] = share.master.new_full((), steps)
-    else:  # Transformer Engine's and Apex's count steps for each group of parameters
+    else:  # Transformer Engine's and Apex's Adam count steps for each group of parameters
         for group in share.adam.param_groups:
             group["step"] = steps
     share.adam.state[share.master] = state

@@ -82,7 +82,7 @@ def _check_experts(config: Config, model: Architecture) -> None:
 
 
 def _check_megatron_args(config: Config, model: Architecture) -> None:
-    # In a process of its own, because Megatron on a CPU patches torch, and the caller may use it.
+    # The check runs in its own process, because Megatron on a CPU patches the caller's torch.
     result = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=msgspec.json.encode([config.model_dump_json(), model]),

@@ -27,7 +27,7 @@ class BackgroundSaver:
     """
 
     def __init__(self, group: dist.ProcessGroup, on_progress: Progress = ignore_progress) -> None:
-        self._group = group  # its own, because training uses the others meanwhile
+        self._group = group  # the saver has its own group, because training uses the others
         self._on_progress = on_progress
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None

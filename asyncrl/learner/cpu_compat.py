@@ -73,13 +73,13 @@ def _stand_in_for_triton() -> None:
 def _private_torch() -> types.ModuleType:
     cuda = _variant(
         torch.cuda,
-        current_device=lambda: CPU,  # where it allocates gradient and pipeline buffers
-        synchronize=lambda *args: None,  # after each pipeline transfer
+        current_device=lambda: CPU,  # Megatron puts gradient and pipeline buffers there
+        synchronize=lambda *args: None,  # called after each pipeline transfer
         Stream=_Stream,  # gradient buckets reduce on a stream of their own
         current_stream=_Stream,
         stream=lambda stream: contextlib.nullcontext(),
         is_current_stream_capturing=lambda: False,
-        manual_seed=torch.default_generator.manual_seed,  # for its tensor-parallel random state
+        manual_seed=torch.default_generator.manual_seed,  # seeds the tensor-parallel random state
         get_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
     )
     # Schedules and optimizers make their counters with device="cuda".

@@ -12,7 +12,7 @@ import xxhash
 from asyncrl.records.checksums import Checksum
 
 WRITE_BYTES = 2**22
-SYNC_BYTES = 2**28  # an fsync shows no progress, so none may have much to wait for
+SYNC_BYTES = 2**28  # an fsync shows no progress, so files are synced after this many bytes
 
 Progress = Callable[[], None]
 

@@ -24,10 +24,10 @@ from asyncrl.wire.codec import pack, unpack
 class RoundHeader(Struct):
     """Every rank gets the whole header."""
 
-    orders: Round  # without its groups
+    orders: Round  # the round without its groups
     groups: int = 0
     tokens: int = 0
-    pairs: float = 0.0  # of tokens that attend
+    pairs: float = 0.0  # the number of pairs of tokens in attention
     share_bytes: list[int] = []  # by rank
 
 
@@ -46,7 +46,7 @@ class RoundExchange:
         """`layers` are those of this rank's stage."""
         self._config, self._model, self._needs = config, model, needs_of(config)
         self._collector = collector
-        self._group = patient_group()  # its own, because a thread uses it
+        self._group = patient_group()  # the exchange's thread needs a process group of its own
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="next-round")
         self._ahead: Future[DealtRound] | None = None
         if parallel_state.is_pipeline_last_stage() and self._needs.loss_may_read_layers:

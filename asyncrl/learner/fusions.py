@@ -55,7 +55,8 @@ def try_fusions(config: Config, model: Architecture) -> dict[str, str | None]:
 
 
 def _head(model: Architecture, dtype: torch.dtype, fused: bool) -> list[Tensor]:
-    vocabulary, counts = 5000, np.array([3, 1, 1, 2])  # more than one of the kernel's blocks
+    # The vocabulary spans several of the kernel's blocks.
+    vocabulary, counts = 5000, np.array([3, 1, 1, 2])
     weight = (random_tensors(dtype, (vocabulary, WIDTH))[0] / 4).requires_grad_()
     main_grad = vars(weight)["main_grad"] = torch.full_like(weight, 0.01, dtype=torch.float32)
     tokens = np.array([0, 4999, 4999, 4096, 17, 4095, 3])

@@ -44,7 +44,7 @@ class Head:
     """A head is this rank's shard of the output matrix, which is split by vocabulary."""
 
     parameter: Any  # its gradient goes straight into `main_grad`, which saves a second such tensor
-    vocab_size: int  # of the whole model, without the padding
+    vocab_size: int  # the whole model's vocabulary size, without the padding
     temperature: float
     is_fused: bool = False
     group: Any = None  # the ranks that share the vocabulary
@@ -121,7 +121,7 @@ class _TokenScores(torch.autograd.Function):
         skips_entropy = not head.is_fused and not row_grads[1].any()
         hidden_grad = torch.empty_like(hidden)
         for chunk, here in reversed(list(targets.chunks())):
-            logits, ctx.last_logits = ctx.last_logits, None  # the last chunk's are still there
+            logits, ctx.last_logits = ctx.last_logits, None  # the last chunk's logits were kept
             if logits is None:
                 logits = head.logits(hidden[chunk])
             if head.is_fused:
@@ -159,6 +159,6 @@ def _softmax_gradient(logits: Tensor, by_row: Tensor, skips_entropy: bool) -> Te
 
 
 def _kernels() -> Any:
-    from asyncrl.learner import head_kernels  # here, because a CPU build of torch has no Triton
+    from asyncrl.learner import head_kernels  # imported late, because a CPU torch has no Triton
 
     return head_kernels

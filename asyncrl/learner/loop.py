@@ -38,7 +38,7 @@ class Learner:
     def __init__(self, role: Role) -> None:
         config, spec = role.config, role.spec
         self.config, self.folder, self.heartbeat = config, role.folder, role.heartbeat
-        # On the CPU even with GPUs: waiting here takes no GPU time and blocks no stream.
+        # This group is on the CPU even with GPUs, so a wait takes no GPU time and blocks no stream.
         self.control = patient_group()
         self.saver = BackgroundSaver(patient_group(), self.heartbeat.advance)
         self.saving: int | None = None
@@ -79,7 +79,7 @@ class Learner:
         layers = layers_of_stage(self.trainer.policy.config)
         self.exchange = RoundExchange(config, spec.model.architecture, layers, self.collector)
         self._queue_access = spec.queue, role.key
-        self.open_groups = 0  # that the open step has had
+        self.open_groups = 0  # the number of groups that the open step has received
         self.published: int | None = None
         self.busy = False
         self.done = False
@@ -96,7 +96,7 @@ class Learner:
             queue.receive(CRASH_RECORD_S)
 
     def serve(self) -> None:
-        """Runs until the driver ends the process: after the last step, replicas still fetch."""
+        """Run until the driver ends the process: replicas still fetch after the last step."""
         self.heartbeat.announce_ready()
         self._tell_queue(m.LearnerHello())
         for version in self.unscored:
@@ -207,7 +207,7 @@ class Learner:
             publish.write_adapter(
                 policy, self.config, draft / "adapter", self.control, on_progress, first
             )
-        else:  # training went on while it was evaluated
+        else:  # training went on while that version was evaluated
             files = self.sender.stored(version) if self.sender else []
             dtype = self.config.weights.dtype
         publish.write_model(

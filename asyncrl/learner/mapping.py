@@ -23,7 +23,7 @@ class Share:
     """This record names the Hugging Face tensors that one rank exports."""
 
     own: set[str]
-    gathered: set[str]  # with those for which it only gives its shard to another rank
+    gathered: set[str]  # also names the tensors whose shard the rank only hands to another rank
 
 
 @torch.no_grad()

@@ -27,8 +27,8 @@ class MicroBatch:
     # These have an entry for each token of this context-parallel rank's part of the pack.
     tokens: Tensor
     positions: Tensor
-    input_streams: dict[str, Tensor]  # those that the model reads
-    first_layer: int  # for which the streams with a value for each layer have one
+    input_streams: dict[str, Tensor]  # the streams that the model reads
+    first_layer: int  # the layer at which the values of a per-layer stream start
     layout: Layout
     # Only those of `tokens` that predict a sampled token get logits.
     predictors: Tensor
@@ -38,7 +38,7 @@ class MicroBatch:
     target_ids: Tensor
     target_responses: Tensor
     target_groups: Tensor
-    target_streams: dict[str, Tensor]  # those that came with the responses
+    target_streams: dict[str, Tensor]  # the streams that came with the responses
     advantages: Tensor
     versions: Tensor
     sampler_logprobs: Tensor

@@ -50,7 +50,7 @@ class Policy(GPTModel):
         self.architecture = model
         self.temperature = config.rollout.temperature
         self.fuses_head = "head" in fast_paths
-        # Not by Megatron's option, under which the output layer that we never call demands Apex.
+        # Megatron's option for this is not used, because its output layer would then demand Apex.
         for module in self.decoder.modules():
             if hasattr(module, "fuse_wgrad_accumulation"):
                 module.fuse_wgrad_accumulation = "weight_gradient" in fast_paths

@@ -109,7 +109,7 @@ def megatron_options(
             use_cpu_initialization=config.run.device == "cpu",
             perform_initialization=False,
             transformer_impl="transformer_engine" if uses_engine else "local",
-            # Or Transformer Engine's first pass would overwrite the gradient, and not add to it.
+            # Otherwise Transformer Engine's first pass would overwrite the gradient, not add to it.
             disable_parameter_transpose_cache=True,
             calculate_per_token_loss=True,  # sums gradients; we divide when the step closes
             variable_seq_lengths=True,
@@ -164,7 +164,7 @@ def _layers(model: Architecture, uses_engine: bool) -> dict[str, Any]:
     if len(set(layers)) > 1:
         # With this, a checkpoint also has tensors for each layer, and no axis for the layers.
         options["heterogeneous_block_specs"] = True
-        # Or Megatron would expect a bias in every router when a step closes.
+        # Otherwise Megatron would expect a bias in every router when a step closes.
         options["moe_router_enable_expert_bias"] = False
     return options
 

@@ -25,14 +25,14 @@ class Piece:
     whole: torch.Size
     offsets: torch.Size
     data: Tensor  # a view of the live tensor, with as many axes as the whole
-    is_padded: bool  # the vocabulary, whose padding depends on the layout
+    is_padded: bool  # true for the vocabulary's tensors, whose padding depends on the layout
 
 
 @dataclass(frozen=True)
 class ParameterLocation:
     """A location says where a rank's parameter or buffer lies in the whole model."""
 
-    parts: list[ShardedTensor]  # consecutive rows of it: gate and up are two, and all else is one
+    parts: list[ShardedTensor]  # consecutive rows of the tensor: two for gate and up, otherwise one
 
     @property
     def is_first_in_model(self) -> bool:

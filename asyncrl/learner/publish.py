@@ -46,7 +46,7 @@ def write_model(
     names = (f"model-{dist.get_rank():04d}-{index:03d}.safetensors" for index in itertools.count())
     for content in files:
         write_file(draft / next(names), content.data, on_progress)
-        del content  # before the next is made
+        del content  # frees this bucket before the next is made
     dist.barrier(group)
     if dist.get_rank() == 0:
         complete_folder(draft, model_files, dtype)

@@ -26,7 +26,8 @@ def open_store(role: Role, timeout: timedelta) -> dist.Store:
     if spec.ip == LOOPBACK:
         return dist.FileStore(str(file), role.config.learner.ranks)
     if spec.index == 0:
-        listener = socket.create_server((spec.ip, 0))  # torch's own would take every interface
+        # The listener that torch makes would bind every interface.
+        listener = socket.create_server((spec.ip, 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             spec.ip,
@@ -38,10 +39,10 @@ def open_store(role: Role, timeout: timedelta) -> dist.Store:
         )
         write_atomically(file, f"{spec.ip} {port}".encode())
     else:
-        # Listed, because NFS would remember for a minute that a name was not there.
+        # The folder is listed, because NFS would remember for a minute that a name was not there.
         while file.name not in os.listdir(file.parent):  # faults.start_s bounds this wait
             time.sleep(POLL_S)
         host, number = file.read_text().split()
         store = dist.TCPStore(host, int(number), timeout=timeout)
-    # So that no other program that reaches this port meets our keys by accident.
+    # The prefix keeps any other program that reaches this port from meeting our keys by accident.
     return dist.PrefixStore(hashlib.sha256(role.key).hexdigest()[:16], store)

@@ -84,8 +84,9 @@ def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> N
 if __name__ == "__main__":
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Replay)
     try:
-        run_rank(job, int(sys.argv[1]), sys.argv[2], is_verified=True)  # by `asyncrl replay`
-    except ConfigError as error:  # which every rank raises alike
+        # `asyncrl replay` has verified the checkpoint.
+        run_rank(job, int(sys.argv[1]), sys.argv[2], is_verified=True)
+    except ConfigError as error:  # every rank raises the same error
         if sys.argv[1] == "0":
             print(error, file=sys.stderr, flush=True)
         torch.distributed.barrier()

@@ -21,7 +21,7 @@ class Round(Struct):
     groups: list[Group] = []
     closes_step: bool = False
     seconds_since_save: float = 0.0  # on rank 0's clock, so that all ranks decide alike
-    released: list[int] = []  # versions
+    released: list[int] = []  # the versions whose weights need no longer be kept
     retune: m.Retune | None = None
     halt: m.Halt | None = None
 

@@ -16,12 +16,12 @@ PATIENCE = timedelta(days=7)
 
 def prepare_megatron(device: str) -> None:
     """Make Megatron usable on the device. Call this before importing the rest of the learner."""
-    warnings.filterwarnings("ignore", module=r"megatron\.")  # about optional packages
+    warnings.filterwarnings("ignore", module=r"megatron\.")  # Megatron warns of optional packages
     if device == "cpu":
         cpu_compat.install()
     from megatron.core.transformer.moe import moe_utils
 
-    # 0.16 forgets it without Transformer Engine.
+    # Megatron 0.16 leaves this name undefined if Transformer Engine is missing.
     vars(moe_utils).setdefault("te_general_gemm", None)
 
 

@@ -18,7 +18,7 @@ class TrainingSequence(Struct, array_like=True):
     """A training sequence is one response that gets a pass, with its prompt."""
 
     response: Trajectory
-    group: int  # where its group stands in the round
+    group: int  # the position of the response's group in the round
     prompt: Ints
 
     @property

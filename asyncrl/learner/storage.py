@@ -135,7 +135,7 @@ class _Writing(dcp.DefaultSavePlanner):
     def create_global_plan(
         self, all_plans: list[dcp.SavePlan]
     ) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        """torch's own compares each pair of a tensor's boxes, which takes minutes for experts."""
+        """Skip torch's check of each pair of a tensor's boxes, which takes minutes for experts."""
         taken: set[metadata.MetadataIndex] = set()
         plans = []
         for plan in all_plans:  # a box that several ranks offer is written by the first

@@ -70,9 +70,9 @@ class Trainer:
             raise ValueError("The objective needs a reference, so the first weights must be given.")
         self.device = torch.device(config.run.device)
         self.version = 0
-        self.updates = 0  # the steps that were not skipped
+        self.updates = 0  # the number of steps that were not skipped
         self.loss_scale = LossScale() if config.learner.dtype == "float16" else None
-        self.rounds: list[RoundShare] = []  # of the open step
+        self.rounds: list[RoundShare] = []  # the rounds of the open step
         self._on_progress = on_progress
         problems = try_fusions(config, model)
         self.fast_paths = {name for name, problem in problems.items() if not problem}
@@ -258,13 +258,13 @@ class Trainer:
 
     def _update(self, factor: float, lr: float) -> None:
         settings = self.config.learner
-        for group in self.optimizer.param_groups:  # each time, since the rate can change
+        for group in self.optimizer.param_groups:  # set at every step, since the rate can change
             group["lr"] = lr
             group["betas"] = settings.betas
             group["eps"] = self.optimizer.config.adam_eps
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             group["fused"] = True
-        parts = self.optimizer.chained_optimizers  # experts have their own
+        parts = self.optimizer.chained_optimizers  # experts have an optimizer of their own
         for parameter in [each for part in parts for each in part.get_parameters()]:
             # An offloading optimizer has no float32 parameter here to hang the gradient on.
             getattr(parameter, "decoupled_grad", parameter.grad).mul_(factor)

@@ -46,7 +46,7 @@ class VersionPublisher:
             buckets = self._buckets(self.sender.buffers.for_next_version())
             self.sender.offer(version, buckets, keep=is_evaluated(self._config, version))
         else:
-            list(self._buckets(new_buffer))  # none, but this rank takes part in gathering them
+            list(self._buckets(new_buffer))  # this rank gets no buckets, but helps to gather them
 
     def _buckets(self, allocate: Allocate) -> Iterator[np.ndarray]:
         config, policy, dtype = self._config, self._policy, self._config.weights.dtype

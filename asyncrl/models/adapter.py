@@ -18,11 +18,11 @@ EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
 
 # Any other option is refused when it is set, because PEFT keeps adding variants of LoRA.
 KNOWN_OPTIONS = {
-    # These are followed.
+    # asyncrl applies these options.
     *("base_model_name_or_path", "revision", "peft_type", "r", "lora_alpha", "use_rslora"),
     *("rank_pattern", "alpha_pattern", "modules_to_save", "bias", "ensure_weight_tying"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    # These do not change what a trained adapter computes.
+    # These options do not change what a trained adapter computes.
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout"),
     *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 }

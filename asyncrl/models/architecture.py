@@ -37,7 +37,8 @@ class Architecture(Struct, frozen=True, omit_defaults=True):
     experts: int = 0  # Each layer that has a router has so many.
     experts_per_token: int = 0
     normalizes_experts: bool = False  # The chosen experts' weights sum to 1.
-    rope_scaling: dict[str, Any] | None = None  # This is the config's; the next two follow from it.
+    # The config gives this, and the next two fields follow from it.
+    rope_scaling: dict[str, Any] | None = None
     rope_frequencies: list[float] | None = None
     rope_gain: float = 1.0  # It multiplies the queries and the keys.
     details: dict[str, Any] = {}  # A family keeps here, as JSON values, what only it reads.
@@ -116,7 +117,8 @@ def check_tensor_parallel(model: Architecture, setting: str, ranks: int) -> None
     if not (setting.startswith("rollout") and ranks % model.kv_heads == 0):  # SGLang copies them.
         parts.append((model.kv_heads, "key-value heads"))
     for layer in layers_of(model):
-        if not (setting.startswith("learner") and layer.router):  # It never splits an expert.
+        # The learner never splits an expert.
+        if not (setting.startswith("learner") and layer.router):
             parts.append((layer.mlp_size, "MLP units"))
     fitting = [n for n in range(1, model.heads + 1) if not any(count % n for count, _ in parts)]
     for count, name in parts:

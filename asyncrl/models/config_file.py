@@ -68,7 +68,7 @@ def _check_keys(stored: dict[str, Any], settings: ModelSettings) -> None:
 def _parse(values: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model(**copy.deepcopy(values))  # It writes into nested values.
+    return AutoConfig.for_model(**copy.deepcopy(values))  # transformers changes nested values.
 
 
 def _rope_of(hf_config: Any) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _merged_rope(
         for given in reversed(both) if as_first_release else both:
             rope |= given
             if "rope_type" in given and not as_first_release:
-                rope.pop("type", None)  # That is its older name.
+                rope.pop("type", None)  # That is the older name of `rope_type`.
         if "rope_theta" in layer:
             rope["rope_theta"] = layer["rope_theta"]
     if overrides.get("rope_scaling", {}) is None:

@@ -13,7 +13,7 @@ Split = Literal["none", "rows", "columns", "vocabulary", "experts"]
 
 # A router weighs the experts that it chooses for a token in one of these ways.
 Router = Literal[
-    "softmax",  # They keep their shares of a softmax over all the experts.
+    "softmax",  # The chosen experts keep their shares of a softmax over all the experts.
     "normalized_softmax",  # Those shares are scaled to sum to 1.
     "biased_sigmoid",  # A stored bias steers the choice, and their sigmoids are scaled to sum to 1.
 ]

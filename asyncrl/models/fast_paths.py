@@ -81,7 +81,7 @@ def _problem_of(trial: KernelTrial) -> str | None:
             if not error <= TOLERANCES[plain.dtype]:  # a NaN fails too
                 return f"it differs from the plain path by {error:.1%}"
     except Exception as error:
-        traceback.print_exc()  # into the role's log
+        traceback.print_exc()  # the traceback goes into the role's log
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         return f"it failed with {type(error).__name__}: {reason[:300]}"
     return None

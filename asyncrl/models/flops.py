@@ -10,9 +10,9 @@ from asyncrl.models.architecture import Architecture, family_of, layers_of
 class Flops(NamedTuple):
     """These are the FLOPs of a forward pass. A backward pass takes twice as many."""
 
-    layers: float  # for a token
-    head: float  # for a token whose logits are needed
-    pair: float  # for two tokens in attention
+    layers: float  # the layers' FLOPs for one token
+    head: float  # the output matrix's FLOPs for a token whose logits are needed
+    pair: float  # attention's FLOPs for one pair of tokens
 
 
 def flops_of(model: Architecture) -> Flops:

@@ -33,7 +33,7 @@ class StoredWeights(Struct, frozen=True):
     folder: str = ""
     files: list[str] = []  # The names are relative to the folder.
     is_tied: bool = False  # Before any adapter, the embedding is also the output matrix.
-    adapter: str | None = None  # This folder holds a PEFT adapter, which is merged into them.
+    adapter: str | None = None  # This folder holds a PEFT adapter to merge into the weights.
 
     @property
     def paths(self) -> list[Path]:

@@ -96,7 +96,7 @@ def has_weights(source: ModelSource) -> bool:
     try:
         is_there = [file.exists() for file in files_of(source)]
     except Exception:
-        return True  # so that `check_weights` says what is wrong with their index
+        return True  # `check_weights` will then say what is wrong with the weights' index
     return any(is_there) and (all(is_there) or not _is_download(base))
 
 
@@ -192,7 +192,8 @@ def _with_first_release_weights(
     origins = find_tensors(weights, model)
     fit.check_fit(origins, model)
     unused = [output_name(model)] if has_own_head else []
-    if (source.folder / ADAPTER_WEIGHTS) in weights.paths:  # It was opened, but never applied.
+    # The adapter was opened, but never applied.
+    if (source.folder / ADAPTER_WEIGHTS) in weights.paths:
         unused.append(ADAPTER_WEIGHTS)
         origins = {name: x for name, x in origins.items() if x.stored.file.name != ADAPTER_WEIGHTS}
     unused += fit.unused_files(weights) + fit.unused_tensors(origins, model, drops_layers)

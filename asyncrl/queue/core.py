@@ -42,10 +42,10 @@ EVENTS = (
     "overdue/tokens_wasted",
 )
 # Beyond these, the next step is held back: a slow evaluation or disk must not take more memory.
-MAX_PENDING_EVALS = 2  # the learner keeps a copy of the weights for each
+MAX_PENDING_EVALS = 2  # the learner keeps a copy of the weights for each pending evaluation
 MAX_UNWRITTEN_STEPS = 5
 
-MOST_NAMED = 8  # replicas, where the queue says what it waits for
+MOST_NAMED = 8  # the queue names at most this many replicas when it says what it waits for
 GROUP_BYTES_PER_PASS = 2**24  # a whole step takes seconds to send, and replicas must not wait
 
 FromReplica = m.Chunks | m.Scored | m.GroupScored | m.Begin | m.StreamPart | m.Serving
@@ -60,7 +60,7 @@ class QueueCore:
         state: QueueState,
         workload: Workload,
         eval_sets: Sequence[PromptSet],
-        evaluated_earlier: set[int],  # versions
+        evaluated_earlier: set[int],  # the versions that were evaluated before this start
         decode: Callable[[Ints], str],
     ) -> None:
         self.config = config
@@ -77,18 +77,18 @@ class QueueCore:
         self._pacing.apply(self.live)
         self._evaluator = Evaluator(config, eval_sets, self.scheduler)
         self._evaluated_earlier = evaluated_earlier
-        self._target_version: int | None = None  # that the phase SAVING_TARGET waits for
+        self._target_version: int | None = None  # the version that SAVING_TARGET waits for
         self._failures = RepeatedFailures(config, decode)
 
         self._replicas = Replicas()
         self._given_up: list[int] = []  # replicas that the driver will not start again
         self._learner: bytes | None = None
         self._learner_knows_live = False
-        self._unsent: deque[Group] = deque()  # that are handed out for the open step
+        self._unsent: deque[Group] = deque()  # groups of the open step not yet sent to the learner
         self._published: m.Published | None = None
         self._meter = Meter(state.time_s)
         self._deliveries = Deliveries()
-        self._spans: list[dict[str, Any]] = []  # of the open step
+        self._spans: list[dict[str, Any]] = []  # the open step's spans for the timeline
         self._now = 0.0
         self._output = output.QueueOutput()
 
@@ -146,10 +146,10 @@ class QueueCore:
             case _ if isinstance(message, FromReplica):
                 if replica is not None:
                     self._from_replica(replica, message)
-                elif peer not in self._replicas.greeted:  # it reconnected, so messages may be lost
+                elif peer not in self._replicas.greeted:  # after a reconnect, messages may be lost
                     self._send(peer, m.Evict("", 0))
             case m.Span() if peer in self._replicas.greeted:
-                if replica is not None:  # or it was evicted
+                if replica is not None:  # an evicted replica is None
                     self._add_span(replica.name, message)
             case m.ReplicaHello():
                 self._evict(message.name, message.attempt - 1)

@@ -37,7 +37,7 @@ class Evaluator:
 
     def __init__(self, config: Config, tables: Sequence[PromptSet], scheduler: Scheduler) -> None:
         self.replica = ""
-        self.pending: deque[int] = deque()  # versions; the first is being evaluated
+        self.pending: deque[int] = deque()  # the versions to evaluate; the first is under way
         self.to_score: list[tuple[str, ScoreGroup]] = []  # the caller empties this
         self._config, self._tables, self._scheduler = config, tables, scheduler
         # The samples of a prompt follow each other, and share one copy of its row.

@@ -7,7 +7,7 @@ once end before all others, and those that time out end after them, so either ki
 import bisect
 
 PROMPTS_IN_A_SMALL_STEP = 10
-REMEMBERED = 2**17  # groups in each list
+REMEMBERED = 2**17  # each of the two lists keeps at most this many groups
 
 
 class FailureRate:
@@ -20,7 +20,7 @@ class FailureRate:
     def __init__(self, max_repeats: int, prompts: int) -> None:
         allowance = (max_repeats - 1) * ((prompts - 1) // PROMPTS_IN_A_SMALL_STEP)
         self.limit, self.window = max_repeats + allowance, max_repeats + 2 * allowance
-        self._failed: list[int] = []  # both hold the numbers of groups, sorted
+        self._failed: list[int] = []  # this list and the next hold sorted group numbers
         self._unjudged: list[int] = []
 
     def leave_out(self, group: int) -> None:

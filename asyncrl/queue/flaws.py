@@ -1,4 +1,4 @@
-"""Whether finished responses can be trained on."""
+"""This module decides whether finished responses can be trained on."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ BY_CHOICE = ("filtered", "overdue")  # reasons to set a group aside that are com
 
 
 class Flaw(NamedTuple):
-    """Why a group is set aside."""
+    """A flaw is the reason why a group is set aside."""
 
     reason: str  # as in the ledger
     detail: str

@@ -29,7 +29,7 @@ class Finished:
     group: Group
     reason: str | None = None  # why it was set aside, if it was
     detail: str = ""
-    replica: str = ""  # that sent its last score
+    replica: str = ""  # the replica that sent the group's last score
 
 
 class Groups:
@@ -51,16 +51,17 @@ class Groups:
         self.scheduler = Scheduler(limits, state.scheduler)
         self.by_id = {group.id: group for group in state.groups}
         # The caller empties these four.
-        self.ended_early: list[Finished] = []  # set aside or split before their last score
-        self.void_leases: list[Lease] = []  # whose replicas should stop sampling
-        self.to_score: list[tuple[str, ScoreGroup]] = []  # each with the replica that is to do it
+        self.ended_early: list[Finished] = []  # groups set aside or split before their last score
+        self.void_leases: list[Lease] = []  # the replicas should stop sampling for these leases
+        # Each entry is a replica, and the group that it is to score.
+        self.to_score: list[tuple[str, ScoreGroup]] = []
         self.events: Counter[str] = Counter()
-        self.fatal_error: str | None = None  # of the user's own advantage
+        self.fatal_error: str | None = None  # an error from the user's own advantage function
         self._workload = workload
         self._filter, self._scores_groups = config.filter, config.reward.scores_groups
         self._advantage = load_advantage(config.algo.method.advantage)
-        self.handed_out: list[Group] = []  # for the open step
-        self._overdue: set[int] = set()  # in the open step
+        self.handed_out: list[Group] = []  # the groups that the open step has been given
+        self._overdue: set[int] = set()  # the groups that were overdue in the open step
         # These groups may have ended in the open step, which can have begun before a checkpoint.
         self._lost_a_straggler = set(self.scheduler.ended_among(set(self.by_id)))
 
@@ -123,7 +124,7 @@ class Groups:
             return None
         trajectory = self._trajectory(lease)
         if trajectory.finish is None or scored.length != len(trajectory.tokens):
-            self.scheduler.revoke(lease.id)  # its last chunk never came
+            self.scheduler.revoke(lease.id)  # the response's last chunk never came
             return None
         scored.add_to(trajectory)
         if scored.reward is not None:
@@ -188,7 +189,7 @@ class Groups:
             group.trajectories = [Trajectory() for _ in range(limits.samples)]
             self.by_id[number] = group
         else:
-            self.scheduler.set_aside(number)  # its leases were never sent
+            self.scheduler.set_aside(number)  # the group's leases were never sent
             self.ended_early.append(Finished(group, *flaw))
 
     def _end_lease(self, lease: Lease) -> Finished | None:
@@ -227,7 +228,7 @@ class Groups:
         if first_flaw([straggler], self._filter) or self._set_advantages(
             [straggler], beside=_punctual(group)
         ):
-            self.events["overdue/stragglers_lost"] += 1  # its group has had its fate already
+            self.events["overdue/stragglers_lost"] += 1  # the group's fate is already recorded
             self._lost_a_straggler.add(group.id)
         else:
             self.scheduler.make_straggler_ready(group.id, index)

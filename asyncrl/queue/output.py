@@ -21,7 +21,7 @@ class StepCrashed(NamedTuple):
 
     step: int
     groups: list[Group]
-    rank: bytes  # its connection
+    rank: bytes  # the connection of the rank that failed
 
 
 class GroupSetAside(NamedTuple):
@@ -66,5 +66,5 @@ class QueueOutput:
     messages: list[tuple[bytes, Message]] = field(default_factory=list)  # each with its receiver
     reports: list[Report] = field(default_factory=list)  # for the driver to show
     records: list[Record] = field(default_factory=list)
-    has_more: bool = False  # so the next pass should not wait for a message
-    made_progress: bool = False  # in a way that no other role can tell the driver of
+    has_more: bool = False  # if true, the loop should not wait for a message before its next turn
+    made_progress: bool = False  # the run progressed in a way that only the queue can report

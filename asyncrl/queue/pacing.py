@@ -24,7 +24,8 @@ class Pacing:
         self._keeps_cache = config.weights.cache == "keep"
         unit = "responses" if config.algo.correction == "sequence" else "tokens"
         self._ess_metric = f"ratio/ess_{unit}"
-        self._outside_s: dict[int, float] = defaultdict(float)  # by running group
+        # This holds the time that each running group has spent in tools and rewards.
+        self._outside_s: dict[int, float] = defaultdict(float)
         self._has_warned = False
 
     def apply(self, live: LiveSettings) -> None:

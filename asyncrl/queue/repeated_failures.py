@@ -22,7 +22,7 @@ class RepeatedFailures:
     def __init__(self, config: Config, decode: Callable[[Ints], str]) -> None:
         self._config, self._decode = config, decode
         self._rate = FailureRate(config.faults.max_repeats, config.batch.prompts)
-        self._skipped = self._filtered = 0  # each counts those in a row
+        self._skipped = self._filtered = 0  # skipped steps in a row, and filtered groups in a row
         self._filtered_rewards: list[float] = []
         self._examples: deque[Group] = deque(maxlen=EXAMPLES)
 
@@ -32,7 +32,7 @@ class RepeatedFailures:
             self._filtered_rewards.clear()
         elif finished.reason == "filtered":
             return self._group_filtered(finished.group)
-        elif finished.reason in ("prompt_too_long", "overdue"):  # which the user chose
+        elif finished.reason in ("prompt_too_long", "overdue"):  # the user chose these reasons
             self._rate.leave_out(finished.group.id)
         elif among := self._rate.add_failure(finished.group.id):
             failed, where = self._rate.limit, finished.replica and f" on {finished.replica}"

@@ -16,7 +16,7 @@ class Peer:
     host: str
     relay: str
     told_to_serve: int = -1
-    relays: list[str] = field(default_factory=list)  # that it was told to fetch from
+    relays: list[str] = field(default_factory=list)  # the relays that it was told to fetch from
     told_at: float = 0.0
     serves: int = -1
 
@@ -27,7 +27,7 @@ class Replicas:
     def __init__(self) -> None:
         self.by_name: dict[str, Peer] = {}
         self.by_identity: dict[bytes, Peer] = {}
-        self.evicted: dict[str, int] = {}  # the last attempt that was
+        self.evicted: dict[str, int] = {}  # by replica: the last attempt that was evicted
         self.greeted: set[bytes] = set()  # every connection that began with a hello
         self._new_versions: dict[str, int] = {}
         self._ordered_for: object = None
@@ -62,7 +62,7 @@ class Replicas:
         peers = [
             x for x in self.by_name.values() if x.relay and pinned.get(x.name, newest) == newest
         ]
-        peers.sort(key=lambda peer: -peer.serves)  # so that none waits for one that is behind
+        peers.sort(key=lambda peer: -peer.serves)  # no replica should wait for one that is behind
         found = relay_chains([(peer.host, peer.relay) for peer in peers])
         relays = {peer.name: chain for peer, chain in zip(peers, found, strict=True)}
         changed = []

@@ -44,10 +44,10 @@ def serve(
         return tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
 
     core = QueueCore(config, state, workload, eval_sets, set(scores_by_version(folder)), decode)
-    del state  # which would keep the checkpoint's groups in memory for the whole run
+    del state  # or the checkpoint's groups would stay in memory for the whole run
     writer = RecordWriter(folder, config, decode, heartbeat.advance)
     listener = Listener(role.key, role.spec.ip)
-    listener.refused = core.refused  # both count into it
+    listener.refused = core.refused  # listener and core share one count of refusals
 
     heartbeat.status = core.status(listener.address)
     heartbeat.announce_ready()

@@ -28,7 +28,7 @@ class QueueState(Struct):
     time_s: float = 0.0
     live: LiveSettings | None = None
     lead: LeadState = msgspec.field(default_factory=LeadState)
-    metrics_bytes: int = 0  # how much of these files belongs to the checkpoint's history
+    metrics_bytes: int = 0  # this and the next two say how much of each file the checkpoint covers
     ledger_bytes: int = 0
     timeline_bytes: int = 0
 

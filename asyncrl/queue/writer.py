@@ -19,7 +19,7 @@ from asyncrl.records.folder import EVAL_SAMPLES, REJECTED_GROUP, RunFolder
 from asyncrl.records.samples import write_eval_samples, write_samples
 from asyncrl.trajectory import Group, Ints
 
-PIECE_BYTES = 2**23  # of the queue's checkpoint, between two reports of progress
+PIECE_BYTES = 2**23  # progress is reported after this many bytes of the queue's checkpoint
 
 
 class RecordWriter:
@@ -126,7 +126,7 @@ class RecordWriter:
             synced = 0
 
             def sync_now_and_then() -> None:
-                """Otherwise the wait for a slow disk would all come at the end."""
+                """Sync from time to time, or the wait for a slow disk would all come at the end."""
                 nonlocal synced
                 if file.tell() - synced >= PIECE_BYTES:
                     file.flush()

@@ -1,4 +1,4 @@
-"""What `asyncrl set` has changed, and keeping it when the run resumes by its first command."""
+"""This module records what `asyncrl set` has changed, so that a resume keeps those changes."""
 
 import json
 import time
@@ -13,7 +13,7 @@ KEPT = set(LIVE_KEYS.values()) - {"rollout.replicas"}  # a resume may have other
 
 
 def changed(config: Config, values: dict[str, Any]) -> Config:
-    """A copy. Raises if the values do not fit the other settings."""
+    """Return a copy of the config with these values, or raise if they do not fit the others."""
     texts = {
         key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()
     }
@@ -22,7 +22,7 @@ def changed(config: Config, values: dict[str, Any]) -> Config:
 
 
 def record(folder: RunFolder, step: int, values: dict[str, Any], at_start: Config) -> None:
-    """Before `config.yaml` is rewritten. `at_start` is what the live run began with."""
+    """Record changes before `config.yaml` is rewritten. `at_start` is what the run began with."""
     standing, rows = _standing(folder), []
     for key, value in values.items():
         earlier = standing[key]["replaces"] if key in standing else []
@@ -42,7 +42,7 @@ def kept_values(folder: RunFolder, given: Config) -> dict[str, Any]:
 
 
 def _standing(folder: RunFolder) -> dict[str, dict[str, Any]]:
-    """Each setting's last change, unless a later start set it to something else."""
+    """Return each setting's last change, unless a later start set it to something else."""
     last = {row["key"]: row for row in read_rows(folder.changes)}
     if not last or not folder.config.exists():
         return {}

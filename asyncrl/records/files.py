@@ -64,7 +64,7 @@ def replace_folder(draft: Path, target: Path, ours: str = WEIGHT_FILES) -> None:
         draft.rename(target)
         sync(target.parent)
         return
-    staged = target / ".draft"  # on the target's disk, so that what follows is only renaming
+    staged = target / ".draft"  # the draft is on the target's disk, so the rest is only renaming
     shutil.rmtree(staged, ignore_errors=True)
     try:
         shutil.move(draft, staged, shutil.copyfile)
@@ -89,7 +89,7 @@ def delete_ours(folder: Path, ours: str) -> None:
         if re.fullmatch(ours, name):
             (folder / name).unlink()
             if "/" in name:
-                with contextlib.suppress(OSError):  # it holds more
+                with contextlib.suppress(OSError):  # the folder may hold other files
                     (folder / name).parent.rmdir()
 
 

@@ -48,7 +48,8 @@ class RunFolder:
         self.eval_samples = self.root / "eval_samples"
         self.rejected = self.root / "rejected"
         self.checkpoints = self.root / "checkpoints"
-        self.checkpoint_drafts = self.checkpoints / ".drafts"  # on their disk, to be renamed
+        # Drafts share the checkpoints' disk, so that a rename can move them.
+        self.checkpoint_drafts = self.checkpoints / ".drafts"
         self.rolled_back = self.root / "rolled_back"
         self.logs = self.root / "logs"
         self.model = self.root / "model"
@@ -57,7 +58,7 @@ class RunFolder:
         self.status = self.root / "status.json"
         self.job = self.root / "slurm.json"
         self.job_script = self.root / "job.sbatch"
-        # What matters only while the run is live. Only its owner can enter.
+        # This folder holds what matters only while the run is live. Only its owner can enter.
         self.live = self.root / ".live"
         self.key = self.live / "key"
         self.stop_request = self.live / "stop"

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from asyncrl.config import Config
 from asyncrl.records.folder import RunFolder
 
-BACKLOG = 10_000  # rows
+BACKLOG = 10_000  # the most rows that may wait for a logger
 FLUSH_S = 60
 
 

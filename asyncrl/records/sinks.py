@@ -36,7 +36,7 @@ def to_wandb(folder: RunFolder, points: Points) -> None:
             x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True, console="off"
         ),
     )
-    # Not wandb's own step, which cannot go back as a run does after a restart.
+    # The axis is not wandb's own step, which cannot go back as a run does after a restart.
     run.define_metric("*", step_metric="step")
     run.define_metric("eval/*", step_metric="version")
     for axis, place, figures in points:

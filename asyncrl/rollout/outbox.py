@@ -3,7 +3,7 @@
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
-MOST_TOKENS = 2**16  # gathered, which keeps a message far below the queue's limit
+MOST_TOKENS = 2**16  # a message gathers at most this many tokens, far below the queue's limit
 
 
 class Outbox:

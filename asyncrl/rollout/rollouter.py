@@ -60,7 +60,7 @@ class Rollouter:
         )
         is_recorded = role.spec.index < RECORDED_REPLICAS
         self.watch = SamplingWatch(self.outbox.send if is_recorded else lambda _: None)
-        self.uncached: list[RunningTask] = []  # that the engine has yet to prefill
+        self.uncached: list[RunningTask] = []  # the tasks that the engine has yet to prefill
 
     def serve(self) -> None:
         """Work until the driver ends the process."""
@@ -84,7 +84,7 @@ class Rollouter:
         batch_size, uncached, self.uncached = len(self.sampling), self.uncached, []
         self.watch.before_poll(batch_size, tokens_to_prefill(uncached))
         for output in self.engine.poll():
-            if running := self.sampling.get(output.id):  # or it was cancelled
+            if running := self.sampling.get(output.id):  # a cancelled request is no longer listed
                 context = len(running.task.prompt.tokens) + len(running.trajectory.tokens)
                 self.watch.count_tokens(len(output.tokens), context, batch_size)
                 self._add_output(output)
@@ -130,7 +130,7 @@ class Rollouter:
         task = running.task
         limit, finish = task.sampling.max_new_tokens, task.so_far.finish
         if self.episodes is not None and finish in (None, "error"):
-            # From its start, whatever tokens it has: its environment's state is gone.
+            # An episode starts over, whatever tokens it has: its environment's state is gone.
             budget = Budget(self.model.prompt_limit, limit, self.model.architecture.vocab_size)
             self.playing[task.lease], self.last_event_at = running, time.monotonic()
             self.episodes.start(task.lease, task.prompt, budget)
@@ -179,7 +179,7 @@ class Rollouter:
         for event in events:
             self.last_event_at = time.monotonic()
             if event.episode not in self.playing:
-                continue  # a turn that an episode asked for as it ended
+                continue  # the episode asked for this turn just as it ended
             if isinstance(event, TurnWanted):
                 self.playing[event.episode].begin_turn(event)
                 self._sample(self.playing[event.episode], event.order.max_tokens)
@@ -189,7 +189,7 @@ class Rollouter:
             self.heartbeat.advance()  # a slow tool is no stall: it has its own deadline
 
     def _fail_the_blocker(self, blocked: LoopBlocked) -> None:
-        """Have its group set aside, or it would block each replica that took it over."""
+        """Have the blocking episode's group set aside, or it would block each replica in turn."""
         if blocked.episode is None or (blocker := self.playing.get(blocked.episode)) is None:
             return
         for lease, running in self.playing.items():

@@ -14,7 +14,7 @@ from asyncrl.tasks.envs.episodes import TurnWanted
 from asyncrl.trajectory import Ints, Trajectory
 from asyncrl.wire import messages as m
 
-MAX_CHUNK_AGE_S = 2.0  # so that the queue hears of slow responses too
+MAX_CHUNK_AGE_S = 2.0  # a chunk is sent at this age, so the queue hears of slow responses too
 STREAM_PART_BYTES = 2**22
 # An engine gathers this many tokens before it reports them. More would save little CPU time, and
 # would blur the timeline. What it samples after a stop string is wasted, so then it gathers fewer.
@@ -28,17 +28,17 @@ class RunningTask:
 
     task: m.Task
     outbox: Outbox
-    sent: int  # tokens that the queue has
+    sent: int  # the number of tokens that the queue has been sent
     read_row: Callable[[], dict[str, Any]]  # returns what the reward needs of the row
     sent_at: float = field(default_factory=time.monotonic)
-    turn: TurnWanted | None = None  # in an episode: the latest
+    turn: TurnWanted | None = None  # an episode's latest turn
     turn_start: int = 0
     is_past_stop_string: bool = False  # the turn has ended, and only its streams are still to come
     unsent_streams: set[str] = field(default_factory=set)
     # What the engine has reported. The values that a lost replica left behind may be incomplete.
     engine_streams: dict[str, bytearray] = field(default_factory=dict)
     left_engine_at: float = field(default_factory=time.monotonic)
-    outside_s: float = 0.0  # spent in tools and in the reward
+    outside_s: float = 0.0  # the time spent in tools and in the reward
 
     def count_time_outside(self) -> None:
         """Call this as the task goes back to the engine, and as it ends."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MERGED = "merged"  # the folder of merged files, inside that of the staged ones
-WAIT_S = 60.0  # for another replica to merge one bucket
+WAIT_S = 60.0  # how long to wait for another replica to merge one bucket
 
 
 def adapter_bucket(

@@ -11,7 +11,7 @@ import numpy as np
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
 
-PIECE_BYTES = 4 * 2**20  # so that a slow link answers often, and can be told from a dead one
+PIECE_BYTES = 4 * 2**20  # small pieces let a slow link answer often, and be told from a dead one
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class BucketServer:
             whole = m.Bucket(stored.count, stored.checksum, 0, path=str(stored.content))
             self._listener.send(peer, whole)
             return
-        if request.base == stored.checksum:  # an empty delta says so
+        if request.base == stored.checksum:  # an empty delta says that nothing has changed
             self._listener.send(peer, m.Bucket(stored.count, stored.checksum, 0, is_delta=True))
             return
         is_delta = stored.delta is not None and request.base == stored.base

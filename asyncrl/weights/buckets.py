@@ -16,7 +16,7 @@ SMALLEST_BUCKET, LARGEST_BUCKET = 2**24, 2**28
 BUCKETS_WANTED = 64  # enough for several cores and relays to work side by side
 MOST_THREADS = 8
 CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-SIZE_BYTES = 8  # at the start, for the size of the header
+SIZE_BYTES = 8  # a bucket starts with this many bytes, which give the size of its header
 ENTRY_BYTES = 256  # more than a tensor takes in the header
 
 Allocate = Callable[[int], np.ndarray]  # returns so many bytes

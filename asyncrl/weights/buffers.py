@@ -17,7 +17,7 @@ from asyncrl.weights.shared_files import claim, map_file
 @dataclass(frozen=True)
 class _Buffer:
     memory: np.ndarray
-    path: Path | None = None  # of the file that the memory maps
+    path: Path | None = None  # the file that the memory maps, if there is one
 
 
 class Buffers:

@@ -21,8 +21,8 @@ class PendingBroadcast:
 
     dtype: str
     backend: str
-    ranks: int  # how many the engine has
-    timeout_s: float  # for each bucket
+    ranks: int  # the number of the engine's ranks
+    timeout_s: float  # the time limit for each bucket
     stages: Sequence[tuple[m.Manifest, Callable[[], None]]]  # each with what starts its next bucket
 
 

@@ -26,7 +26,7 @@ class _Group:
     thread: ThreadPoolExecutor
     last_heard: float = 0.0
     members: Any = None  # torch's process group, once all have joined
-    buckets: list[np.ndarray] = field(default_factory=list)  # of the version that was promised
+    buckets: list[np.ndarray] = field(default_factory=list)  # the promised version's buckets
 
 
 class Broadcaster:
@@ -46,7 +46,7 @@ class Broadcaster:
         now = time.monotonic()
         for group in self._groups.values():
             if now - group.last_heard > self._timeout.total_seconds():
-                group.buckets = []  # its replica is gone
+                group.buckets = []  # the group's replica is gone
         if isinstance(request, m.AskManifest):
             known = self._groups.get(request.replica)
             if request.version not in versions or (known and request.attempt < known.attempt):

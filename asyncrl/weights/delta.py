@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 MOST_CHANGED = 0.25  # if a larger fraction of words changed, a delta is not worth its time
-GLANCE_WORDS = 1000  # compared first, since finding the changes is slow when there are many
-BLOCK_WORDS = 2**19  # compared at a time, so that the work stays in the processor's cache
-BLOCK_CHANGES = 2**16  # applied at a time, for the same reason
+GLANCE_WORDS = 1000  # a sample of this size is compared first, since finding many changes is slow
+BLOCK_WORDS = 2**19  # this many words are compared at a time, to stay in the processor's cache
+BLOCK_CHANGES = 2**16  # this many changes are applied at a time, for the same reason
 LONGEST_GAP = 2**15  # a word counts as changed this often, so that every gap fits in 16 bits
 COUNT_BYTES = 8
 PLANES = 4  # the low and the high bytes of the gaps, and those of the changes
@@ -56,7 +56,7 @@ def apply_delta(bucket: np.ndarray, delta: bytes) -> None:
             gaps, folded = digits[0::2] | (digits[1::2] << 8)
             places = gaps.astype(np.intp)
             places[0] += last
-            places = places.cumsum()  # in place, numpy would hold the interpreter's lock
+            places = places.cumsum()  # an in-place sum would hold the interpreter's lock
             words[places] = _take(words, places) + ((folded >> 1) ^ -(folded & 1))
             last = places[-1]
     except (OSError, IndexError) as error:
@@ -76,4 +76,4 @@ def _changed_places(differences: np.ndarray) -> np.ndarray:
 
 
 def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return values.take(places, mode="clip")  # which is twice as fast as checking the places
+    return values.take(places, mode="clip")  # clipping is twice as fast as checking the places

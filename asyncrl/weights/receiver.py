@@ -25,7 +25,7 @@ from asyncrl.wire import messages as m
 
 Place = tuple[int, int]  # a learner rank's place among the sources, and a bucket's index there
 
-RETRY_S = 1.0  # another order usually comes long before
+RETRY_S = 1.0  # a failed fetch is retried after this long, but a new order usually comes first
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class WeightReceiver:
         self._location, self._followers, self._on_progress = location, followers, on_progress
         self._model = model
         self._order = self._begun = m.Serve(-1, [])  # the latest order, and the last begun
-        self._gave_up = False  # on the order that was last begun
+        self._gave_up = False  # whether the order that was last begun has been abandoned
         self._retry_at = 0.0
         self._stored: dict[Place, StoredBucket] = {}
         self._files: dict[Place, StagedFile] = {}
         self._merged: dict[Place, Path] = {}
-        self._last_relay: list[str] = []  # or none, if the learner was asked
+        self._last_relay: list[str] = []  # the last relay used; empty if the learner was asked
         self._fetching: Future[StagedVersion | None] | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="weight-receiver")
         self._workers = ThreadPoolExecutor(worker_threads(), thread_name_prefix="weight-stager")
@@ -112,7 +112,8 @@ class WeightReceiver:
         def stage(place: Place) -> None:
             if not is_gone.is_set() and not self._stage_bucket(order, place):
                 is_gone.set()
-                self._gave_up = True  # at once, since the replica's other nodes wait for the bucket
+                # Give up at once, since the replica's other nodes wait for the bucket.
+                self._gave_up = True
 
         firsts = [(source, 0) for source in range(len(order.sources))]
         with self._upstream.one_version():
@@ -202,5 +203,5 @@ class WeightReceiver:
 
 
 def _mapped(path: Path) -> np.ndarray:
-    """Only the pages that are read take any time."""
+    """Map the file into memory, so that only the pages that are read take any time."""
     return np.memmap(path, np.uint8, "r")

@@ -15,7 +15,8 @@ from asyncrl.weights.upstream import FetchedBucket
 class StagedFile:
     path: Path
     source: Path | None = None  # the other process's file that this one is a link to
-    memory: np.ndarray | None = None  # mapping a file takes a third as long as patching it
+    # The mapping is kept, since making one takes a third as long as patching the file.
+    memory: np.ndarray | None = None
 
 
 def write_bucket(reply: FetchedBucket, old: StagedFile | None, path: Path) -> StagedFile | None:

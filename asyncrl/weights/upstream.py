@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
-RELAY_TIMEOUT_S = 5.0  # for one piece
-TIMEOUT_S = 60.0  # for a piece from the learner, and for a bucket that anyone has yet to get
+RELAY_TIMEOUT_S = 5.0  # how long a relay may take to send one piece
+TIMEOUT_S = 60.0  # the limit for a piece from the learner, or for a bucket that nobody has yet
 RETRY_S = 0.01
 
 

@@ -70,7 +70,7 @@ class HeartbeatSender:
 
     def _send(self, message: Heartbeat | Report | Failed) -> None:
         with self._lock:
-            if not self._has_hung_up:  # as it may have on the failure of another thread
+            if not self._has_hung_up:  # another thread's failure may have hung up already
                 self._driver.send(message)
 
     def _keep_beating(self) -> None:

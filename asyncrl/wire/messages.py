@@ -23,7 +23,7 @@ class ReplicaHello(Base):
     name: str
     attempt: int  # grows with each start, so that a dead replica's late messages are told apart
     host: str = ""
-    relay: str = ""  # where it hands weights on
+    relay: str = ""  # the address at which the replica hands weights on
 
 
 class Serving(Base):
@@ -37,7 +37,7 @@ class Begin(Base):
     """An episode starts, or starts over. Any tokens that it had are void."""
 
     lease: int
-    prompt: Ints | None  # None: its row's
+    prompt: Ints | None  # None means the row's own prompt
 
 
 class Chunk(Struct, array_like=True, gc=False):
@@ -46,11 +46,11 @@ class Chunk(Struct, array_like=True, gc=False):
     lease: int
     offset: int
     version: int
-    tokens: bytes  # of `Ints` and `Floats`, which take long to build for so few
+    tokens: bytes  # raw bytes, since `Ints` and `Floats` are slow to build for so few tokens
     logprobs: bytes
     finish: str | None
     observed: bool = False  # an environment's tokens, which carry no loss
-    turns: int = 1  # these two matter in an episode's last chunk
+    turns: int = 1  # this field and the next matter only in an episode's last chunk
     env_reward: float | None = None
 
     @property
@@ -97,12 +97,12 @@ class Scored(Base):
     """
 
     lease: int
-    length: int  # of the response that was scored
+    length: int  # the length of the response that was scored
     reward: float | None
     error: str | None
     scores: dict[str, float] = {}
     retries: int = 0
-    outside_s: float = 0.0  # that the response spent in tools and in its reward
+    outside_s: float = 0.0  # the time that the response spent in tools and in its reward
 
     def add_to(self, trajectory: Trajectory) -> None:
         trajectory.reward, trajectory.reward_error = self.reward, self.error
@@ -116,7 +116,7 @@ class GroupScored(Base):
     scores: list[tuple[float | None, dict[str, float]]]
     error: str | None
     retries: int = 0
-    outside_s: float = 0.0  # that the group spent in its reward
+    outside_s: float = 0.0  # the time that the group spent in its reward
 
     def add_to(self, trajectories: list[Trajectory]) -> None:
         scores = self.scores if self.error is None else [(None, {})] * len(trajectories)
@@ -143,7 +143,7 @@ class Sampling(Struct, array_like=True, frozen=True):
     temperature: float  # 0 is greedy
     top_p: float = 1.0
     may_stop: bool = True  # False where a benchmark fixes the length
-    seed: int | None = None  # of an evaluation's response, so that every run has the same noise
+    seed: int | None = None  # set in an evaluation, so that every run has the same random numbers
 
 
 class Task(Struct, array_like=True):
@@ -206,7 +206,7 @@ class Serve(Base):
 
     version: int
     sources: list[str]
-    relays: list[str] = []  # to ask before those, in this order
+    relays: list[str] = []  # the replica asks these relays before the sources, in this order
 
 
 # Learner to queue
@@ -252,7 +252,7 @@ class Saved(Base):
 class LearnerDone(Base):
     """The learner has saved, and will train no more."""
 
-    model_version: int | None = None  # that it wrote as the final model
+    model_version: int | None = None  # the version that the learner wrote as the final model
 
 
 class Crashed(Base):
@@ -288,15 +288,15 @@ class FetchBucket(Base):
     source: Count  # the place of the learner rank among `Serve.sources`
     index: Count
     base: str = ""  # the checksum of the bucket that a delta could apply to
-    host: str | None = None  # on which a path would do
+    host: str | None = None  # the asker's host, on which a file's path would do as the answer
     offset: Count = 0
 
 
 class Bucket(Base):
     """A piece of the bucket, or of its delta, is attached. Or the whole bucket is at `path`."""
 
-    count: int  # of buckets that its learner rank has
-    checksum: str  # of the whole bucket
+    count: int  # the number of buckets that the learner rank has
+    checksum: str  # the checksum of the whole bucket
     size: Count
     is_delta: bool = False  # an empty delta says that the bucket has not changed
     path: str | None = None
@@ -318,7 +318,7 @@ class Manifest(Base):
     """The collective group to join, and each bucket's tensors with their shapes."""
 
     group: str
-    rendezvous: str  # a file
+    rendezvous: str  # the file at which the group's members meet
     buckets: list[dict[str, list[int]]]
 
 
@@ -387,7 +387,8 @@ class Retune(Base):
 class Halt(Base):
     """Checkpoint and end. The queue passes it on to the learner."""
 
-    model_version: int | None = None  # to write as the final model: it reached the target
+    # If set, this version reached the target and is the final model.
+    model_version: int | None = None
 
 
 Message = (

@@ -12,10 +12,11 @@ import zmq
 from asyncrl.wire.codec import Refused, decode, encode
 from asyncrl.wire.messages import Message
 
-MAX_MESSAGE_BYTES = 16 * 2**20  # to a listener; above this a message is refused and counted
+MAX_MESSAGE_BYTES = 16 * 2**20  # a listener refuses and counts a larger message
 MAX_FRAME_BYTES = 4 * MAX_MESSAGE_BYTES  # above this ZeroMQ hangs up without reading it
-MAX_BATCH = 1000  # messages in one receive, so that a flood cannot starve the caller's loop
-LONGEST_READ_S = 0.1  # so that the learner starts on a step before it has read all of its groups
+MAX_BATCH = 1000  # one receive takes at most this many messages, so a flood cannot starve the loop
+# A read ends after this long, so the learner can start on a step's first groups.
+LONGEST_READ_S = 0.1
 LINGER_MS = 2000
 NO_WAIT = int(zmq.NOBLOCK)
 LOOPBACK = "127.0.0.1"
@@ -45,7 +46,7 @@ class Listener:
         self.refused: Counter[str] = Counter()
 
     def receive(self, timeout_s: float) -> list[tuple[bytes, Message]]:
-        """The messages that have arrived, each with its sender. Waits only for the first."""
+        """Return the messages that have arrived, each with its sender. Wait only for the first."""
         received = []
         for _ in range(MAX_BATCH if self._socket.poll(int(timeout_s * 1000)) else 0):
             try:
@@ -90,7 +91,7 @@ class Connection:
         self._socket.send(encode(message, self._key))
 
     def receive(self, timeout_s: float) -> list[Message]:
-        """The messages that have arrived, or those read in a moment. Waits only for the first."""
+        """Return as many waiting messages as a moment allows. Wait only for the first."""
         messages: list[Message] = []
         deadline = time.monotonic() + timeout_s + LONGEST_READ_S
         while received := self.receive_one(0 if messages else timeout_s):
@@ -100,7 +101,7 @@ class Connection:
         return messages
 
     def receive_one(self, timeout_s: float) -> tuple[Message, memoryview] | None:
-        """The next message and its attachment, which is not copied."""
+        """Return the next message and its attachment, which is not copied."""
         if not self._socket.poll(int(timeout_s * 1000)):
             return None
         frames = self._socket.recv_multipart(copy=False)

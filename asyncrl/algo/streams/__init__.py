@@ -71,7 +71,7 @@ class Stream:
 
     @property
     def travels(self) -> bool:
-        """Whether the values are made on the rollouter's side, and so are sent and saved."""
+        """A stream travels if the rollouter's side makes its values, which are sent and saved."""
         return not isinstance(self.source, FromReferencePass)
 
     def shape_for(self, model: Architecture) -> tuple[int, ...]:

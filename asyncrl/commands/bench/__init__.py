@@ -29,9 +29,9 @@ from asyncrl.run import open_display, run_roles
 class BenchOptions(Struct, frozen=True):
     """The command line's options, which a Slurm job reads from a file."""
 
-    steps: int  # that are measured
+    steps: int  # the number of steps that are measured
     warmup: int
-    peak_flops: float | None  # of one device. None: measure it
+    peak_flops: float | None  # one device's peak rate; if None, it is measured
     # The groups to sample, or if it is empty, those of the synchronous run. A queued Slurm job's
     # request may have been written by an earlier release, so the stored name stays.
     shapes: list[GroupShape] = msgspec.field(name="replayed")
@@ -101,7 +101,7 @@ def check_trial(given: Config, folder: RunFolder, options: BenchOptions) -> Chec
     """Run the checks for one of the benchmark's two runs."""
     config, steps = given.model_copy(deep=True), options.warmup + options.steps
     config.run.dir = str(folder.root)
-    # So that the learner does not have the last steps to itself, with nothing left to sample.
+    # Extra steps keep the replicas sampling while the last measured steps are trained.
     config.run.steps = max(config.run.steps, steps + config.staleness.max_lag + 2)
     return preflight(config)
 

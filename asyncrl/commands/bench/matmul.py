@@ -10,7 +10,7 @@ from asyncrl.launch.placement import devices_of, fewest_nodes
 
 SIZES = {"cpu": 2048, "cuda": 8192}
 REPEATS = 8
-SECONDS = 2.0  # after which there is no further repeat
+SECONDS = 2.0  # the measurement is not repeated once it has taken this long
 TIMEOUT_S = 300
 
 

@@ -22,10 +22,10 @@ SHARES_OF_TIME = {"rollout_idle": "busy/replicas", "learner_idle": "busy/learner
 class StepWork:
     """This record counts the useful work of one step, in sampling and in training."""
 
-    tokens: int = 0  # that reached the loss
+    tokens: int = 0  # the tokens that reached the loss
     flops: float = 0.0
     responses: int = 0
-    passed: int = 0  # of those, how many needed a pass of the learner
+    passed: int = 0  # the responses that needed a forward and backward pass
 
 
 def measure(

@@ -34,8 +34,8 @@ PREREQUISITES = {"nodes", "packages", "sglang", "/dev/shm", "run folder", "devic
 class Examination:
     """An examination holds what the doctor is to prove: a config, its model and their needs."""
 
-    config: Config  # with nothing left to default, and the doctor's own folder as run.dir
-    source: ModelSource  # without its weights, which the doctor never needs
+    config: Config  # the resolved settings, with the doctor's own folder as run.dir
+    source: ModelSource  # the model without its weights, which the doctor never needs
     needs: HostNeeds
     in_job: bool
 
@@ -111,7 +111,7 @@ def doctor(
         findings.append(finding)
         show(finding)
     report = as_report(findings, str(case.folder))
-    if report["ok"]:  # otherwise the logs stay
+    if report["ok"]:  # after a failure, the logs are kept
         shutil.rmtree(work)
     write_atomically(case.folder / RESULT, json.dumps(report, indent=2).encode())
     return report

@@ -26,7 +26,7 @@ from asyncrl.wire.sockets import Listener
 
 ANSWER_S = 600
 SLOWEST_LINK = 1e9  # bytes a second, at which reducing a 7B model's gradient takes a minute
-SLOWEST_SHARE = 0.5  # of the median GPU's rate
+SLOWEST_SHARE = 0.5  # a GPU must reach this fraction of the median GPU's rate
 
 
 def examine_devices(

@@ -33,7 +33,7 @@ def submit_and_wait(given: Config) -> dict[str, Any]:
     case = begin_examination(config, in_job=True)
     check_layout(case)
     folder = RunFolder(case.folder)
-    if config.slurm.image is None:  # what is wrong here needs no place in the queue to be found
+    if config.slurm.image is None:  # faults that show on the login node need no job to be found
         findings = examine_packages(case.config, imports=False)
         if not all(finding.ok for finding in findings):
             return as_report(findings, str(folder.root))

@@ -45,7 +45,7 @@ def examine_machine(config: Config, needs: HostNeeds, lock: Path) -> list[tuple[
     ]
     if folder.ok:
         findings.append(attempt("file locks", lambda: check_locks(lock)))
-    if folder.ok and needs.checkpoint:  # which is 0 if this node cannot read the model
+    if folder.ok and needs.checkpoint:  # the size is 0 if this node cannot read the model
         findings.append(attempt("disk", lambda: check_disk(config, needs, lock.parent)))
     return [(socket.gethostname(), finding) for finding in examine_packages(config) + findings]
 
@@ -148,7 +148,7 @@ def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
     The learner's nodes each write their part of a checkpoint at the same time.
     """
     run = RunFolder(Path(str(config.run.dir)).parent.parent)  # the doctor works two folders down
-    if run.checkpoints.is_dir():  # which may be on another disk
+    if run.checkpoints.is_dir():  # the checkpoints may be on another disk
         folder = run.checkpoints
     block, written = os.urandom(BLOCK_BYTES), 0  # random, since a file system may compress
     with tempfile.TemporaryFile(dir=folder) as file:
@@ -167,7 +167,7 @@ def check_disk(config: Config, needs: HostNeeds, folder: Path) -> str:
     )
     if "SLURM_JOB_ID" in os.environ and config.slurm.lead_s < seconds:
         raise RunError(f"{found} Raise slurm.lead_s above that, or use a faster disk.")
-    copies = config.checkpoint.keep_last + 1  # an old one goes only once the new one is whole
+    copies = config.checkpoint.keep_last + 1  # an old checkpoint stays until the new one is whole
     copies += config.checkpoint.keep_best and bool(config.data.eval_sets(config.eval))
     missing = copies - len(checkpoints.saved_steps(run))
     if (free := shutil.disk_usage(folder).free) < missing * needs.checkpoint:

@@ -27,9 +27,9 @@ def make_miniature(config: Config, source: ModelSource, folder: Path) -> Config:
 
     settings = config.model_dump(mode="json", include=KEPT_SECTIONS)
     settings["run"] |= {"dir": str(folder / "run")}
-    # Room for one group on a replica, so that each of them has to sample.
+    # A replica has room for only one group, so that every replica has to sample.
     settings["rollout"] |= {"max_new_tokens": NEW_TOKENS, "max_running": GROUP_SIZE}
-    # A rate at which weights that never reached a replica would show in the log-probabilities.
+    # At this learning rate, a replica that missed an update shows it in its log-probabilities.
     settings["learner"] |= {"lr": 3e-3, "warmup_steps": 0, "lr_schedule": "constant"}
     for key in ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"):
         settings["learner"]["megatron_args"].pop(key, None)
@@ -50,7 +50,7 @@ def make_miniature(config: Config, source: ModelSource, folder: Path) -> Config:
 
 
 def _write_model(config: Config, source: ModelSource, folder: Path) -> None:
-    """Heads, experts and vocabulary stay, so the same layouts fit and the same kernels run."""
+    """Write a shrunk model with the same heads, experts and vocabulary, so the same layouts fit."""
     model, shrunk = source.architecture, copy.deepcopy(source.hf_config)
     splits = math.lcm(config.learner.tensor_parallel, config.rollout.tensor_parallel)
     layers = layers_of(model)

@@ -15,7 +15,8 @@ from asyncrl.learner.rendezvous import open_store
 from asyncrl.learner.setup import collective_timeout, join_ranks
 from asyncrl.role import Role
 
-FULL_SIZE, LONG_ENOUGH_S = 8192, 0.02  # of the matrices, and of one product of smaller ones
+# Matrices grow to this size, or until a product takes this long.
+FULL_SIZE, LONG_ENOUGH_S = 8192, 0.02
 REDUCED_BYTES = {"cuda": 2**26, "cpu": 2**22}
 REPEATS = 3
 
@@ -29,7 +30,7 @@ class Device(Struct, frozen=True):
     memory: int | None
     is_right: bool
     flops: float
-    size: int  # of the matrices behind that rate
+    size: int  # the size of the matrices with which the rate was measured
 
 
 class Link(Struct, frozen=True):
@@ -39,7 +40,7 @@ class Link(Struct, frozen=True):
     is_right: bool
     bytes_per_s: float
     transport: str  # as NCCL names it
-    has_adapters: bool  # for InfiniBand or RoCE, with a port that is up
+    has_adapters: bool  # the node has an InfiniBand or RoCE adapter whose port is up
 
 
 def main(role: Role) -> None:
@@ -81,7 +82,7 @@ def _examine_device(role: Role) -> Device:
         properties = torch.cuda.get_device_properties(number)
         label = f"GPU {os.environ['CUDA_VISIBLE_DEVICES'].split(',')[number]}"
         kind, memory = properties.name, properties.total_memory
-    signs = torch.randint(-1, 2, (128, 128)).float()  # whose products are exact in 16 bits
+    signs = torch.randint(-1, 2, (128, 128)).float()  # these have exact products in 16 bits
     there = signs.to(device, dtype)
     is_right = torch.equal((there @ there).float().cpu(), signs @ signs)
     size = 128

@@ -22,7 +22,7 @@ from asyncrl.records.folder import RunFolder
 from asyncrl.records.metrics.display import Display
 from asyncrl.run import run_roles
 
-STEPS = 2  # before the resume, and one more after it
+STEPS = 2  # the rehearsal makes this many steps, resumes, and makes one more
 EXPORT_S = 900
 
 

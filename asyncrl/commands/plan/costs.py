@@ -18,18 +18,18 @@ Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 class Costs(Struct, frozen=True, forbid_unknown_fields=True):
     """Costs are the seconds that each piece of work takes, whether measured or estimated."""
 
-    # On one replica. A decode step takes the first, the second for each response in it, and the
-    # third for each of their tokens so far.
+    # These three costs are a replica's. A decode step takes the first, plus the second for each
+    # response in the batch, plus the third for each token that those responses have so far.
     decode_step_s: Seconds
     decode_token_s: Seconds
     context_token_s: Seconds
-    # On one data-parallel copy of the learner.
+    # These costs are those of one data-parallel copy of the learner.
     train_token_s: Seconds
     train_pair_s: Seconds = 0.0  # for a pair of tokens in attention
     train_round_s: Seconds = 0.0
     update_s: Seconds = 0.0
     publish_s: Seconds = 0.0
-    # On a replica again.
+    # The remaining figures are a replica's.
     prefill_token_s: Seconds = 0.0
     cache_tokens: Annotated[int, Meta(ge=1)] | None = None
     score_s: Seconds = 0.0
@@ -49,7 +49,7 @@ class Gpu(NamedTuple):
     bandwidth: float
 
 
-# From the makers' data sheets.
+# These figures come from the makers' data sheets.
 GPUS = {
     "a100": Gpu(312e12, 80e9, 2.0e12),
     "h20": Gpu(148e12, 96e9, 4.0e12),
@@ -57,13 +57,13 @@ GPUS = {
     "h200": Gpu(989e12, 141e9, 4.8e12),
     "b200": Gpu(2250e12, 180e9, 8.0e12),
 }
-# Round guesses. None of them has been measured on a GPU.
+# These figures are round guesses. None of them has been measured on a GPU.
 SHARE_OF_FLOPS = 0.4
 SHARE_OF_FLOPS_WITH_EXPERTS = 0.2
 SHARE_OF_BANDWIDTH = 0.7
 SHARE_OF_MEMORY = 0.85
 LAYER_LATENCY_S = 60e-6
-SCHEDULER_TOKEN_S = 20e-6  # in SGLang's scheduler
+SCHEDULER_TOKEN_S = 20e-6  # the time that SGLang's scheduler takes for each token
 COPY_BYTES_PER_S = 5e9  # between a GPU and its host
 DTYPE: Final = "bfloat16"
 

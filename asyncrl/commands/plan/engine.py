@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from asyncrl.commands.plan.costs import Costs
 from asyncrl.queue.scheduler import Lease
 
-HEADROOM = 0.9  # of the cache: responses start only below it, and are taken out down to it
+HEADROOM = 0.9  # responses start only below this fraction of the cache, and are evicted down to it
 
 
 @dataclass(slots=True)
@@ -16,9 +16,9 @@ class SimulatedResponse:
     deadline: int
     prompt: int
     length: int
-    done: float = 0.0  # tokens, as of `since`
-    since: float = 0.0  # on the engine's clock
-    first_load: int = 0  # which of the engine's loads it was started under
+    done: float = 0.0  # the tokens sampled as of `since`
+    since: float = 0.0  # a time on the engine's clock
+    first_load: int = 0  # the load of weights under which the response started
     tokens: list[tuple[int, float]] = field(default_factory=list)  # versions, and how many of each
 
 
@@ -29,7 +29,7 @@ class SimulatedEngine:
         self._costs = costs
         self._capacity = costs.cache_tokens or math.inf
         self._now = 0.0
-        self._pause_s = 0.0  # of loading and prefill, before decoding goes on
+        self._pause_s = 0.0  # the time left in loading and prefill, before decoding goes on
         self._clock = 0.0  # decode steps so far
         self._context = 0.0  # tokens in the cache
         self._loads = [(0.0, 0)]  # the clock, and the version from then on
@@ -38,7 +38,7 @@ class SimulatedEngine:
         self._last_group = -1
 
     def advance(self, now: float) -> None:
-        """Call this before any of the others, and never beyond `next_event`."""
+        """Advance the clock. Call this before any other method, and never beyond `next_event`."""
         elapsed, self._now = now - self._now, now
         paused = min(elapsed, self._pause_s)
         self._pause_s -= paused
@@ -51,7 +51,7 @@ class SimulatedEngine:
             self._context += steps * len(self.running)
 
     def next_event(self) -> float | None:
-        """When a response ends, or the cache is full."""
+        """Return the time at which a response ends or the cache is full."""
         if not self.running:
             return None
         steps = self._ends[0][0] - self._clock
@@ -95,7 +95,7 @@ class SimulatedEngine:
         )
 
     def _pace(self) -> tuple[float, float]:
-        """The next decode step's seconds, and how much longer each later one is."""
+        """Return the next decode step's seconds, and how much longer each later one is."""
         costs, count = self._costs, len(self.running)
         step_s = costs.decode_step_s + costs.decode_token_s * count
         return step_s + costs.context_token_s * self._context, costs.context_token_s * count
@@ -131,7 +131,7 @@ class SimulatedEngine:
         return response
 
     def _make_room(self) -> None:
-        """The latest deadlines go back to wait, and lose their cache."""
+        """Evict the responses with the latest deadlines, which wait again and lose their cache."""
         in_order = sorted(self.running.values(), key=lambda each: (each.deadline, each.lease.id))
         while self._context > HEADROOM * self._capacity and len(in_order) > 1:
             response = self._stop(in_order.pop())

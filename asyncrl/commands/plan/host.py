@@ -14,7 +14,8 @@ QUEUE_RESPONSE_S, QUEUE_CHUNK_S, QUEUE_TOKEN_S = 300e-6, 15e-6, 0.2e-6
 ENCODING_BYTES_PER_S = 1.5e9
 STAGING_BYTES_PER_S = 2.3e9
 FURTHER_CORE = 0.4  # a second core added 0.2 to 0.6 of the first; more were not measured
-NEARLY_FULL = 0.7  # of a core, or of the time between two versions
+# A load is near its limit at this fraction of a core, or of the time between two versions.
+NEARLY_FULL = 0.7
 
 
 def http_token_s(config: Config) -> float:

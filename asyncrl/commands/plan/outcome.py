@@ -1,4 +1,4 @@
-"""What one simulation is asked, what it counts, and what comes of that."""
+"""These records hold a simulation's input, its running counts and its result."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ class Choice:
     max_lag: int
     overdue: Overdue
     lead: Lead = "auto"
-    publish_every: int | None = None  # None: as configured, and likewise the next
+    publish_every: int | None = None  # here and in `max_running`, None means as configured
     max_running: int | None = None
     colocated: bool = False  # the same GPUs sample and then train
 
@@ -27,7 +27,7 @@ class Outcome:
     choice: Choice
     mean_lead: float
     step_s: float
-    tokens_per_s: float  # that reach the loss
+    tokens_per_s: float  # counts only the tokens that reach the loss
     rollout_idle: float
     learner_idle: float
     lags: list[float]  # the share of those tokens at each lag
@@ -49,7 +49,7 @@ class Tally:
     rollout_busy_s: float = 0.0
     learner_busy_s: float = 0.0
     steps: int = 0
-    leads: int = 0  # their sum over the steps
+    leads: int = 0  # the sum of the leads over the steps
     tokens_by_lag: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     tokens_wasted: float = 0.0
     overdue: set[int] = field(default_factory=set)

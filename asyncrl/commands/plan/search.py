@@ -1,4 +1,4 @@
-"""Which choices are simulated, and which is recommended."""
+"""This module chooses which settings are simulated, and which of them is recommended."""
 
 import functools
 import gc
@@ -20,14 +20,14 @@ from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import devices_of
 
 LEARNER_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
-EXTRA_LEADS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)  # above publish_every - 1
+EXTRA_LEADS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)  # each is added to publish_every - 1
 BOUNDS = (0, 1, 2, 4, 8, 16, 24, 32, 48, 64)
 FIRST_EXTRA_BOUND = 16  # a looser bound takes longer to simulate, so it is tried only if this binds
-USUAL_MEAN_LAG = 4.5  # no more is recommended, unless the configured bound already allows more
-GOOD_ENOUGH = 0.9  # of the best throughput at such a lag
-WORTH_A_CHANGE = 1.03  # of the throughput, for another publish_every, max_running or bound
+USUAL_MEAN_LAG = 4.5  # no higher mean lag is recommended, unless the configured bound allows it
+GOOD_ENOUGH = 0.9  # the fraction of the best throughput, within that mean lag, that suffices
+WORTH_A_CHANGE = 1.03  # another publish_every, max_running or bound must gain this factor
 MOST_WORKERS = 16
-LARGEST_BOUND = 128  # a simulation takes twice as many steps
+LARGEST_BOUND = 128  # a simulation runs for twice as many steps as its bound
 
 Run = Callable[[Iterable[Choice]], list[Outcome]]
 
@@ -37,9 +37,9 @@ class Forecast:
     """A forecast holds the outcomes that `asyncrl plan` compares."""
 
     synchronous: Outcome
-    configured: Outcome | None  # if its layout fits the GPUs
+    configured: Outcome | None  # None if the configured layout does not fit the GPUs
     recommended: Outcome
-    choices: list[Outcome]  # all that were tried, apart from the synchronous one
+    choices: list[Outcome]  # every outcome that was simulated, except the synchronous one
     unfit_copies: list[int]  # values of learner.data_parallel that were left out for their memory
 
 
@@ -96,7 +96,8 @@ def forecast(
         recommended = _search(run, [replace(start, replicas=r, data_parallel=c) for r, c in splits])
         layout = recommended.choice
         start = replace(start, replicas=layout.replicas, data_parallel=layout.data_parallel)
-        start = replace(start, max_lag=max(staleness.max_lag, least + 1))  # or none is ever overdue
+        # With a lower bound, no group would ever be overdue.
+        start = replace(start, max_lag=max(staleness.max_lag, least + 1))
         run([synchronous, *(replace(start, overdue=x) for x in rules), *[configured] * can_run])
     baseline = results.pop(synchronous)
     as_configured = results[configured] if can_run else None
@@ -158,7 +159,7 @@ def _if_better(present: Outcome, others: list[Outcome]) -> Outcome:
 
 
 def gpu_splits(config: Config, gpus: int) -> list[tuple[int, int]]:
-    """Replicas and data-parallel copies. The size of each stays as configured."""
+    """List the splits as replicas and data-parallel copies, each of the configured size."""
     learner, replica = config.learner, config.rollout.tensor_parallel
     copy = learner.ranks // learner.data_parallel
     in_stage = copy // learner.pipeline_parallel
@@ -178,7 +179,7 @@ _task: list[functools.partial[Outcome]] = []  # in a worker, so that the workloa
 
 
 def _remember(config: Config, costs: Costs, workload: list[GroupShape]) -> None:
-    gc.disable()  # a third of the time otherwise; it runs between simulations instead
+    gc.disable()  # collecting would take a third of the time, so it runs between simulations
     _task.append(functools.partial(simulate, config, costs, workload))
 
 

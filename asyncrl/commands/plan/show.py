@@ -12,7 +12,7 @@ from asyncrl.commands.plan.search import Forecast
 from asyncrl.commands.text_table import table_lines
 from asyncrl.config import Config
 
-WORTH_A_MENTION = 1.25  # times the recommended throughput
+WORTH_A_MENTION = 1.25  # a higher lag is mentioned above this multiple of the throughput
 HEADINGS = (
     "sample:train\nGPUs",
     "max\nlag",

@@ -30,8 +30,8 @@ class LearnerWork(NamedTuple):
     seats: int
     tokens: int
     pairs: float
-    seconds: float  # on one copy
-    longest_s: float  # its longest response, which no two copies can share
+    seconds: float  # the time on one data-parallel copy
+    longest_s: float  # the time of the longest response, which two copies cannot share
 
 
 def simulate(
@@ -280,7 +280,8 @@ class Simulation:
         fleet = ReplicaSetup(self.choice.replicas, self.config.weights.cache == "keep")
         self.tuner.step_ended(self.choice.lead, limits, fleet)
         self.scheduler.limits = self.tuner.apply(self.choice.lead, limits)
-        self._at(self.now, self._open_step, version)  # so that it counts for the next step
+        # The opening is queued as an event, so that it counts for the next step.
+        self._at(self.now, self._open_step, version)
 
     def _open_step(self, version: int) -> None:
         self._hand_out()

@@ -14,7 +14,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.records.folder import RunFolder, runs_at
 from asyncrl.records.samples import read_groups
 
-DRAWN_GROUPS = 20_000  # a longer simulation goes through them again
+DRAWN_GROUPS = 20_000  # a longer simulation uses the same groups again
 STEPS_READ = 200
 USUAL_BETWEEN = 0.5
 EXAMPLE = "p10=170,p50=470,p90=1000,p99=2700,max=10000"
@@ -25,7 +25,7 @@ class GroupShape(NamedTuple):
 
     prompt: int
     lengths: list[int]
-    has_signal: bool = True  # without it, the learner makes no pass
+    has_signal: bool = True  # a group without a signal gets no forward and backward pass
 
 
 def draw_workload(config: Config, source: str, prompt_tokens: int) -> list[GroupShape]:
@@ -97,7 +97,7 @@ def _from_file(path: Path, prompt_tokens: int) -> list[GroupShape]:
 
 
 def _from_quantiles(text: str, size: int, chance: np.random.Generator) -> np.ndarray:
-    """Normal scores with a part that a group has in common, mapped through the quantiles."""
+    """Draw lengths by mapping normal scores, which a group partly shares, through the quantiles."""
     try:
         values = {k.strip(): float(v) for k, v in (part.split("=") for part in text.split(","))}
         between, longest = values.pop("between", USUAL_BETWEEN), values.pop("max", 1e9)
@@ -114,7 +114,8 @@ def _from_quantiles(text: str, size: int, chance: np.random.Generator) -> np.nda
             "from 0 to 1."
         )
     scores, logs = np.array([z for z, _ in points]), np.log([length for _, length in points])
-    slopes = np.diff(logs) / np.diff(scores)  # beyond the ends, the outer ones go on
+    # Beyond the outer quantiles, the outer slopes continue.
+    slopes = np.diff(logs) / np.diff(scores)
     scores = np.array([scores[0] - 10, *scores, scores[-1] + 10])
     logs = np.array([logs[0] - 10 * slopes[0], *logs, logs[-1] + 10 * slopes[-1]])
     drawn = between**0.5 * chance.standard_normal((DRAWN_GROUPS, 1))

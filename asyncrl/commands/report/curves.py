@@ -51,7 +51,7 @@ def all_of(ranking: Ranking) -> list[Chart]:
     charts.append(("Throughput", "Response tokens that were trained.", figure))
     for key, (title, caption, up) in METRICS.items():
         figure = _banded(ranking, time, up, partial(RunProgress.smoothed, key=key))
-        if up != "share":  # whose last hundredths matter
+        if up != "share":  # a share's axis need not reach 0, as its last hundredths matter
             figure.update_yaxes(rangemode="tozero")
         charts.append((title, caption, figure))
     return charts
@@ -60,7 +60,7 @@ def all_of(ranking: Ranking) -> list[Chart]:
 def _banded(
     ranking: Ranking, axis: Axis, up: str, series_of: Callable[[RunProgress], Series]
 ) -> go.Figure:
-    """The table above the charts is their legend."""
+    """Chart each setting's mean in a band of its range. The table above is the legend."""
     across, place = axis
     figure = empty_figure(across, up).update_layout(showlegend=False, height=230)
     for number, standing in enumerate(ranking.standings):

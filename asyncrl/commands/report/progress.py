@@ -15,7 +15,8 @@ from asyncrl.records.files import read_rows
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.metrics.scores import scores_of_versions
 
-FEWEST_SMOOTHED, SMOOTHED_SHARE = 5, 0.02  # of a run's steps
+# Smoothing spans at least 5 steps, or this fraction of the run.
+FEWEST_SMOOTHED, SMOOTHED_SHARE = 5, 0.02
 
 JsonRows = list[dict[str, Any]]
 
@@ -38,7 +39,7 @@ class RunProgress:
 
     @property
     def is_evaluated(self) -> bool:
-        """Whether a version with some training has a score."""
+        """Return whether any version after the first has an evaluation score."""
         return bool(self.scores(evaluated=True).steps.any())
 
     def scores(self, evaluated: bool) -> Series:

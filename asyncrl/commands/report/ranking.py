@@ -30,7 +30,7 @@ class Ranking:
 
     standings: list[Standing]
     target: float
-    is_evaluated: bool  # or the scores are rewards in training
+    is_evaluated: bool  # if false, the scores are training rewards
     device: str  # "GPU" or "device"
 
     @property

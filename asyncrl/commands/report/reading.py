@@ -46,7 +46,7 @@ class ReportedRun:
 class LedgerRow(msgspec.Struct, gc=False):
     step: int
     reason: str | None
-    lengths: tuple[int, ...] = ()  # of a group that was set aside
+    lengths: tuple[int, ...] = ()  # the responses' lengths, if the group was set aside
 
 
 def read_run(run: RunProgress, name: str) -> ReportedRun:

@@ -12,7 +12,7 @@ SETTINGS = (
     "staleness/overdue",
     "staleness/min_ess",
 )
-OFTEN = 0.3  # of steps
+OFTEN = 0.3  # groups count as often overdue in this fraction of the steps
 
 
 def verdict(config: Config, metrics: list[dict[str, Any]]) -> str:

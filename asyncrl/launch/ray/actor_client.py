@@ -23,7 +23,7 @@ class NodeActorClient:
         self.allocation = allocation
         self.states: dict[str, ProcessState] = {}
         self._wanted: dict[str, RoleSpec] = {}
-        self._asked: dict[str, RoleSpec] = {}  # in the latest call
+        self._asked: dict[str, RoleSpec] = {}  # the roles that the latest call asked for
         self._call: Any = None
         self._called_at = 0.0
 

@@ -48,7 +48,8 @@ def connected(config: Config, folder: RunFolder) -> Iterator[None]:
             raise ConfigError(f"cluster.address: cannot join Ray at {address}: {error}") from None
         finally:
             if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would exit without a checkpoint
+                # Ray's handler would exit without a checkpoint.
+                signal.signal(signal.SIGTERM, on_sigterm)
         yield
 
 

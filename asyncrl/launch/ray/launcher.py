@@ -34,7 +34,7 @@ from asyncrl.role import RoleSpec
 
 RESERVE_S = 10
 ANSWER_S = 10
-INHERITED = ("ASYNCRL_SGLANG_PYTHON",)  # from the driver, by nodes that lack them
+INHERITED = ("ASYNCRL_SGLANG_PYTHON",)  # nodes that lack these variables take the driver's
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class RayLauncher:
             unsettled = [client for client in self._clients() if not client.is_settled]
             if not unsettled:
                 return
-            with contextlib.suppress(RunError):  # `states` raises it, if the run goes on
+            with contextlib.suppress(RunError):  # `states` raises the error, if the run goes on
                 for client in unsettled:
                     client.poll()
             time.sleep(0.02)
@@ -153,7 +153,7 @@ class RayLauncher:
                 num_cpus=allocation.devices if self._resource == "CPU" else 0,
                 num_gpus=allocation.devices if self._resource == "GPU" else 0,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-                max_restarts=-1,  # how often a role may restart is the supervisor's to decide
+                max_restarts=-1,  # the supervisor decides how often a role may restart
                 max_task_retries=-1,
             )
             actor = actor_class.remote(
@@ -177,7 +177,7 @@ class RayLauncher:
 
     def _release(self, names: list[str]) -> None:
         for name in names:
-            ray.util.remove_placement_group(self.teams.pop(name).group)  # which ends its actors
+            ray.util.remove_placement_group(self.teams.pop(name).group)  # this also ends its actors
 
     def _explain_shortage(self, replicas: int) -> str:
         learner = _sizes(learner_allocations(self._config, self._per_node))

@@ -8,7 +8,7 @@ from typing import Any
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # or it reports that reporting is off
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # or Ray reports that reporting is off
     # Despite its name, this keeps every Ray process from finding its address by way of a public
     # DNS server's. We give each node its address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -27,7 +27,7 @@ def import_ray(token: Path | None) -> Any:
     os.environ.update(QUIET)
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     if token is not None:
-        os.environ.pop("RAY_AUTH_TOKEN", None)  # it would win over the file
+        os.environ.pop("RAY_AUTH_TOKEN", None)  # this variable would win over the token's file
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
     was_imported = "ray" in sys.modules
 
@@ -35,7 +35,7 @@ def import_ray(token: Path | None) -> Any:
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    if was_imported:  # by the user, or for an earlier run: it has read its settings already
+    if was_imported:  # Ray has read its settings already, for the user or an earlier run
         ray_constants.ENABLE_RAY_CLUSTER = False
         AuthenticationTokenLoader.instance().reset_cache()
     return ray

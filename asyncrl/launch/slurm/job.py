@@ -23,8 +23,8 @@ class SlurmJob:
 
     id: str
     name: str  # needed too, because Slurm uses its ids again
-    planned_requeues: int = 0  # at the time limit or on preemption, with steps made
-    replicas: int | None = None  # at the last requeue, since `asyncrl set` may change the count
+    planned_requeues: int = 0  # requeues at the time limit or on preemption, with steps made
+    replicas: int | None = None  # the count at the last requeue, which `asyncrl set` may change
 
 
 def read_job(folder: RunFolder) -> SlurmJob | None:

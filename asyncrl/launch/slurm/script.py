@@ -16,7 +16,8 @@ from asyncrl.records.folder import RunFolder
 
 REQUEUE = 75  # the exit code with which the driver asks for another allocation
 USED_IN_THE_JOB = ("slurm.max_requeues=", "slurm.lead_s=", "slurm.spare_nodes=")
-MEMORY_MARGIN = 1.25  # over the estimate, since Slurm kills a job that takes more than it asked for
+# A job asks for this multiple of the estimate, since Slurm kills one that exceeds its request.
+MEMORY_MARGIN = 1.25
 
 TEMPLATE = """\
 #!/bin/bash

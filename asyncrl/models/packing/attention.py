@@ -30,11 +30,11 @@ class TokenRun(NamedTuple):
 class Layout:
     """A layout tells attention which keys each run of a pack's queries may see."""
 
-    query_lengths: list[int]  # of each run
+    query_lengths: list[int]  # the number of queries in each run
     key_lengths: list[int]
     key_index: Tensor
     masks: list[Tensor | None]
-    spans: Spans | None  # if all runs go to the flash kernel in one call
+    spans: Spans | None  # set only if all runs go to the flash kernel in one call
 
 
 def spans_of(size: int, rank: int, ranks: int) -> list[range]:

@@ -20,7 +20,7 @@ class Spans:
     key_starts: Tensor
     most_queries: int
     most_keys: int
-    used_keys: Tensor | None = None  # of each sequence, if a cache has room for more
+    used_keys: Tensor | None = None  # each sequence's number of keys, if a cache has room for more
 
     @classmethod
     def of(cls, queries: list[int], keys: list[int], device: torch.device) -> Self:

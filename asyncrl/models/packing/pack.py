@@ -21,7 +21,7 @@ class Pack:
     """A pack is one row of tokens, with the path of each sequence through it."""
 
     tokens: np.ndarray
-    positions: np.ndarray  # of each token within its sequences
+    positions: np.ndarray  # each token's position within its sequences
     paths: list[np.ndarray]  # for each sequence, where its tokens stand in the pack
     added: list[int]  # for each sequence, how many tokens at its end it added to the pack
 

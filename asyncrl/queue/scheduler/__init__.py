@@ -51,7 +51,7 @@ class Scheduler:
         # By the oldest version that may continue them, heaps of deadline, group and index.
         self._unleased: dict[int, list[tuple[int, int, int]]] = {}
         self._ready: list[tuple[int, int]] = []  # a heap of deadline and group
-        self._ready_late: deque[int] = deque()  # those that were excused
+        self._ready_late: deque[int] = deque()  # ready groups that may miss their deadline
         self._due: dict[int, set[int]] = defaultdict(set)  # groups without a seat, by deadline
         for group, admission in [*self.state.admissions.items(), *self.state.stragglers.items()]:
             for index in admission.unfinished:
@@ -303,7 +303,8 @@ class Scheduler:
             if not self._unleased[version]:
                 del self._unleased[version]
                 versions.remove(version)
-            if group in self.state.admissions or group in self.state.stragglers:  # or set aside
+            # A group that is in neither of these has been set aside.
+            if group in self.state.admissions or group in self.state.stragglers:
                 leases.append(self._lease(group, index, name))
         return leases
 

@@ -16,18 +16,18 @@ from asyncrl.queue.scheduler.measured import REMEMBERED_STEPS, RecentSpans
 from asyncrl.queue.scheduler.state import Limits
 from asyncrl.queue.scheduler.what_if import GroupWork, ReplicaSetup, least_sufficient_lead
 
-FIRST_EXTRA_LEAD = 3  # above publish_every, until there is something to go by
-EARLY_CHOICES = (2, 4, 8, 12)  # after these steps of a start, and then at multiples of the next
+FIRST_EXTRA_LEAD = 3  # `auto` starts this far above publish_every, until it has measurements
+EARLY_CHOICES = (2, 4, 8, 12)  # `auto` chooses after these steps, and then at regular intervals
 STEPS_BETWEEN_CHOICES = 8
-ESS_STEPS = 3  # whose median is judged, so that one odd token changes nothing
+ESS_STEPS = 3  # the median of this many steps is judged, so that one odd token changes nothing
 
 
 class LeadState(Struct):
     """This record holds all of the tuner that outlives a restart."""
 
-    sufficient: int | None = None  # what `auto` has chosen
-    ceiling: int | None = None  # what `min_ess` allows
-    ceiling_holds: int = 0  # for this many more steps, until its last change shows in the tokens
+    sufficient: int | None = None  # the lead that `auto` has chosen
+    ceiling: int | None = None  # the highest lead that `min_ess` allows
+    ceiling_holds: int = 0  # steps until the ceiling's last change shows in the trained tokens
     ess_at_lag_0: float | None = None
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 SAMPLING_COUNTS = ("decode_steps", "tokens", "context_tokens", "prefill_tokens")
-REMEMBERED_SPANS = 512  # of each activity
+REMEMBERED_SPANS = 512  # this many spans of each activity are kept
 REMEMBERED_STEPS = 96
-FEWEST_SPANS = 2 * len(SAMPLING_COUNTS)  # from which the costs of sampling are told apart
+FEWEST_SPANS = 2 * len(SAMPLING_COUNTS)  # fitting the costs of sampling needs this many spans
 
-SpanFigures = Mapping[str, float]  # its `seconds`, and its counts
+SpanFigures = Mapping[str, float]  # a span's `seconds`, and its counts
 
 
 class SamplingCosts(NamedTuple):
@@ -29,8 +29,8 @@ class Pace(NamedTuple):
     """This record says how fast both sides of a run have lately been."""
 
     sampling: SamplingCosts
-    load_s: float  # for which a replica pauses at a new version
-    delivery_s: float  # from a step's last group until the replicas have its version
+    load_s: float  # how long a replica pauses at a new version
+    delivery_s: float  # the time from a step's last group until the replicas have its version
     learner_s: list[float]  # what each recent step takes when all of its groups are ready
 
 
@@ -38,12 +38,12 @@ class RecentSpans:
     """This class keeps a live run's latest spans, and works out its pace from them."""
 
     def __init__(self, round_tokens: int) -> None:
-        self._round_tokens = round_tokens  # that fill a round
+        self._round_tokens = round_tokens  # the number of tokens that fills a round
         self._spans: dict[str, deque[SpanFigures]] = defaultdict(
             lambda: deque(maxlen=REMEMBERED_SPANS)
         )
         self._steps: deque[Counter[str]] = deque(maxlen=REMEMBERED_STEPS)
-        self._open_step: Counter[str] | None = None  # the first, which warms up, does not count
+        self._open_step: Counter[str] | None = None  # None in the first step, which only warms up
 
     def add(self, activity: str, span: SpanFigures) -> None:
         if activity != "training":

@@ -44,9 +44,9 @@ class Lease(Struct, frozen=True):
 class Admission(Struct):
     """The terms of a group that is not yet trained, or of the stragglers of a split group."""
 
-    deadline: int  # the last step that may train on it
+    deadline: int  # the last step that may train on the group
     unfinished: dict[int, int]  # by trajectory: the oldest version that may continue it
-    excused: bool = False  # it may miss its deadline, so no seat is kept for it
+    excused: bool = False  # the group may miss its deadline, so no seat is kept for it
 
 
 class SchedulerState(Struct):
@@ -56,11 +56,11 @@ class SchedulerState(Struct):
     # These four count groups.
     admitted: int = 0
     trained: int = 0
-    skipped: int = 0  # had a seat in a step whose update was skipped
-    set_aside: int = 0  # gave their seat back
+    skipped: int = 0  # groups that had a seat in a step whose update was skipped
+    set_aside: int = 0  # groups that gave their seat back
     # These two are by group. Checkpoints store the first under an older name.
     admissions: dict[int, Admission] = msgspec.field(default_factory=dict, name="tickets")
-    stragglers: dict[int, Admission] = {}  # that still run
+    stragglers: dict[int, Admission] = {}  # the stragglers that are still running
     joining: list[ResponseId] = []  # stragglers that have ended, and wait to join a step
 
 
@@ -81,8 +81,8 @@ class Replica:
 class HandOut:
     """What `Scheduler.hand_out` has decided for the open step."""
 
-    stragglers: list[ResponseId]  # they join the step, and take no seat
-    seated: list[int]  # groups, which come without their stragglers
+    stragglers: list[ResponseId]  # stragglers join the step, and take no seat
+    seated: list[int]  # the groups that took a seat, without their stragglers
     overdue: list[int]  # the groups that held the step up, whatever became of them
     excused: list[int] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)

@@ -20,21 +20,21 @@ from asyncrl.queue.scheduler.state import Limits
 
 # A higher lead is worth its lag if it adds more to the throughput than both of these shares.
 LEAST_GAIN = 0.018
-GAIN_A_STEP = 0.007  # for each step by which it is higher
+GAIN_A_STEP = 0.007  # this gain is needed for each added step of lead
 WARMUP_STEPS, FEWEST_STARTS, TIMED_STEPS = 32, 16, 64
 REACH = 6  # a choice looks this far beyond twice the present lead
-HIGHEST_LEAD = 128  # that is tried, since the queue waits for the prediction
+HIGHEST_LEAD = 128  # no higher lead is tried, since the queue waits for the prediction
 
 
 class GroupWork(NamedTuple):
     """This record holds what one group took of the replicas."""
 
-    longest: int  # tokens of its longest response
-    outside_s: float  # that its slowest response spent in tools and in its reward
+    longest: int  # the length of the group's longest response
+    outside_s: float  # the time that its slowest response spent in tools and in its reward
     prompt: int
     tokens: int
     context_tokens: float  # the sum, over its tokens, of those that came before
-    has_seat: bool  # or it was set aside, and another group took its place
+    has_seat: bool  # false if the group was set aside, and another took its place
 
     @classmethod
     def of(cls, prompt: int, lengths: list[int], outside_s: float, has_seat: bool) -> Self:

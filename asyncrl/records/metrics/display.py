@@ -21,7 +21,8 @@ class Display:
     """A display shows the user the steps, evaluations and notes, and passes rows to loggers."""
 
     def __init__(self, steps: int, score_name: str) -> None:
-        self.loggers: list[Callable[[str, dict[str, Any]], None]] = []  # get steps and evaluations
+        # Each logger gets the rows of steps and evaluations.
+        self.loggers: list[Callable[[str, dict[str, Any]], None]] = []
         self.has_lost_reader = False  # the pipe that it prints to was closed
         self._steps = steps
         self._score_name = score_name

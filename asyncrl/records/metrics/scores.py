@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 from asyncrl.trajectory import Trajectory
 
 MOST_ERRORS = 0.1  # the share of a set's responses that may go unscored
-LARGEST_SCORE = 3.4e38  # of float32, in which the loss is computed
+LARGEST_SCORE = 3.4e38  # the largest float32, the type in which the loss is computed
 
 
 def is_usable(score: float | None) -> TypeGuard[float]:
@@ -16,7 +16,7 @@ def is_usable(score: float | None) -> TypeGuard[float]:
 
 
 def score_means(responses: list[Trajectory]) -> dict[str, float]:
-    """Each sub-score's mean, over the responses that have a finite one."""
+    """Return each sub-score's mean, over the responses that have a finite one."""
     values = defaultdict(list)
     for response in responses:
         for name, value in response.scores.items():

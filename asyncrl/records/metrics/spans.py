@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from asyncrl.wire.messages import Span
 
 LONGEST_SPAN_S = 30.0
-RECORDED_REPLICAS = 4  # a fleet's would make a large file, and say little more
+RECORDED_REPLICAS = 4  # a whole fleet's spans would make a large file, and say little more
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from asyncrl.weights.collective_receiver import PendingBroadcast
 
 PREFILL_TOKENS = 4096
 
-IdenticalRequests = list[Request]  # they are the same so far, and so share one row of the batch
+IdenticalRequests = list[Request]  # requests with the same tokens so far share a row of the batch
 
 
 def _cached_attention(
@@ -67,7 +67,7 @@ class EmbeddedEngine:
         self._keeps_cache = config.weights.cache == "keep"
         self._version = -1
         self._waiting: list[Request] = []
-        self._rows: list[IdenticalRequests] = []  # of the cache
+        self._rows: list[IdenticalRequests] = []  # the requests in each row of the cache
 
     def load(self, weights: Path | PendingBroadcast, version: int) -> None:
         assert isinstance(weights, Path)
@@ -125,7 +125,8 @@ class EmbeddedEngine:
         chosen = split(contexts, PREFILL_TOKENS, self._shares_prefixes)[0]
         packed = pack([contexts[index] for index in chosen], self._shares_prefixes)
         rows = [waiting[index] for index in chosen]
-        self._cache.reserve(rows=sum(map(len, self._rows + rows)))  # for when they have all parted
+        # Each request may need its own row later.
+        self._cache.reserve(rows=sum(map(len, self._rows + rows)))
         attend = self._cache.prefill(packed, first_row=len(self._rows))
         hidden = self._forward(packed.tokens[None], packed.positions[None], attend)
         started = {request.id for identical in rows for request in identical}

@@ -13,14 +13,14 @@ class Request:
 
     id: int
     context: list[int]  # the prompt, and the response so far
-    max_tokens: int  # still to be sampled
+    max_tokens: int  # the most tokens that are still to be sampled
     temperature: float  # 0 is greedy
     top_p: float = 1.0  # only for evaluation, where log-probabilities do not matter
-    may_stop: bool = True  # before max_tokens
+    may_stop: bool = True  # whether a stop token may end the response before max_tokens
     seed: int | None = None  # with a token's position, it fixes that token's random number
     # The engine is to report these streams. Each name maps to the bytes that are known already.
     wanted_streams: dict[str, int] = field(default_factory=dict)
-    deadline: int = 0  # of requests that wait, the earliest starts first
+    deadline: int = 0  # among waiting requests, the earliest deadline starts first
     report_every: int = 1  # after the first token, the engine may gather so many before it reports
 
     def extend(self, tokens: list[int]) -> None:
@@ -38,7 +38,7 @@ class Output:
     logprobs: list[float]  # under the distribution that they were drawn from
     version: int
     finish: str | None = None  # "stop" or "length" with a request's last tokens
-    streams: dict[str, bytes] = field(default_factory=dict)  # the next bytes of each
+    streams: dict[str, bytes] = field(default_factory=dict)  # the next bytes of each stream
 
 
 class Engine(Protocol):

@@ -42,16 +42,16 @@ class SglangEngine:
         self._version, self._loads = -1, 0
         self._waiting: list[Request] = []
         self._calls: set[asyncio.Task[None]] = set()  # HTTP requests that are under way
-        self._ended_calls: list[asyncio.Task[None]] = []  # which may have failed
+        self._ended_calls: list[asyncio.Task[None]] = []  # finished calls, which may have failed
         self._all_calls_ended = asyncio.Event()
         self._outputs: list[Output] = []
         self._keeps_cache = keeps_cache
         self._updater = Updater(self._update_step)
-        self._interrupted: set[int] = set()  # whose abort is ours, and means: send it again
+        self._interrupted: set[int] = set()  # requests that we aborted, and will send again
         self._received: dict[int, int] = {}  # each request's tokens since it was last sent
         self._rids: dict[int, str] = {}  # SGLang's name for each request that it has
         self._cancelled: set[int] = set()
-        self._wound_up: set[int] = set()  # whose abort is ours, and ends them
+        self._wound_up: set[int] = set()  # requests that we aborted in order to end them
         self._session = self._loop.run_until_complete(_open_session(server.url))
         try:
             self._run(self._wait_until_ready(), owes_answer=False)
@@ -156,7 +156,7 @@ class SglangEngine:
 
     async def _take_back_all(self) -> None:
         self._interrupted.update(self._rids)
-        while self._calls:  # again and again, because an abort can overtake its request
+        while self._calls:  # the aborts are repeated, because one can overtake its request
             await self._control("/abort_request", {"abort_all": True})
             await self._wait_for_calls(0.05)
 
@@ -200,7 +200,7 @@ class SglangEngine:
 
     def _generate_body(self, request: Request) -> dict[str, Any]:
         return {
-            "rid": uuid.uuid4().hex,  # of one length, because SGLang matches ids by prefix
+            "rid": uuid.uuid4().hex,  # all ids have one length, because SGLang matches by prefix
             "input_ids": list(request.context),
             "cache_salt": f"load-{self._loads}",  # no cache of other weights can match
             "priority": request.deadline,

@@ -29,7 +29,7 @@ class VersionSpan(msgspec.Struct):
 
 class EventMeta(msgspec.Struct):
     finish_reason: dict[str, Any] | None = None
-    completion_tokens: int = 0  # in all of the call's events so far
+    completion_tokens: int = 0  # the total over all of the call's events so far
     output_token_logprobs: list[tuple[float | None, int, None]] | None = None
     weight_versions: list[VersionSpan] = []
     routed_experts: str | None = None

@@ -26,7 +26,7 @@ found = reversed(list(importlib.metadata.distributions()))
 print(json.dumps({str(x.name).lower().replace("_", "-"): x.version for x in found}))
 """
 
-# By the start of the name of the field that an option sets.
+# For each reason to refuse an option, these are the starts of the field names that it covers.
 REFUSED = {
     "asyncrl sets it": (
         "model_path tokenizer host port nccl_port dist_init_addr device dtype tp_size config "
@@ -87,11 +87,11 @@ def server_options(
         options |= {
             "attention_backend": "torch_native",
             "sampling_backend": "pytorch",
-            # Unset, the cache would take most of the machine's memory.
+            # If this were unset, the cache would take most of the machine's memory.
             "max_total_tokens": max(2 * longest, min(rollout.max_running * longest, 32768)),
         }
     options |= {_field(key): value for key, value in rollout.sglang_args.items()}
-    options.pop("enable_http2", None)  # that server would not take our socket
+    options.pop("enable_http2", None)  # the HTTP/2 server would not take our socket
     return options
 
 
@@ -112,22 +112,23 @@ def as_arguments(options: dict[str, Any]) -> list[str]:
 
 def server_environment(config: Config) -> dict[str, str]:
     environment = os.environ | {
-        "SGLANG_HOST_IP": "127.0.0.1",  # or it finds its address through a public DNS server's
-        "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # the learner's are after temperature too
-        "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",  # or it closes a connection just as we reuse it
+        "SGLANG_HOST_IP": "127.0.0.1",  # or SGLang finds its address through a public DNS server's
+        # The learner's log-probabilities also include the temperature.
+        "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+        "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",  # or SGLang closes a connection just as we reuse it
         "HF_HUB_OFFLINE": "1",
     }
-    # It compiles kernels with the ninja that pip put beside its interpreter. No link is resolved,
+    # SGLang compiles kernels with the ninja that pip put beside its Python. No link is resolved,
     # because a virtual environment's interpreter is one.
     tools = os.path.dirname(shutil.which(interpreter(config)) or interpreter(config))
     environment["PATH"] = os.pathsep.join(
         filter(None, [tools, environment.get("PATH", os.defpath)])
     )
-    # Or it starts its workers through a script in $TMPDIR, and /dev/shm is often mounted noexec.
+    # Or SGLang starts its workers through a script in $TMPDIR, and /dev/shm is often noexec.
     environment.setdefault("SGLANG_NUMA_BIND_V2", "0")
-    # Without bytecode, each of its processes compiles all of SGLang at every start.
+    # Without bytecode, each server process compiles all of SGLang at every start.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    environment.pop("SGLANG_RUST_SERVER", None)  # that one would not take our socket
+    environment.pop("SGLANG_RUST_SERVER", None)  # the Rust server would not take our socket
     environment.pop("SGLANG_USE_CPU_ENGINE", None)
     if config.run.device == "cpu":
         environment |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
@@ -208,7 +209,7 @@ def _check_arguments(config: Config) -> None:
         if _option(key) not in fields:
             hint = suggest(_field(key), map(_field, fields))
             raise ConfigError(f"rollout.sglang_args: SGLang has no option {key}.{hint}")
-        _refuse_if_unsafe(key, fields[_option(key)])  # under another of its names
+        _refuse_if_unsafe(key, fields[_option(key)])  # an option may have several names
     if answer["problem"]:
         raise ConfigError(f"rollout.sglang_args: {answer['problem']}.")
 

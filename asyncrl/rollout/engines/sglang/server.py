@@ -25,7 +25,7 @@ class ServerNode:
     node: int
     nodes: int
     ip: str
-    rendezvous: str  # a file that all of them see
+    rendezvous: str  # a file that all of the replica's nodes see
 
 
 class Server:
@@ -47,7 +47,8 @@ class Server:
         self._frozen_s = config.faults.frozen_s
         # Before its first token, a server on a GPU may sit idle while another compiles its kernels.
         self._patience_s = config.faults.start_s if config.run.device == "cuda" else self._frozen_s
-        self._silence: tuple[float, float] | None = None  # since when, and the CPU time then
+        # This holds when the server fell silent, and its CPU time then.
+        self._silence: tuple[float, float] | None = None
 
         # The server inherits this socket. While it listens, no other program can take its port.
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -55,7 +56,7 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         settings = options.server_options(config, model, model_files, seed) | {"port": port}
         environment = options.server_environment(config) | {
-            "TMPDIR": str(scratch),  # for its sockets, which it leaves behind if it is killed
+            "TMPDIR": str(scratch),  # a killed server leaves its sockets behind
             # Its ranks meet through a file, because a TCP store listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
         }
@@ -88,7 +89,8 @@ class Server:
         elif self._silence is None:
             self._silence = now, -1.0
         elif self._silence[1] < 0 and now - self._silence[0] > 0.5:
-            self._silence = now, self._cpu_seconds()  # costly, so only once it is slow to answer
+            # Reading CPU time is costly, so it is done only once the server is slow to answer.
+            self._silence = now, self._cpu_seconds()
         elif self._silence[1] >= 0 and now - self._silence[0] > self._patience_s:
             # A long prefill is silent too, but it keeps a processor busy.
             if self._cpu_seconds() - self._silence[1] < IDLE_CPU_SHARE * self._frozen_s:
@@ -108,7 +110,7 @@ class Server:
         return RuntimeError(f"The SGLang server {what_happened}. The end of {self._log}:\n{tail}")
 
     def stop(self) -> None:
-        # It holds nothing worth saving, and a frozen server would not answer a gentler signal.
+        # The server holds nothing worth saving, and if frozen it would ignore a gentler signal.
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -126,6 +128,6 @@ class Server:
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 times = process.cpu_times()
-                # With its ended children, or the sum would fall each time a compiler exits.
+                # The sum includes ended children, or it would fall each time a compiler exits.
                 seconds += times.user + times.system + times.children_user + times.children_system
         return seconds

@@ -14,7 +14,7 @@ class Updater:
 
     def __init__(self, control: Callable[[str, dict[str, Any]], Awaitable[None]]) -> None:
         self._control = control
-        self._groups: set[str] = set()  # that the server has joined
+        self._groups: set[str] = set()  # the update groups that the server has joined
 
     async def update(self, weights: Path | PendingBroadcast, version: int) -> None:
         # No flush: it takes a second, and each load has a cache key of its own anyway.
@@ -53,7 +53,7 @@ class Updater:
         self._groups.add(manifest.group)
 
     async def _in_time(self, broadcast: PendingBroadcast, route: str, body: dict[str, Any]) -> None:
-        """SGLang itself would wait half an hour for a silent sender."""
+        """Put a time limit on a call, since SGLang would wait half an hour for a silent sender."""
         try:
             await asyncio.wait_for(self._control(route, body), broadcast.timeout_s)
         except TimeoutError:

@@ -19,7 +19,7 @@ def keep_files_in_scratch() -> None:
 
     # Segments cannot be in a folder. Those that are named after $TMPDIR go with it.
     stale_shm_cleanup._SGL_SHM_PREFIX = os.path.basename(tempfile.gettempdir()) + ".segment"
-    tqdm.tqdm.set_lock(threading.RLock())  # its own lock is a semaphore in /dev/shm
+    tqdm.tqdm.set_lock(threading.RLock())  # tqdm's own lock is a semaphore in /dev/shm
     usual_path = load_snapshot.shm_path_for
     load_snapshot.shm_path_for = lambda *names: os.path.join(
         tempfile.gettempdir(), os.path.basename(usual_path(*names))

@@ -34,12 +34,12 @@ def install() -> None:
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
 
-    # It registers its buffer of routed experts with CUDA, unless the device has its own way.
+    # SGLang registers its buffer of routed experts with CUDA, unless the device has its own way.
     from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
     ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
 
-    # Its seeded sampler needs one of the absent kernels, and a compiler.
+    # SGLang's seeded sampler needs one of the absent kernels, and a compiler.
     from sglang.srt.layers import sampler
 
     sampler.multinomial_with_seed = _draw_with_seeds
