@@ -182,11 +182,11 @@ def test_a_small_top_p_is_greedy(engine, versions):
 
 def test_a_wound_up_request_ends_soon(engine, versions):
     engine.load(versions[0], 0)
-    engine.submit(Request(0, list(PROMPT), 1500, 1.0, may_stop=False))
+    engine.submit(Request(200, list(PROMPT), 1500, 1.0, may_stop=False))
     outputs = []
     while not outputs:
         outputs += engine.poll()
-    engine.wind_up(0)
+    engine.wind_up(200)
     while outputs[-1].finish is None:
         outputs += engine.poll()
     assert sum(len(output.tokens) for output in outputs) < 1500

@@ -47,7 +47,7 @@ def is_continued(prefix, samples):
     return any(sample["tokens"][: len(prefix)] == list(prefix) for sample in samples)
 
 
-def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path):
+def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path, triggers):
     settings = [*LONG, "learner.megatron_args.adam_eps=1e-5", "checkpoint.keep_last=1"]
     stops = [
         (["learner.tensor_parallel=2"], lambda run: command("stop", run.folder).check_returncode()),
@@ -58,8 +58,11 @@ def test_stopped_and_resumed_equals_an_unbroken_run(start, task_folder, tmp_path
     ]
     step, halves = 0, []
     for layout, stop in stops:
-        run = start(*settings, ENDLESS, *layout)
+        run = start(*settings, ENDLESS, *layout, environment=triggers.environment)
         run.wait_for_step(step + 2)
+        if step == 0:  # the first stop finds a response of which the queue has two chunks
+            triggers.arm("sampling", "hang", tokens=40)
+            run.wait_until(lambda: triggers.has_fired("sampling"))
         stop(run)
         finish(run)
         status = json.loads(command("status", run.folder, "--json").stdout)

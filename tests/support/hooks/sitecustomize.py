@@ -49,7 +49,7 @@ def strike(order: dict, trigger: Path, owner: object) -> None:
 
 
 def is_the_moment(order: dict, owner: object) -> bool:
-    if order["action"] == "confess_and_die":
+    if "tokens" in order:
         return any(len(s.trajectory.tokens) > order["tokens"] for s in owner.sampling.values())
     return order.get("after_start", 0) < STARTED_AT
 
