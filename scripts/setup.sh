@@ -30,19 +30,23 @@ install() {
     "$environment/bin/python" -m pip install "$@"
 }
 
+# install_checkout [EXTRAS]. The build tools come first, since pip would not lock those itself.
+install_checkout() {
+    local locked=(install "$root/.venv" -c "$root/scripts/lock.txt")
+    "${locked[@]}" hatchling editables && "${locked[@]}" --no-build-isolation -e "$root${1:-}"
+}
+
 setup_asyncrl() {
-    once "$root/.venv/installed" install "$root/.venv" -c "$root/scripts/constraints.txt" -e "$root"
+    once "$root/.venv/installed" install_checkout
 }
 
 setup_dev_tools() {
-    once "$root/.venv/installed-dev" \
-        install "$root/.venv" -c "$root/scripts/constraints.txt" -e "$root[dev]"
+    once "$root/.venv/installed-dev" install_checkout "[dev]"
 }
 
 # setup_extra NAME
 setup_extra() {
-    once "$root/.venv/installed-$1" \
-        install "$root/.venv" -c "$root/scripts/constraints.txt" -e "$root[$1]"
+    once "$root/.venv/installed-$1" install_checkout "[$1]"
 }
 
 # setup_sglang [cpu|cuda]. SGLang gets an environment of its own for each device: it pins other
@@ -59,7 +63,7 @@ install_sglang_for_cuda() {
 }
 
 install_sglang_for_cpu() {
-    install "$1" --no-compile -r "$root/scripts/sglang-cpu.txt" &&
+    install "$1" --no-compile -r "$root/scripts/sglang-cpu-lock.txt" &&
         install "$1" --no-compile --no-deps -r "$root/scripts/sglang-cpu-no-deps.txt"
 }
 
@@ -71,7 +75,7 @@ setup_emulated_gpu() {
 }
 
 install_emulated_gpu() {
-    local pip=(install "$root/.venv" --upgrade --no-deps -c "$root/scripts/constraints.txt")
+    local pip=(install "$root/.venv" --upgrade --no-deps -c "$root/scripts/lock.txt")
     "${pip[@]}" --target "$1/triton" triton &&
         "${pip[@]}" --target "$1/engine" -r "$root/scripts/emulated-engine.txt"
 }
