@@ -38,7 +38,7 @@ FORMS = (
 )
 SENTENCE = re.compile(r"(?:\b[A-Za-z]{2,},? ){4}")
 
-Sample = list[tuple[int, list[Response]]]  # each row's number, with a response in each form
+SampledRows = list[tuple[int, list[Response]]]  # each row's number, with a response in each form
 
 
 @dataclass
@@ -72,7 +72,7 @@ def score_references(checked: CheckedRun) -> list[ReferenceRewards]:
     ]
 
 
-def _sample(source: Prepared, checked: CheckedRun) -> Sample:
+def _sample(source: Prepared, checked: CheckedRun) -> SampledRows:
     tokenizer, limit, sample = checked.source.tokenizer, checked.config.rollout.max_new_tokens, []
     for place in np.unique(np.linspace(0, source.rows - 1, SAMPLED_ROWS).astype(int)):
         reference = reference_of(source.row_at(place), source.info)
@@ -128,7 +128,7 @@ def _score(
 
 
 def _summary(
-    source: Prepared, sample: Sample, results: list[list[CallResult]], is_math: bool
+    source: Prepared, sample: SampledRows, results: list[list[CallResult]], is_math: bool
 ) -> ReferenceRewards:
     summary, column = ReferenceRewards(source.info.label), source.info.columns.answer
     doubts: dict[str, list[tuple[int, str]]] = {}  # by what is wrong: rows, each with a detail

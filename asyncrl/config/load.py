@@ -210,7 +210,7 @@ def _explain_unknown(key: str, value: Any) -> str:
     if key in known:
         return f"Write {key} nested under its section; dots are for the command line."
     if re.search(r"\.\d+\.", key):
-        return f"Unknown setting {key}. The pages on data and on rewards list an entry's keys."
+        return f"Unknown setting {key}. The settings page lists the keys of an entry."
     last_part = key.rpartition(".")[2]
     same_name = [name for name in known if name.endswith(f".{last_part}")]
     hint = suggest(key, same_name) or suggest(key, known)

@@ -11,9 +11,12 @@ from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.launch.preflight.hosts import host_needs
 from asyncrl.launch.preflight.resolve import resolve_device, resolve_names, resolve_sources
+from asyncrl.models.folder import ADAPTER_CONFIG
 from asyncrl.models.source import open_architecture
 from asyncrl.records.files import replace_folder
 from asyncrl.tasks.data.files import is_on_hub, load_from_hub
+
+CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
 
 
 def for_printing(given: Config) -> tuple[Config, list[str]]:
@@ -28,8 +31,9 @@ def for_printing(given: Config) -> tuple[Config, list[str]]:
         from huggingface_hub import try_to_load_from_cache
 
         with contextlib.suppress(ValueError):  # not a model's name
-            if isinstance(cached := try_to_load_from_cache(config.model.path, "config.json"), str):
-                config.model.path = str(Path(cached).parent)
+            cached = [try_to_load_from_cache(config.model.path, name) for name in CONFIG_FILES]
+            if file := next((each for each in cached if isinstance(each, str)), None):
+                config.model.path = str(Path(file).parent)
     sources = config.data.train_sources() + config.data.eval_sets(config.eval)
     absent = [source.path for source in sources if is_on_hub(source.path)]
     absent += [] if Path(config.model.path).is_dir() else [config.model.path]
