@@ -222,6 +222,12 @@ def test_references_are_given_to_the_users_reward_in_the_form_that_it_wants(chec
     assert "make the reward fail" in fails and "ValueError" in fails
 
 
+def test_references_are_also_tried_in_the_tags_that_the_prompt_names(check):
+    pattern = ["reward.fn=regex", "reward.args.pattern=<sum>(.*)</sum>"]
+    report = check([PLAIN | {"prompt": "Answer in <sum></sum> tags."}], *pattern)
+    assert (report["reference_rewards"][0]["mean"], report["warnings"]) == (1, [])
+
+
 def test_check_shows_the_prompt_as_text(check, cli, model):
     check([PLAIN | {"prompt": "Hi\x1b[2J"}])
     text = cli("check", f"model.path={model}", "data.train=d.jsonl")[1]

@@ -36,6 +36,7 @@ FORMS = (
     "<think>\n...\n</think>\n<answer>\n{}\n</answer>",
     "<think>\n...\n</think>\n<answer>\n\\boxed{{{}}}\n</answer>",
 )
+CLOSING_TAG = re.compile(r"</(\w+)>")  # a prompt may ask for the answer in tags of its own
 SENTENCE = re.compile(r"(?:\b[A-Za-z]{2,},? ){4}")
 
 SampledRows = list[tuple[int, list[Response]]]  # each row's number, with a response in each form
@@ -85,6 +86,7 @@ def _sample(source: Prepared, checked: CheckedRun) -> SampledRows:
             tokenizer.decode(prompt),
         )
         texts = [form.format(text) for form in FORMS]
+        texts += [f"<{tag}>{text}</{tag}>" for tag in CLOSING_TAG.findall(seen)[-2:]]
         ids = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         responses = [
             Response(said, reference, seen, tokens, limit, prompt_tokens=prompt)
@@ -148,7 +150,8 @@ def _summary(
             doubts.setdefault(what, []).append((number, shown))
     for what, found in doubts.items():
         summary.warnings.append(
-            f"{len(found)} of {len(sample)} sampled references {what}. See to reward.fn and "
-            f"data.answer_key. The first is in {source.locate(found[0][0])}: {found[0][1]}"
+            f"{len(found)} of {len(sample)} sampled references {what}. Check reward.fn and "
+            "data.answer_key, unless the reward wants a format that was not tried. "
+            f"The first is in {source.locate(found[0][0])}: {found[0][1]}"
         )
     return summary
