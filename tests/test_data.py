@@ -219,6 +219,7 @@ BAD_FILES = [
     ("d.csv", "question;answer\nw1;1\nw2;2,5\n", "line 3: in a file with semicolons, 2,5"),
     ("d.csv", "question,answer\nw1,1\nTotal,1\n", "line 3 looks like a spreadsheet's row"),
     ("d.csv", "question,topic,answer\nw1,a,1\nSum:,,1\n", "line 3 looks like a spreadsheet's row"),
+    ("d.csv", "question,answer\nw1,1\nTotal,12 USD\n", "line 3 looks like a spreadsheet's row"),
     ("d.parquet", LINES, "Cannot read"),
     ("d.txt", LINES, "must end in one of"),
 ]

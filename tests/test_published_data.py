@@ -68,7 +68,11 @@ SHAREGPT = [{"from": "system", "value": "Be brief."}, {"from": "human", "value":
         ({"prompt": {"role": ["system", "user"], "content": ["Be brief.", "Hi"]}}, WITH_SYSTEM),
         ({"question": "Hi", "system_prompt": "Be brief."}, WITH_SYSTEM),
         ({"question": "Hi", "system": "linux", "images": [], "tools": None}, ASKED),
+        ({"question": "Hi", "system": "请简短。"}, WITH_SYSTEM.replace("Be brief.", "请简短。")),
         ({"instruction": "Hi", "input": ""}, ASKED),
+        ({"instruction": "Hi", "input": 0}, ASKED.replace("Hi", "Hi\n\n0")),
+        ({"instruction": "Hi", "conversations": SHAREGPT}, WITH_SYSTEM),
+        ({"instruction": "Hi", "input": CHAT}, ASKED),
         ({"instruction": "Add.", "input": "3, 4"}, ASKED.replace("Hi", "Add.\n\n3, 4")),
         ({"problem": "Hi", "messages": [*CHAT, {"role": "assistant", "content": "7"}]}, ASKED),
         ({"prompt": CHAT, "question": "raw", "reward_model": {"ground_truth": "7"}}, ASKED),
@@ -124,6 +128,12 @@ def test_a_row_that_cannot_be_used_is_named(check, second, message):
     assert f"d.jsonl, line 2: {message}" in check([first, first | second])
 
 
+@pytest.mark.parametrize("column", ["Conversations", "chat"])
+def test_a_chat_that_ends_with_its_answer_is_refused(check, column):
+    row = {column: [*CHAT, {"role": "assistant", "content": "7"}], "answer": "7"}
+    assert f"line 1: {column} ends with the assistant's reply" in check([row])
+
+
 def test_errors_from_tokenising_name_the_file_and_the_line(check, tmp_path):
     (tmp_path / "all").mkdir()
     (tmp_path / "all/a.jsonl").write_text(json.dumps(PLAIN | {"level": 1}))
@@ -163,10 +173,11 @@ def test_a_rows_tools_are_in_its_prompt(check, tools):
     assert f"You can call these functions:\n{json.dumps(GAUGE)}" in described
 
 
-def test_tools_that_the_system_message_describes_are_not_repeated(check):
-    chat = [{"role": "system", "content": "You have gauge."}, *CHAT]
+@pytest.mark.parametrize("system", [f"You have {json.dumps(GAUGE)}.", "Use gauge if need be."])
+def test_tools_are_described_once_whatever_the_system_message_says(check, system):
+    chat = [{"role": "system", "content": system}, *CHAT]
     report = check([PLAIN | {"prompt": chat, "tools": [TOOL]}])
-    assert report["first_prompt_text"].count("gauge") == 1
+    assert report["first_prompt_text"].count(json.dumps(GAUGE)) == 1
 
 
 def test_a_row_that_is_tokenised_when_drawn_has_its_tools_too(check, model, tmp_path, monkeypatch):
@@ -189,6 +200,8 @@ def test_a_row_that_is_tokenised_when_drawn_has_its_tools_too(check, model, tmp_
         ({"prompt": "<|im_start|>user\nHi"}, [], "line 1: the prompt is templated twice"),
         ({}, [OTHER_ENDING], "<|tool|>, which is no stop token"),
         ({"choices": ["up", "down"]}, [], "the column choices would not reach the model"),
+        ({"choices": {"text": ["up"], "label": ["H"]}}, [], "the column choices would not reach"),
+        ({"options": [10, 20]}, [], "the column options would not reach"),
         ({"final_answer": "8"}, [], "which differs from final_answer"),
         ({"answer": "It must be seven, as case 2 shows."}, [], "are sentences with no final"),
         (

@@ -77,6 +77,14 @@ def test_a_reward_inside_a_package(write, package, name):
     assert [load_reward(settings)(Response(x, REFERENCE)).reward for x in "78"] == [1, 0]
 
 
+def test_a_package_may_have_a_dot_in_its_folders_name(write):
+    files = {"v1.2/__init__.py": "", "v1.2/util.py": HELPER}
+    settings = write(
+        files | {"v1.2/s.py": "from .util import agree" + SCORE}, "reward.fn=v1.2/s.py:score"
+    )
+    assert load_reward(settings)(Response("7", REFERENCE)).reward == 1
+
+
 def test_a_worker_runs_the_checked_version_of_a_package(write, tmp_path):
     files = PACKAGES["from the init"] | {"graders/util.py": HELPER}
     settings = write(files, "reward.fn=graders.m.s:score")

@@ -67,6 +67,11 @@ FORMS = {
     "verl, batch": "def score(data_sources, solution_strs, ground_truths, extra_infos=None):\n"
     "    assert (data_sources, solution_strs) == (['sums'], ground_truths)\n"
     "    return [{'score': info['weight'], 'acc': 1} for info in extra_infos]",
+    "verl, batch with defaults": "def score(solution_strs=None, **kwargs):\n"
+    "    assert solution_strs == kwargs['ground_truths']\n"
+    "    return [{'score': kwargs['extra_infos'][0]['weight'], 'acc': 1}]",
+    "several answers to one response": "def score(prediction, targets):\n"
+    "    return {'score': 2 * (prediction == targets), 'acc': 1}",
     "verl, math-verify": "def score(model_output, ground_truth, timeout_score=0):\n"
     "    return {'score': 2 * (model_output == ground_truth), 'acc': 1}",
     "verl, code": "def score(completion, test_cases, continuous=False):\n"

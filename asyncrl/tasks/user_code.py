@@ -178,8 +178,8 @@ def _search_folders(path: str) -> list[str]:
 
 def _private_name_of(folder: str, package: str) -> str:
     """Return a folder's name as a package, under a root that no installed package can shadow."""
-    has_init = files_of(package)[0] in _sources
-    root = os.path.dirname(package) if has_init else package
+    is_importable = files_of(package)[0] in _sources and "." not in os.path.basename(package)
+    root = os.path.dirname(package) if is_importable else package
     name = f"asyncrl_user_{xxhash.xxh3_64_hexdigest(os.fsencode(root))}"
     if name not in sys.modules:
         spec = machinery.ModuleSpec(name, None)

@@ -68,8 +68,8 @@ def prompt_of(row: Row, columns: Columns) -> str | Chat:
     if isinstance(value, str):
         if columns.rules > FIRST_RULES and STORED_SHAREGPT.match(value):
             value = parse_stored(value, "a chat")
-        elif columns.prompt_input and (more := str(row.get(columns.prompt_input) or "").strip()):
-            value = f"{value}\n\n{more}"
+        elif columns.prompt_input and row.get(columns.prompt_input) is not None:
+            value = f"{value}\n\n{row[columns.prompt_input]}".rstrip()
     return as_prompt(value)
 
 
@@ -172,12 +172,14 @@ def _usual_prompts(row: Row, use: ColumnUse) -> tuple[list[str], str | None]:
     found = _named(row, PROMPT_NAMES)
     if use.has_environment and not found:
         return [], None
-    instruction = [key for key in find_column(row, "instruction") if key not in use.read]
-    if instruction and found == find_column(row, "input") and isinstance(row[instruction[0]], str):
-        return instruction, next(iter(found), "input")
     found = found or _named(row, CHAT_NAMES)
+    is_text = not any(_as_chat(row[key]) for key in found)
+    instruction = [key for key in find_column(row, "instruction") if key not in use.read]
+    if instruction and is_text and found == find_column(row, "input"):
+        return instruction, next(iter(found), "input")
     # A chat that ends with a reply was made for supervised training.
-    return [key for key in found if not _ends_with_reply(row[key])] or found, None
+    answered = [key for key in found if (x := _as_chat(row[key])) and x[-1]["role"] == "assistant"]
+    return [key for key in found if key not in answered] or found, None
 
 
 def _usual_answers(row: Row, use: ColumnUse) -> list[str]:
@@ -195,8 +197,9 @@ def _usual_answers(row: Row, use: ColumnUse) -> list[str]:
     return []
 
 
-def _ends_with_reply(value: Any) -> bool:
+def _as_chat(value: Any) -> Chat:
+    """Return a cell's messages, or none if it holds no chat."""
     with contextlib.suppress(ValueError):
         prompt = as_prompt(value)
-        return isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
-    return False
+        return prompt if isinstance(prompt, list) else []
+    return []

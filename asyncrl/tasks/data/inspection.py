@@ -13,10 +13,11 @@ from asyncrl.tasks.data.columns import (
     ColumnUse,
     answer_text,
     check_equal_answers,
+    plain_name,
     prompt_of,
     value_at,
 )
-from asyncrl.tasks.data.prompt_parts import as_tools, part_columns
+from asyncrl.tasks.data.prompt_parts import as_tools, describes, part_columns, texts_in
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
 
@@ -48,8 +49,7 @@ class Inspector:
         except ValueError as error:
             raise ConfigError(f"{where}: {self._columns.prompt} {error}.") from None
         ends_with_reply = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
-        refusing = CHAT_NAMES[:1] if self._columns.rules == FIRST_RULES else CHAT_NAMES[:3]
-        if ends_with_reply and self._columns.prompt in refusing:
+        if ends_with_reply and self._is_finished_chat(self._columns.prompt):
             raise ConfigError(
                 f"{where}: {self._columns.prompt} ends with the assistant's reply. Remove that, or "
                 "if the model is to continue it, name the column prompt."
@@ -57,6 +57,12 @@ class Inspector:
         self._check_parts(row, where, prompt)
         self._note_turn_marks(where, prompt)
         return prompt, answer
+
+    def _is_finished_chat(self, column: str) -> bool:
+        """Return whether a column's name says that its last reply is the answer, and no prefill."""
+        if self._columns.rules == FIRST_RULES:
+            return column == "messages"
+        return plain_name(column) in map(plain_name, CHAT_NAMES)
 
     def _checked_answer(self, row: Row, where: str) -> Any:
         column = self._columns.answer
@@ -98,14 +104,12 @@ class Inspector:
             return None if kind == "text" else "the environment makes the prompt, and ignores it"
         said = prompt if isinstance(prompt, str) else "\n".join(x["content"] for x in prompt)
         if kind == "text":
-            pieces = value if isinstance(value, list) else [value]
-            is_said = all(not isinstance(x, str) or x.strip() in said for x in pieces)
+            is_said = all(text in said for text in texts_in(value))
             return None if is_said else "no data.prompt_template puts it into the prompt"
         tools = as_tools(value) if kind == "tools" else []
         if tools is None:
             return "it does not hold the JSON schemas of tools"
-        wanted = [tool["function"]["name"] for tool in tools] or [value.strip()]
-        if all(text in said for text in wanted):
+        if describes(said, tools) if tools else value.strip() in said:
             return None
         if self._columns.rules == FIRST_RULES:
             return "this run started without it"

@@ -1,6 +1,7 @@
 """A row may hold parts of its prompt in further columns: a system message, tools, or images."""
 
 import functools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +66,21 @@ def as_tools(value: Any) -> list[dict[str, Any]] | None:
     return tools
 
 
+def describes(text: str, tools: list[dict[str, Any]]) -> bool:
+    """Return whether a text lists all of these tools, by a quoted name or by their description."""
+    functions = [tool["function"] for tool in tools]
+    signs = [(f'"{x["name"]}"', f"'{x['name']}'", x.get("description")) for x in functions]
+    return all(any(sign and str(sign) in text for sign in each) for each in signs)
+
+
+def texts_in(value: Any) -> list[str]:
+    """Return every value inside a cell's lists and structs, as text."""
+    if not isinstance(value, dict | list):
+        return [] if value is None else [str(value).strip()]
+    parts = value.values() if isinstance(value, dict) else value
+    return [text for part in parts for text in texts_in(part)]
+
+
 @functools.lru_cache(maxsize=64)
 def _kinds_among(names: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(name, KINDS[plain_name(name)]) for name in names if plain_name(name) in KINDS]
@@ -72,7 +88,7 @@ def _kinds_among(names: tuple[str, ...]) -> list[tuple[str, str]]:
 
 def _has_content(value: Any, kind: str) -> bool:
     if kind == "system":  # a single word is a label, such as the name of an operating system
-        return isinstance(value, str) and len(value.split(maxsplit=1)) > 1
+        return isinstance(value, str) and not re.fullmatch(r"[\w.-]*", value.strip(), re.ASCII)
     is_empty_text = isinstance(value, str) and value.strip() in ("", "[]", "null", "None")
     return bool(_without_nulls(value)) and not is_empty_text
 

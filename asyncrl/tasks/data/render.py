@@ -12,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from asyncrl.config.task import DataSettings
 from asyncrl.errors import ConfigError
 from asyncrl.tasks.data.chats import Chat
-from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts
+from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts, describes
 from asyncrl.tasks.data.rows import Row
 
 MARK = "\ue000mark\ue000"  # stands for a message, to show what a template puts around it
@@ -174,9 +174,7 @@ class Renderer:
             system = parts.system
         if chat[0]["role"] == "system":
             system, chat = chat[0]["content"], chat[1:]
-        own = parts.tools
-        if all(_name_of(tool) in (system or "") for tool in own):  # it describes them already
-            own = []
+        own = [] if describes(system or "", parts.tools) else parts.tools
         names = set(map(_name_of, self._tools))
         tools = self._tools + [tool for tool in own if _name_of(tool) not in names]
         if tools and not (self.knows_tools if self._tools else self._knows_row_tools):

@@ -15,7 +15,7 @@ from asyncrl.tasks.data.rows import MAX_ROW_BYTES, Rows, too_deep, too_large
 
 DELIMITERS = ",;\t|"
 TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:", re.IGNORECASE)
-AMOUNT = re.compile(r"[\W\d]*|=.*")  # a number, a blank or a spreadsheet's formula
+AMOUNT = re.compile(r"\W*|.*\d.*")  # a blank, or a cell with a number in it
 HEADER_WITHIN = 30  # lines
 
 

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from asyncrl.tasks.rewards.final_answer import (
+    NUMBER,
     after_thinking,
     is_bare,
     last_expression,
     stated_answer,
+    without_unit,
     without_wrapping,
 )
 from asyncrl.tasks.rewards.numerals import in_plain_notation, read_number, with_exact_numerals
@@ -15,6 +17,8 @@ from asyncrl.tasks.rewards.numerals import in_plain_notation, read_number, with_
 INFINITY = re.compile(r"(?<![\w\\])inf(?:inity)?\b|∞", re.IGNORECASE)
 MAY_BE_EULERS = re.compile(r"(?<=\d)e(?=[-+]\d(?!\d))")  # 2e+1 is 20, or twice e plus one
 ONE_EXPRESSION = re.compile(r"[^=:\n]{1,300}")
+CHOICE = re.compile(r"(?:\\(?:text|math)\w*\{)?\(?([A-J])(?:[).:]|\}?\Z)")  # as in "(B) 42"
+COMPARISON = re.compile(r"[<>≤≥≠]|\\[lgn]eq?\b|\\infty")
 CONTROL_TOKEN = re.compile(r"<\|[^|<>]*\|>")
 COMPARED_DIGITS = 400  # math-verify takes a smaller difference between two formulas for none
 
@@ -29,20 +33,29 @@ def compute_score(solution_str: str, ground_truth: Any) -> float:
 def expected_answer(reference: Any) -> str:
     """Return the answer that a reference holds. A worked solution marks it as a response would."""
     text = in_plain_notation(after_thinking(str(reference)))
-    return stated_answer(text) or without_wrapping(text)
+    stated = stated_answer(text)
+    return without_wrapping(stated.text if stated and stated.text else text)
 
 
 def _is_correct(response: str, expected: str) -> bool:
     stated = stated_answer(response)
-    given = without_wrapping(response if stated is None else stated)
-    if not given:
-        return False
-    if given == expected:
+    given = without_wrapping(response if stated is None else stated.text)
+    if not given or given == expected:
+        return bool(given)
+    if stated is None:
+        if is_bare(given) and ONE_EXPRESSION.fullmatch(given) and _are_equal(given, expected):
+            return True
+        return _is_in_prose(given, expected)
+    if " or " not in given and (choice := CHOICE.match(given)) and choice[1] == expected:
         return True
-    is_alone = is_bare(given) and (stated is not None or ONE_EXPRESSION.fullmatch(given))
-    if is_alone or (stated is not None and " or " in given):  # two guesses are not the last of them
-        return _are_equal(given, expected)
-    return _is_in_prose(given, expected) or (stated is not None and _are_equal(given, expected))
+    # A unit may be left out of the reference. 25% equals both 25 and 0.25.
+    if any(_are_equal(form, expected) for form in dict.fromkeys([without_unit(given), given])):
+        return True
+    if stated.is_boxed or " or " in given:  # two guesses are not the last of them
+        return False
+    # Bare mathematics is one answer as a whole, unless it is a single number with trimmings.
+    is_one_number = len(NUMBER.findall(given)) == 1 and not COMPARISON.search(given)
+    return (is_one_number or not is_bare(given)) and _is_in_prose(given, expected)
 
 
 def _is_in_prose(text: str, expected: str) -> bool:

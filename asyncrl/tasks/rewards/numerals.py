@@ -16,14 +16,18 @@ SIGNED = re.compile(rf"(?P<sign>[-+]?) *(?:{UNSIGNED}|(?P<power>{POWER_OF_TEN}))
 QUOTIENT = re.compile(r"([-+]?)\\[dt]?frac\{([^{}]+)\}\{([^{}]+)\}|()([^/]+)/([^/x*\\^]+)")
 THOUSANDS_MARK = re.compile(r"(?<=\d)(?:,\\! *|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 UPRIGHT_E = re.compile(r"(?<=\d)\\(?:text|mathrm)\{[eE]\}(?:\{([-+]?\d+)\}|([-+]?\d+))")
+PERCENT = re.compile(r" *\\?%")
 SPACED = re.compile(r"-?\d{1,3}(\s\d{3})+(\.\d+)?")
 
+NUMBER_WORDS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+NUMBER_WORD = re.compile(r"(?<=\d) *(?:({0})\b|\\text\{{ *({0})\}})".format("|".join(NUMBER_WORDS)))
 SUPERSCRIPTS = "⁺⁻⁰¹²³⁴⁵⁶⁷⁸⁹"
 SPELLINGS = {
     "\N{MINUS SIGN}": "-",
     "\N{MULTIPLICATION SIGN}": "\\times ",
     "\N{MIDDLE DOT}": "\\cdot ",
     "\N{DOT OPERATOR}": "\\cdot ",
+    "\N{GREEK SMALL LETTER PI}": "\\pi ",
     "{,}": ",",
 }
 
@@ -49,6 +53,12 @@ def in_plain_notation(text: str) -> str:
     for spelling, plain in SPELLINGS.items():
         text = text.replace(spelling, plain)
     text = THOUSANDS_MARK.sub(",", text)
+    text = NUMBER_WORD.sub(
+        lambda found: rf" \times 10^{{{NUMBER_WORDS[found[1] or found[2]]}}}", text
+    )
+    text = re.sub(r"√ *(?:([\d.]*\d|[a-z])|\(([^()]*)\))", r"\\sqrt{\1\2}", text)
+    text = re.sub(r"(?<![A-Za-z\\])pi\b", r"\\pi ", text)
+    text = re.sub(r"-\\?\$(?=\d)", "-", text)
     lowered = str.maketrans(SUPERSCRIPTS, "+-0123456789")
     text = re.sub(f"[{SUPERSCRIPTS}]+", lambda found: f"^{{{found[0].translate(lowered)}}}", text)
     return UPRIGHT_E.sub(lambda found: f"e{found[1] or found[2]}", text)
@@ -74,7 +84,7 @@ def with_exact_numerals(formula: str) -> str:
     def exact(numeral: re.Match[str]) -> str:
         number = _read_decimal(numeral[0]) if len(numeral[0]) < LONGEST_NUMERAL else None
         is_whole = not numeral["scale"] and "." not in numeral[0]
-        if number is None or is_whole or formula.startswith(("%", "\\%"), numeral.end()):
+        if number is None or is_whole or PERCENT.match(formula, numeral.end()):
             return numeral[0]
         if number.tolerance and number.value >= Fraction(1, 100):
             return numeral[0]

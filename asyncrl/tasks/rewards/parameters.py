@@ -50,6 +50,7 @@ CARRIERS = (
     *("reward_input", "sample", *sorted(BATCH_CARRIERS), "completions", "completion_ids"),
 )
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+VERL_BATCH = ("data_sources", "ground_truths", "extra_infos")
 TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 AREAL = _by_name(
     {
@@ -100,7 +101,8 @@ class Parameters:
     def carrier(self) -> str | None:
         """This parameter gets the response. With none, only **kwargs could get it."""
         others = [name for name in (*OTHER_RESPONSES, *OTHER_BATCHES) if name in self.required]
-        return next(iter([name for name in CARRIERS if name in self.named] + others), None)
+        named = [name for name in (*CARRIERS, "solution_strs") if name in self.named]
+        return next(iter(named + others), None)
 
     @property
     def is_areal(self) -> bool:
@@ -142,7 +144,8 @@ def arguments_for(parameters: Parameters, responses: list[Response]) -> dict[str
         if name in OTHER_ANSWERS:
             given[name] = first.answer
         elif name in OTHER_LISTS:
-            given[name] = list(map(OTHER_LISTS[name], responses))
+            values = list(map(OTHER_LISTS[name], responses))
+            given[name] = values if parameters.takes_batch else values[0]
     # verl's own functions have score=1.0, which a column of that name must not replace.
     given |= {name: row[name] for name in named if name in row and _is_open(named[name])}
     if parameters.takes_any and carrier in row and carrier not in CARRIERS:
@@ -151,6 +154,8 @@ def arguments_for(parameters: Parameters, responses: list[Response]) -> dict[str
         lists = [name for name in named if name in OTHER_LISTS and _is_open(named[name])]
         given |= {name: list(map(OTHER_LISTS[name], responses)) for name in lists}
         given[carrier] = [response.text for response in responses]
+        for name in VERL_BATCH if parameters.takes_any and carrier == "solution_strs" else ():
+            given[name] = list(map((BATCH | OTHER_LISTS)[name], responses))
     elif carrier in OTHER_RESPONSES:
         given[carrier] = first.text
 
