@@ -181,7 +181,7 @@ def test_a_small_top_p_is_greedy(engine, versions):
 
 
 def test_a_wound_up_request_ends_soon(engine, versions):
-    engine.load(versions[0], 0)
+    engine.load(versions[0][0], 0)
     engine.submit(Request(200, list(PROMPT), 1500, 1.0, may_stop=False))
     outputs = []
     while not outputs:
