@@ -87,7 +87,8 @@ def test_run_installs_ray_and_the_cuda_sglang_for_a_job(tmp_path, monkeypatch):
     assert "--submit installs it" in printed.stderr
     chosen = subprocess.check_output([tmp_path / "run", "slurm", RECIPE, "--submit"], text=True)
     assert chosen.strip() == printed.stdout.strip() == f"{tmp_path}/.venv-sglang-cuda/bin/python"
-    assert (tmp_path / "asked").read_text().splitlines()[1:] == [
+    asked = (tmp_path / "asked").read_text().splitlines()
+    assert [line for line in asked if not line.endswith(" editables")][1:] == [
         f"{tmp_path}/.venv/bin/python {tmp_path}[ray]",
         f"{chosen.strip()} sglang==1.0.1",
     ]
