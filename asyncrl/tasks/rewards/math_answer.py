@@ -19,6 +19,8 @@ MAY_BE_EULERS = re.compile(r"(?<=\d)e(?=[-+]\d(?!\d))")  # 2e+1 is 20, or twice 
 ONE_EXPRESSION = re.compile(r"[^=:\n]{1,300}")
 CHOICE = re.compile(r"(?:\\(?:text|math)\w*\{)?\(?([A-J])(?:[).:]|\}?\Z)")  # as in "(B) 42"
 COMPARISON = re.compile(r"[<>≤≥≠]|\\[lgn]eq?\b|\\infty")
+ARITHMETIC = re.compile(r"(?:[-+*/x\d .,()$]|\\(?:times|cdot|div))+")
+OPERATOR = re.compile(r"[\d)] *[-+*/x\\]")
 CONTROL_TOKEN = re.compile(r"<\|[^|<>]*\|>")
 COMPARED_DIGITS = 400  # math-verify takes a smaller difference between two formulas for none
 
@@ -42,6 +44,8 @@ def _is_correct(response: str, expected: str) -> bool:
     given = without_wrapping(response if stated is None else stated.text)
     if not given or given == expected:
         return bool(given)
+    if not (stated and stated.is_boxed) and _is_unworked(given, expected):
+        return False
     if stated is None:
         if is_bare(given) and ONE_EXPRESSION.fullmatch(given) and _are_equal(given, expected):
             return True
@@ -65,7 +69,16 @@ def _is_in_prose(text: str, expected: str) -> bool:
         from math_verify import parse
 
         candidates += [found for found in parse(text) if isinstance(found, str)]
-    return any(_are_equal(candidate, expected) for candidate in candidates if candidate)
+    return any(_are_equal(x, expected) for x in candidates if x and not _is_unworked(x, expected))
+
+
+def _is_unworked(given: str, expected: str) -> bool:
+    """Return whether the text is a sum that was never worked out, as when it repeats a question."""
+    number = read_number(expected)
+    if number is None or not (ARITHMETIC.fullmatch(given) and OPERATOR.search(given)):
+        return False
+    is_division = " / " in given and number.value.denominator == 1
+    return is_division or read_number(given) is None
 
 
 def _are_equal(given: str, expected: str) -> bool:
