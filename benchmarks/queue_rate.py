@@ -71,7 +71,7 @@ def flood(live: int, together: int, steps: int) -> None:
         f"batch={{prompts: {PROMPTS}, samples_per_prompt: {SAMPLES}}}",
         f"rollout.max_running={-(-live // CONNECTIONS // SAMPLES) * SAMPLES}",
         f"rollout.max_new_tokens={MOST_CHUNKS * CHUNK_TOKENS}",
-        "staleness={max_lag: 1000, publish_every: 4}",
+        "staleness={max_lag: 1000, lead: 1000, publish_every: 4}",  # so that all replicas fill up
         "learner.micro_batch_tokens=32768",
     ]
     readings, done = list[Reading](), threading.Event()
