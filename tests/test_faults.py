@@ -136,6 +136,8 @@ def test_a_killed_sglang_server_is_replaced(start, sglang_python):
     weights = "weights={transport: collective, cache: keep}"  # so its group has to form again
     run = start(*settings, "rollout.engine=sglang", weights, ENDLESS)
     run.wait_for_step(3)
+    # A response goes on across an update. Which one does depends on timing, so wait for the first.
+    run.wait_until(lambda: any(len(set(x["versions"])) > 1 for x in read_samples(run.folder)))
     listening = [c for p in run.processes() for c in p.net_connections() if c.status == "LISTEN"]
     assert {link.laddr.ip for link in listening} == {"127.0.0.1"}
     next(p for p in run.processes() if "serve_sglang.py" in " ".join(p.cmdline())).kill()
@@ -143,7 +145,6 @@ def test_a_killed_sglang_server_is_replaced(start, sglang_python):
     run.wait_for_step(run.status()["step"] + 6)
     assert "The SGLang server" in run.output
     stop_and_complete(start, run, signal.SIGUSR1, *settings)
-    assert any(len(set(sample["versions"])) > 1 for sample in read_samples(run.folder)[:24])
 
 
 def test_a_replica_that_fails_to_load_or_ignores_an_update(start, triggers):
