@@ -17,7 +17,7 @@ BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 DOTTED_NAME = re.compile(rf"(?<![\w./-])(?:{'|'.join(Config.model_fields)})\.[a-z_0-9]+\b")
 FILE_ENDINGS = (".py", ".json", ".jsonl", ".md", ".sh", ".yaml", ".safetensors", ".log", ".parquet")
 NO_SETTINGS = {
-    "run-folder.md": {"data.column_rules", "model.adapter"},  # keys of run.json
+    "run-folder.md": {"model.adapter"},  # a key of run.json
     "models.md": {"model.adapter"},
     "development.md": {"model.layers", "model.mlp_size"},  # attributes, in an example
     "from-verl.md": {"data.max_response_length"},  # verl's own

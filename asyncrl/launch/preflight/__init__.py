@@ -13,7 +13,7 @@ from asyncrl.config.algo import ADVANTAGES
 from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import check_local_gpus
-from asyncrl.launch.preflight.columns import RULES_KEY, column_rules_of
+from asyncrl.launch.preflight.columns import column_rules_of
 from asyncrl.launch.preflight.memory import Memory, check_gpu_memory, estimate_memory
 from asyncrl.launch.preflight.prompts import prepare_task
 from asyncrl.launch.preflight.resolve import (
@@ -114,7 +114,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     if source.architecture != task.model.architecture:  # its weights have untied its embeddings
         memory = estimate_memory(config, source.architecture, prompt)
     model = structs.replace(task.model, architecture=source.architecture, stored=source.weights)
-    identity = identity_of(config, source, task.train) | {RULES_KEY: rules}
+    identity = identity_of(config, source, task.train)
     step = check_resume(config, folder, identity)
     return CheckedRun(
         config, folder, source, model, task.train, task.eval, identity, step, warnings, memory

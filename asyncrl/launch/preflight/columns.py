@@ -2,9 +2,9 @@
 
 import ast
 import contextlib
-import json
 
 from asyncrl.config import Config
+from asyncrl.launch.preflight.resume import is_of_first_release
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import RunFolder
 from asyncrl.tasks.data.columns import CURRENT_RULES, FIRST_RULES
@@ -12,14 +12,13 @@ from asyncrl.tasks.data.render import columns_in
 from asyncrl.tasks.rewards.load import is_own
 from asyncrl.tasks.user_code import sources_behind
 
-RULES_KEY = "data.column_rules"  # in a run's identity
-
 
 def column_rules_of(folder: RunFolder) -> int:
     """Return the rules by which a folder's run chose its columns, or today's for a new run."""
-    if not folder.marker.exists() or not (checkpoints.latest_step(folder) or folder.has_model()):
-        return CURRENT_RULES
-    return json.loads(folder.marker.read_text())["identity"].get(RULES_KEY, FIRST_RULES)
+    is_older = is_of_first_release(folder) and (
+        checkpoints.latest_step(folder) or folder.has_model()
+    )
+    return FIRST_RULES if is_older else CURRENT_RULES
 
 
 def names_read(config: Config, parameters: set[str]) -> set[str]:

@@ -103,7 +103,7 @@ def _hash(value: Any) -> str:
 
 
 def is_of_first_release(folder: RunFolder) -> bool:
-    """Say whether the folder's run began by reading its model as the first release did."""
+    """Say whether the folder's run reads its model and its data as the first release did."""
     if not folder.marker.exists():
         return False
     return "model.adapter" not in json.loads(folder.marker.read_text()).get("identity", {})
