@@ -180,15 +180,21 @@ def test_a_small_top_p_is_greedy(engine, versions):
     assert list(nucleus.tokens) == expected[0, len(PROMPT) :].tolist()
 
 
-def test_a_wound_up_request_ends_soon(engine, versions):
-    engine.load(versions[0][0], 0)
-    engine.submit(Request(200, list(PROMPT), 1500, 1.0, may_stop=False))
+def wound_up(engine, request):
+    """Wind a request up after its first tokens, and return all of its outputs."""
+    engine.submit(request)
     outputs = []
     while not outputs:
         outputs += engine.poll()
-    engine.wind_up(200)
+    engine.wind_up(request.id)
     while outputs[-1].finish is None:
         outputs += engine.poll()
+    return outputs
+
+
+def test_a_wound_up_request_ends_soon(engine, versions):
+    engine.load(versions[0][0], 0)
+    outputs = wound_up(engine, Request(200, list(PROMPT), 1500, 1.0, may_stop=False))
     assert sum(len(output.tokens) for output in outputs) < 1500
 
 
@@ -304,13 +310,7 @@ def test_the_server_gathers_tokens_after_the_first(sglang, versions):
 
 def assert_a_wound_up_request_reports_its_routes(engine):
     wanted = {"may_stop": False, "wanted_streams": {"routes": 0}, "report_every": 8}
-    engine.submit(Request(1, list(PROMPT), 1500, 1.0, **wanted))
-    outputs = []
-    while not outputs:
-        outputs += engine.poll()
-    engine.wind_up(1)
-    while outputs[-1].finish is None:
-        outputs += engine.poll()
+    outputs = wound_up(engine, Request(1, list(PROMPT), 1500, 1.0, **wanted))
     tokens = sum(len(output.tokens) for output in outputs)
     routes = b"".join(output.streams.get("routes", b"") for output in outputs)
     assert (tokens < 1500, len(routes)) == (True, 4 * (len(PROMPT) + tokens - 1))

@@ -109,6 +109,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def on_one_line(text: str) -> str:
+    """Blank out what would end a comment or steer a terminal, such as a line break or an escape."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as stream:  # as bytes, so that PyYAML detects a BOM and UTF-16
@@ -182,7 +187,7 @@ def _explain_mark(entries: Any, source: str) -> str:
         f"Mend each of these or decide to do without it, and then delete the key `{MARK}` and its "
         "list.",
     ]
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return "\n".join(map(on_one_line, lines))
 
 
 def _explain(problem: Any) -> str:

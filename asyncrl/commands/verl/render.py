@@ -1,7 +1,7 @@
 """This module writes a conversion as a config file, and as a report for the terminal."""
 
 from asyncrl.commands.verl.conversion import Conversion, in_sections
-from asyncrl.config.load import MARK, dump_settings
+from asyncrl.config.load import MARK, dump_settings, on_one_line
 
 WARNING = [
     "NOT THE SAME EXPERIMENT: parts of the verl script that change learning were not converted.",
@@ -14,7 +14,7 @@ def config_text(result: Conversion) -> str:
     text = _comments(report_lines(result)) + dump_settings(in_sections(result.settings))
     if not result.unconverted:
         return text
-    mark = dump_settings({MARK: [_as_text(entry) for entry in result.unconverted]})
+    mark = dump_settings({MARK: [on_one_line(entry) for entry in result.unconverted]})
     return f"{_comments(WARNING)}{mark}\n{text}"
 
 
@@ -34,13 +34,8 @@ def report_lines(result: Conversion) -> list[str]:
 
 
 def _items(entries: list[str]) -> list[str]:
-    return [f"- {_as_text(entry)}" for entry in entries]
+    return [f"- {on_one_line(entry)}" for entry in entries]
 
 
 def _comments(lines: list[str]) -> str:
     return "".join(f"# {line}\n" for line in lines)
-
-
-def _as_text(text: str) -> str:
-    """Blank out what would end a comment or steer a terminal, such as a line break or an escape."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -33,6 +33,11 @@ def as_prompt(value: Any) -> str | Chat:
     return [_as_message(message) for message in value]
 
 
+def contents_of(prompt: str | Chat) -> list[str]:
+    """Return the text of each of a chat's messages, or a text prompt as the only one."""
+    return [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+
+
 def parse_stored(text: str, what: str) -> Any:
     """Parse a list that a cell holds as text. pandas writes Python's syntax into a CSV."""
     for parse in (json.loads, ast.literal_eval):

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.chats import Chat
+from asyncrl.tasks.data.chats import Chat, contents_of
 from asyncrl.tasks.data.columns import (
     CHAT_NAMES,
     FIRST_RULES,
@@ -102,7 +102,7 @@ class Inspector:
             return "asyncrl trains on text alone"
         if self._columns.prompt is None:
             return None if kind == "text" else "the environment makes the prompt, and ignores it"
-        said = prompt if isinstance(prompt, str) else "\n".join(x["content"] for x in prompt)
+        said = "\n".join(contents_of(prompt))
         if kind == "text":
             is_said = all(text in said for text in texts_in(value))
             return None if is_said else "no data.prompt_template puts it into the prompt"
@@ -123,8 +123,7 @@ class Inspector:
     def _note_turn_marks(self, where: str, prompt: str | Chat) -> None:
         if "marks" in self.warnings or not self._renderer.template:
             return
-        texts = [prompt] if isinstance(prompt, str) else [x["content"] for x in prompt]
-        mark = next(filter(None, map(self._marks.search, texts)), None)
+        mark = next(filter(None, map(self._marks.search, contents_of(prompt))), None)
         if mark and not (isinstance(prompt, str) and self._renderer.is_templated(prompt)):
             self.warnings["marks"] = (
                 f"{where}: the prompt is templated twice, because its text has {mark[0]} and goes "

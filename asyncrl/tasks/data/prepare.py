@@ -23,6 +23,7 @@ from msgspec import structs
 
 from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
+from asyncrl.tasks.data.chats import contents_of
 from asyncrl.tasks.data.columns import (
     CURRENT_RULES,
     Columns,
@@ -167,8 +168,7 @@ def _spool(
         digest.update(encoder.encode((prompt, answer)))
         if renderer.template_columns:
             columns_digest.update(encoder.encode(list(map(row.get, renderer.template_columns))))
-        texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
-        lengths.append(sum(map(len, texts)))
+        lengths.append(sum(map(len, contents_of(prompt))))
         if (parts := parts_of(row, columns)).system or parts.tools:
             digest.update(added := encoder.encode(parts))
             lengths[-1] += len(added)

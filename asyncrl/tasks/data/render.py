@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from asyncrl.config.task import DataSettings
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.chats import Chat
+from asyncrl.tasks.data.chats import Chat, contents_of
 from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts, describes
 from asyncrl.tasks.data.rows import Row
 
@@ -168,7 +168,7 @@ class Renderer:
 
     def _first_prompt(self, chat: Chat, parts: PromptParts) -> str:
         """Render a chat with its system message, and with the tools of the run and of the row."""
-        said = "\n".join(message["content"] for message in chat)
+        said = "\n".join(contents_of(chat))
         system = self._settings.system_prompt
         if parts.system and parts.system.strip() not in said:
             system = parts.system

@@ -30,9 +30,7 @@ class UserReward:
         self._term = term
         self._args: dict[str, Any] = dict(term.args)
         self._use(import_name("reward.fn", term.fn))
-        if inspect.isclass(self._function) or not (
-            self.parameters.carrier or self.parameters.takes_any
-        ):
+        if inspect.isclass(self._function) or not self.parameters.can_take_response:
             self._make_function()
 
     def check(self, columns: Collection[str] | None) -> None:
@@ -102,7 +100,7 @@ class UserReward:
             raise ConfigError(advice)
         self._args = {}
         self._use(made)
-        if not (self.parameters.carrier or self.parameters.takes_any):
+        if not self.parameters.can_take_response:
             raise ConfigError(advice)
 
     def _advice(self, response: Response, error: Exception) -> str:

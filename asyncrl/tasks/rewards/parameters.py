@@ -105,6 +105,10 @@ class Parameters:
         return next(iter(named + others), None)
 
     @property
+    def can_take_response(self) -> bool:
+        return self.carrier is not None or self.takes_any
+
+    @property
     def is_areal(self) -> bool:
         return {"prompt_ids", "completion_ids", "prompt"} <= set(self.required)
 
