@@ -30,7 +30,7 @@ from tests.support.folders import (
 )
 
 # One version of Megatron will do, since the files are read before it has a say.
-pytestmark = pytest.mark.parametrize("train", ["installed"], indirect=True)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("train", ["installed"], indirect=True)]
 
 ROUNDS = make_step(1)[:1]
 PROMPT = [3, 9, 10, 11, 12, 0, 4]
