@@ -21,7 +21,12 @@ def verl(
     ],
     out: Annotated[Path | None, typer.Option("--out", "-o", help="A new file to write.")] = None,
 ) -> None:
-    """Print a config for a verl launch script, marked if it would not be the same experiment."""
+    """Print a config for a verl launch script, marked if it would not be the same experiment.
+
+    Example:
+
+        asyncrl import verl run_dapo.sh --out dapo.yaml
+    """
     from asyncrl.commands.verl.convert import convert
     from asyncrl.commands.verl.overrides import OVERRIDE
     from asyncrl.commands.verl.render import config_text, report_lines, warning_lines
