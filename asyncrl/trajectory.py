@@ -29,13 +29,21 @@ class Floats(array):
         return super().__new__(cls, "f", values)  # type: ignore[return-value]
 
 
-class Prompt(Struct, frozen=True):
+class Image(Struct, frozen=True):
+    """This record stands for one of a prompt's images, whose bytes are in the run's folder."""
+
+    key: int  # This hash of the bytes is positive and has at most 63 bits.
+    tokens: int  # So many of the prompt's placeholder ids are this image's.
+
+
+class Prompt(Struct, frozen=True, omit_defaults=True):
     """A prompt is one row of data, ready to sample from."""
 
     source: str
     row: int
     tokens: Ints
     reference: str  # JSON: what the reward needs to know about the row
+    images: tuple[Image, ...] = ()  # in the order of their placeholders
 
 
 class Trajectory(Struct):

@@ -217,6 +217,19 @@ class LearnerSettings(Section):
         "on a GPU and float32 on a CPU. Logits, summed gradients and the optimizer's state are "
         "always float32.",
     )
+    layers: Literal["auto", "megatron", "transformers"] = setting(
+        "auto",
+        "choice",
+        "The learner trains Megatron's layers, which can be split over GPUs, or the model as "
+        "transformers builds it, which has data parallelism only. `auto` means Megatron's layers "
+        "if asyncrl has them for the model and the prompts have no images.",
+    )
+    freeze_vision: bool = setting(
+        False,
+        "switch",
+        "The vision tower of a model that takes images is not trained, which saves its backward "
+        "pass and its optimizer state.",
+    )
     kernels: Literal["auto", "torch", "transformer_engine"] = setting(
         "auto",
         "choice",

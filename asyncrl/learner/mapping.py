@@ -67,7 +67,9 @@ def export_weights(
         for hf_name, view in zip(rule.shapes, unfuse(shard, rule), strict=True):
             if hf_name not in share.gathered:
                 continue
-            whole = _gather(view.reshape(-1, *tensor.shape[1:]), rule.split)
+            if not rule.views:
+                view = view.reshape(-1, *tensor.shape[1:])
+            whole = _gather(view, rule.split)
             if hf_name in share.own:
                 yield hf_name, whole[: model.vocab_size] if rule.split == "vocabulary" else whole
 

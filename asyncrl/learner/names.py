@@ -39,6 +39,8 @@ def rules_for(
 
 def unfuse(shard: Tensor, rule: TensorRule) -> tuple[Tensor, ...]:
     """Return views of the parts of a fused shard, in the order of the rule's names."""
+    if rule.views:
+        return rule.views_of(shard)
     if turns := rule.interleaved_rows:
         return shard.unflatten(0, (-1, sum(turns))).split(list(turns), dim=1)
     rows = [shape[0] for shape in rule.shapes.values()]

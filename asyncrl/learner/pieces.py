@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -74,18 +75,15 @@ def places_of(policy: Any) -> dict[Tensor, ParameterLocation]:
 def boxes_of(
     run: range, shape: tuple[int, ...]
 ) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
-    """Cut a run of a vector's or matrix's elements into boxes: first element, corner and shape."""
+    """Cut a run of a tensor's elements into boxes: first element, corner and shape."""
     first = run.start
     while first < run.stop:
-        left = run.stop - first
-        corner: tuple[int, ...] = (first,)
-        box: tuple[int, ...] = (left,)
-        if len(shape) > 1:
-            _, width = shape
-            corner = divmod(first, width)
-            has_whole_rows = corner[1] == 0 and left >= width
-            box = (left // width, width) if has_whole_rows else (1, min(width - corner[1], left))
-        yield first, corner, box
+        corner, box = [int(x) for x in np.unravel_index(first, shape)], [1] * len(shape)
+        for axis in reversed(range(len(shape))):
+            box[axis] = min(shape[axis] - corner[axis], (run.stop - first) // math.prod(box))
+            if box[axis] < shape[axis]:
+                break
+        yield first, tuple(corner), tuple(box)
         first += math.prod(box)
 
 

@@ -42,6 +42,9 @@ class Architecture(Struct, frozen=True, omit_defaults=True):
     rope_frequencies: list[float] | None = None
     rope_gain: float = 1.0  # It multiplies the queries and the keys.
     details: dict[str, Any] = {}  # A family keeps here, as JSON values, what only it reads.
+    image_token: int | None = None  # A model with a vision tower has this placeholder id.
+    # This JSON is the whole config, which only `learner.layers=transformers` needs.
+    hf_config: str = ""
 
 
 def architecture_of(hf_config: Any) -> Architecture:

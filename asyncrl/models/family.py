@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from asyncrl.models.architecture import Architecture
 
 # Tensor parallelism splits rows, columns or the padded vocabulary. An expert's tensor is never
@@ -46,6 +48,8 @@ class TensorRule:
     # The fused tensors take turns, with so many rows each. By default one follows the other.
     interleaved_rows: tuple[int, ...] = ()
     is_buffer: bool = False  # A buffer is loaded, published and saved, but never trained.
+    # If given, each Hugging Face tensor is the view with these strides and this offset.
+    views: tuple[tuple[tuple[int, ...], int], ...] = ()
 
     @property
     def is_matrix(self) -> bool:
@@ -55,6 +59,13 @@ class TensorRule:
     def takes_adapter(self) -> bool:
         """LoRA adapts the projections of attention and of a dense MLP."""
         return self.is_matrix and self.split in ("rows", "columns")
+
+    def views_of(self, tensor: "Tensor") -> tuple["Tensor", ...]:
+        """Return the Hugging Face tensors within a contiguous tensor, if the rule has `views`."""
+        return tuple(
+            tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+            for shape, (strides, offset) in zip(self.shapes.values(), self.views, strict=True)
+        )
 
     def with_prefix(self, prefix: str) -> Self:
         return replace(self, shapes={prefix + name: shape for name, shape in self.shapes.items()})

@@ -54,6 +54,7 @@ class RunFolder:
         self.logs = self.root / "logs"
         self.model = self.root / "model"
         self.model_files = self.root / "model_files"
+        self.images = self.root / "images"
         self.first_adapter = self.root / "first_adapter"
         self.status = self.root / "status.json"
         self.job = self.root / "slurm.json"

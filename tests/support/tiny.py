@@ -1,7 +1,9 @@
 """Tests and fault benchmarks use this tiny random model, with data and a reward that varies."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 WORDS = [f"w{number}" for number in range(59)]
 SPECIAL = ["<pad>", "<eos>", "<unk>", "<user>", "<bot>"]
@@ -15,29 +17,34 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
 '''
 
 
+def make_tokenizer(known: list[str] = WORDS, extra: Sequence[str] = ()) -> Any:
+    """Make a tokenizer of whole words. The `extra` special tokens get the last ids."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {word: index for index, word in enumerate([*SPECIAL, *known, *extra])}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        unk_token="<unk>",
+        extra_special_tokens=["<user>", "<bot>", *extra],
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
 def make_model(
     folder: Path, family: str = "qwen3", seed: int = 0, known: list[str] = WORDS, **changes: object
 ) -> Path:
     """Write a random model and its tokenizer into the folder. `changes` go into its config."""
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    vocabulary = {word: index for index, word in enumerate(SPECIAL + known)}
-    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=words,
-        pad_token="<pad>",
-        eos_token="<eos>",
-        unk_token="<unk>",
-        extra_special_tokens=["<user>", "<bot>"],
-        chat_template=CHAT_TEMPLATE,
-    )
-    tokenizer.save_pretrained(folder)
-
+    make_tokenizer(known).save_pretrained(folder)
     shape = {
-        "vocab_size": len(vocabulary),
+        "vocab_size": len(SPECIAL + known),
         "hidden_size": 32,
         "intermediate_size": 48,
         "num_hidden_layers": 2,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from asyncrl.trajectory import Image
 from asyncrl.weights.collective_receiver import PendingBroadcast
 
 
@@ -22,6 +23,7 @@ class Request:
     wanted_streams: dict[str, int] = field(default_factory=dict)
     deadline: int = 0  # among waiting requests, the earliest deadline starts first
     report_every: int = 1  # after the first token, the engine may gather so many before it reports
+    images: tuple[Image, ...] = ()  # The context has their placeholder ids already.
 
     def extend(self, tokens: list[int]) -> None:
         """Add sampled tokens to the context, so that the request can be sent again."""
