@@ -1,5 +1,6 @@
 """This module turns a rank's share of a round into micro-batches."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from asyncrl.learner.shares import RoundShare, TrainingSequence, stream_in
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.packing.attention import Layout, layout_of, places_of
 from asyncrl.models.packing.pack import Pack, pack
+from asyncrl.models.packing.recurrent import Branches
 from asyncrl.trajectory import Trajectory
 
 
@@ -24,6 +26,8 @@ class MicroBatch:
     """A micro-batch holds what the model and the loss need for one pass, on the device."""
 
     responses: list[Trajectory]
+    pack: Pack  # This is the whole pack, on the host, with its images marked.
+    image_tokens: dict[int, int]  # the number of tokens of each image, by its key
     # These have an entry for each token of this context-parallel rank's part of the pack.
     tokens: Tensor
     positions: Tensor
@@ -43,6 +47,11 @@ class MicroBatch:
     versions: Tensor
     sampler_logprobs: Tensor
 
+    @functools.cached_property
+    def branches(self) -> Branches:
+        """Linear attention follows these branches, which are those of the whole pack."""
+        return Branches.of(self.pack, self.tokens.device)
+
 
 def micro_batches(
     share: RoundShare, config: Config, needs: Needs, model: Architecture, flash: bool
@@ -60,7 +69,7 @@ def _build(
     flash: bool,
 ) -> MicroBatch:
     device = torch.device(config.run.device)
-    packed = _pack_evenly([x.inputs for x in sequences], config, needs.shares_prefixes)
+    packed = _pack_evenly([x.inputs(model) for x in sequences], config, needs.shares_prefixes)
     part = (parallel_state.get_context_parallel_rank(), config.learner.context_parallel)
     ours = places_of(len(packed.tokens), *part)
     local_place = np.full(len(packed.tokens), -1)
@@ -95,6 +104,8 @@ def _build(
     for_loss = [x for x in streams if needs.loss_may_read_layers or not x.is_by_layer]
     return MicroBatch(
         responses=responses,
+        pack=packed,
+        image_tokens={image.key: image.tokens for x in sequences for image in x.images},
         tokens=on_device(packed.tokens[ours]),
         positions=on_device(packed.positions[ours]),
         input_streams={

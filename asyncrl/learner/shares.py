@@ -10,8 +10,9 @@ from asyncrl.algo.needs import Needs
 from asyncrl.algo.streams import Stream
 from asyncrl.config import Config
 from asyncrl.models.architecture import Architecture
+from asyncrl.models.images import mark_images
 from asyncrl.models.packing.balance import deal
-from asyncrl.trajectory import Group, Ints, Trajectory
+from asyncrl.trajectory import Group, Image, Ints, Prompt, Trajectory
 
 
 class TrainingSequence(Struct, array_like=True):
@@ -20,11 +21,12 @@ class TrainingSequence(Struct, array_like=True):
     response: Trajectory
     group: int  # the position of the response's group in the round
     prompt: Ints
+    images: tuple[Image, ...] = ()
 
-    @property
-    def inputs(self) -> np.ndarray:
+    def inputs(self, model: Architecture) -> np.ndarray:
         """The model is given both, less the last token, which predicts nothing."""
-        return np.concatenate([self.prompt, self.response.tokens])[:-1]
+        tokens = np.concatenate([self.prompt, self.response.tokens])
+        return mark_images(tokens, self.images, model.image_token)[:-1]
 
 
 class RoundShare(Struct):
@@ -42,12 +44,12 @@ def deal_round(
     responses = [(number, x) for number, group in enumerate(groups) for x in group.trajectories]
     lengths = [int(response.loss_mask.sum()) for _, response in responses]
     sequences = [
-        TrainingSequence(response, number, response.prompt_in(groups[number].prompt))
+        _sequence_of(response, number, groups[number].prompt)
         for (number, response), length in zip(responses, lengths, strict=True)
         if length and needs.needs_pass(response.advantage)
     ]
     packs_by_copy = deal(
-        [sequence.inputs for sequence in sequences],
+        [sequence.inputs(model) for sequence in sequences],
         config.learner.micro_batch_tokens,
         needs.shares_prefixes,
         config.learner.data_parallel,
@@ -57,6 +59,10 @@ def deal_round(
         RoundShare([[sequences[x] for x in chosen] for chosen in packs], lengths, (0, model.layers))
         for packs in packs_by_copy
     ]
+
+
+def _sequence_of(response: Trajectory, group: int, prompt: Prompt) -> TrainingSequence:
+    return TrainingSequence(response, group, response.prompt_in(prompt), prompt.images)
 
 
 def cut_to_layers(

@@ -13,6 +13,8 @@ from asyncrl.errors import ConfigError
 from asyncrl.models.families import all_families
 from asyncrl.models.family import EMBEDDING, OUTPUT, Family, Layer, TensorRules
 
+GENERAL = "transformers"  # This stands for the family of every model on the general route.
+
 
 class Architecture(Struct, frozen=True, omit_defaults=True):
     """An architecture holds the numbers that tell one model of a family from another.
@@ -53,6 +55,10 @@ def architecture_of(hf_config: Any) -> Architecture:
 
 
 def family_of(model: Architecture) -> Family:
+    if model.family == GENERAL:
+        from asyncrl.models.general.family import general_family
+
+        return general_family(model)
     return all_families()[model.family]
 
 

@@ -25,19 +25,62 @@ def read_config(
         stored = dict(json.loads((folder / "config.json").read_text()))
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"model.path: cannot read config.json in {folder}: {error}") from None
-    _check_keys(stored, settings)
-    overrides = settings.overrides
+    _check_type(stored, settings)
+    try:
+        defaults = _parse({"model_type": stored["model_type"]})
+        if not isinstance(stored.get("text_config"), dict):
+            _check_keys(settings.overrides, {*stored, *defaults.to_dict()})
+            return _overridden(stored, settings.overrides, folder, as_first_release)
+        # An override goes to the language model's config, and to the outer one if that has the key.
+        inner = _parse(stored).text_config
+        text_keys = {*stored["text_config"], *inner.to_dict(), *ROPE_KEYS}
+        _check_keys(settings.overrides, {*stored, *defaults.to_dict(), *text_keys})
+        for_text = {key: x for key, x in settings.overrides.items() if key in text_keys}
+        outer = {
+            key: x for key, x in settings.overrides.items() if key in stored or key not in text_keys
+        }
+        if for_text:
+            text = {"model_type": inner.model_type} | stored["text_config"]
+            outer["text_config"] = _overridden(text, for_text, folder, False)[1]
+        return _parse(stored | outer), stored | outer
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"model.path, model.overrides: the config is invalid: {error}") from None
+
+
+def class_name_of(hf_config: Any) -> str:
+    """Name the class that holds all of a model's tensors, with those of its vision tower."""
+    from transformers.models.auto import modeling_auto
+
+    kind = hf_config.model_type
+    name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    if has_vision_tower(hf_config):
+        name = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind, name)
+    if name is None or getattr(hf_config, "is_encoder_decoder", False):
+        raise ConfigError(f"model.path: a {kind} model is not a causal language model.")
+    return name
+
+
+def has_vision_tower(hf_config: Any) -> bool:
+    return getattr(hf_config, "vision_config", None) is not None
+
+
+def _overridden(
+    stored: dict[str, Any], overrides: dict[str, Any], folder: Path, as_first_release: bool
+) -> tuple[Any, dict[str, Any]]:
     values = stored | overrides
     if "num_hidden_layers" in overrides and "layer_types" not in overrides:
         values.pop("layer_types", None)  # It has an entry for each layer, and can be derived.
+    default_rope = getattr(_parse({"model_type": stored["model_type"]}), "rope_parameters", None)
+    # Some models have no rope, and some have one for each kind of layer.
+    if "rope_type" not in (default_rope or {}) or values.keys().isdisjoint(ROPE_KEYS):
+        return _parse(values), values
     others = {key: value for key, value in values.items() if key not in ROPE_KEYS}
-    try:
-        rope = _merged_rope(stored, overrides, as_first_release)
-        hf_config = _parse(others | {"rope_parameters": rope})
-        is_overridden = not overrides.keys().isdisjoint(ROPE_KEYS)
-        is_as_stored = not is_overridden and _rope_of(_parse(values)) == _rope_of(hf_config)
-    except Exception as error:
-        raise ConfigError(f"model.path, model.overrides: the config is invalid: {error}") from None
+    rope = _merged_rope(stored, overrides, as_first_release)
+    hf_config = _parse(others | {"rope_parameters": rope})
+    is_overridden = not overrides.keys().isdisjoint(ROPE_KEYS)
+    is_as_stored = not is_overridden and _rope_of(_parse(values)) == _rope_of(hf_config)
     if is_as_stored:
         return hf_config, values
     if not is_overridden and not as_first_release:
@@ -50,17 +93,21 @@ def read_config(
     return hf_config, others | _in_style_of(stored, rope)
 
 
-def _check_keys(stored: dict[str, Any], settings: ModelSettings) -> None:
-    family, supported = stored.get("model_type"), list(all_families())
-    if family not in supported:
+def _check_type(stored: dict[str, Any], settings: ModelSettings) -> None:
+    from transformers import CONFIG_MAPPING, __version__
+
+    if not isinstance(kind := stored.get("model_type"), str) or kind not in CONFIG_MAPPING:
         raise ConfigError(
-            f"model.path: {settings.path} has the architecture {family}, which is not supported. "
-            f"The supported ones are {', '.join(supported)}."
+            f"model.path: {settings.path} has the architecture {kind}, which is not supported: "
+            f"transformers {__version__} does not know it, and code in a model's folder is never run."
         )
-    if stored.get("per_layer_config"):
+    if stored.get("per_layer_config") and kind in all_families():
         raise ConfigError("model.path: the model uses per_layer_config, which is not supported.")
-    known = {*stored, *_parse({"model_type": family}).to_dict(), *ROPE_KEYS} - {"model_type"}
-    for key in settings.overrides:
+
+
+def _check_keys(overrides: dict[str, Any], keys: set[str]) -> None:
+    known = {*keys, *ROPE_KEYS} - {"model_type"}
+    for key in overrides:
         if key not in known:
             raise ConfigError(f"model.overrides: the config has no {key}.{suggest(key, known)}")
 

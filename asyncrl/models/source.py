@@ -12,8 +12,8 @@ from msgspec import structs
 from asyncrl.config.schema import ModelSettings
 from asyncrl.errors import ConfigError
 from asyncrl.models import export_files, fit
-from asyncrl.models.architecture import Architecture, architecture_of, output_name
-from asyncrl.models.config_file import read_config
+from asyncrl.models.architecture import Architecture, output_name
+from asyncrl.models.config_file import class_name_of, read_config
 from asyncrl.models.export_files import GENERATION_CONFIG
 from asyncrl.models.folder import (
     ADAPTER_WEIGHTS,
@@ -24,6 +24,7 @@ from asyncrl.models.folder import (
     weights_in,
 )
 from asyncrl.models.locate import ModelFolders, locate, locate_model
+from asyncrl.models.route import choose_route
 from asyncrl.models.tensors import find_tensors
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model*"]
@@ -42,6 +43,7 @@ class ModelSource:
     architecture: Architecture
     stop_tokens: list[int]
     as_first_release: bool
+    notes: tuple[str, ...]  # These say why the model takes the general route, and what it lacks.
     # `check_weights` gives these two. It also unties the architecture if the weights demand it.
     weights: StoredWeights = field(default_factory=StoredWeights)
     warnings: tuple[str, ...] = ()
@@ -52,36 +54,42 @@ class ModelSource:
         return self.folders.adapter or self.folders.base
 
 
-def open_source(settings: ModelSettings, as_first_release: bool = False) -> ModelSource:
+def open_source(
+    settings: ModelSettings, as_first_release: bool = False, layers: str = "auto"
+) -> ModelSource:
     """Read all but the weights, which `fetch_weights` gets once the cheap checks have passed.
 
     A run that the first release started goes on with the model that it has been training. So
     `as_first_release` applies no adapter, unties nothing, and gives YaRN no longer context.
+    `layers` is the value of `learner.layers`.
     """
     if as_first_release:
         folders = ModelFolders(locate(settings.path, SMALL_FILES), settings.path)
     else:
         folders = locate_model(settings.path, SMALL_FILES)
     hf_config, values = read_config(folders.base, settings, as_first_release)
-    model = architecture_of(hf_config)
+    model, notes = choose_route(hf_config, layers)
     if as_first_release:
         context = min(model.context_length, hf_config.max_position_embeddings)
         model = structs.replace(model, context_length=context)
     # SGLang takes the context from this key alone, even with YaRN. Exports keep the source's value.
-    hf_config.max_position_embeddings = max(hf_config.max_position_embeddings, model.context_length)
-    _name_causal_class(hf_config)
+    text = hf_config.get_text_config()
+    if 0 < (getattr(text, "max_position_embeddings", None) or 0) < model.context_length:
+        text.max_position_embeddings = model.context_length
+    # SGLang and vLLM go by this name, and a model saved without its head has another.
+    hf_config.architectures = [class_name_of(hf_config)]
     tokenizer = _read_tokenizer(folders)
     stops = _stops(folders.first_with(GENERATION_CONFIG), hf_config, tokenizer)
     template = tokenizer.chat_template
     return ModelSource(
-        folders, hf_config, values, tokenizer, template, model, stops, as_first_release
+        folders, hf_config, values, tokenizer, template, model, stops, as_first_release, notes
     )
 
 
-def open_architecture(settings: ModelSettings) -> Architecture:
+def open_architecture(settings: ModelSettings, layers: str = "auto") -> Architecture:
     """Read the model's shape as its config.json gives it, for which no other file is needed."""
     folders = locate_model(settings.path, ["config.json"])
-    return architecture_of(read_config(folders.base, settings)[0])
+    return choose_route(read_config(folders.base, settings)[0], layers)[0]
 
 
 def open_tokenizer(settings: ModelSettings) -> Any:
@@ -208,14 +216,6 @@ def _is_download(folder: Path) -> bool:
     return folder.parent.name == "snapshots"
 
 
-def _name_causal_class(hf_config: Any) -> None:
-    """SGLang and vLLM go by this name, and a model saved without its head has another."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(hf_config.model_type):
-        hf_config.architectures = [name]
-
-
 def _read_tokenizer(folders: ModelFolders) -> Any:
     from transformers import AutoConfig, AutoTokenizer
 
@@ -236,7 +236,9 @@ def _read_tokenizer(folders: ModelFolders) -> Any:
 
 def _stops(folder: Path, hf_config: Any, tokenizer: Any) -> list[int]:
     """Models name their end-of-sequence tokens in up to three places."""
-    named = [hf_config.eos_token_id, tokenizer.eos_token_id]
+    text = hf_config.get_text_config()
+    named = [getattr(config, "eos_token_id", None) for config in (hf_config, text)]
+    named.append(tokenizer.eos_token_id)
     if (folder / GENERATION_CONFIG).exists():
         generation = json.loads((folder / GENERATION_CONFIG).read_text())
         named.append(generation.get("eos_token_id"))
@@ -244,4 +246,4 @@ def _stops(folder: Path, hf_config: Any, tokenizer: Any) -> list[int]:
     for ids in named:
         if ids is not None:
             stops.update(ids if isinstance(ids, list) else [ids])
-    return sorted(token for token in stops if token < hf_config.vocab_size)
+    return sorted(token for token in stops if token < text.vocab_size)

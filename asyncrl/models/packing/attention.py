@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from asyncrl.models.packing.flash import Spans, flash_attention
 from asyncrl.models.packing.pack import Pack
+from asyncrl.models.packing.scores import AttentionOptions, attend_by_scores
 
 CPU_RUN_TOKENS = 128  # short runs are joined up to this, since a call costs more than they do
+SCORED_QUERIES = 256  # Attention with a window, sinks or a cap holds the scores of so many.
 
 
 class TokenRun(NamedTuple):
@@ -35,6 +38,8 @@ class Layout:
     key_index: Tensor
     masks: list[Tensor | None]
     spans: Spans | None  # set only if all runs go to the flash kernel in one call
+    key_positions: np.ndarray  # each key's position within its sequences
+    query_positions: np.ndarray
 
 
 def spans_of(size: int, rank: int, ranks: int) -> list[range]:
@@ -72,15 +77,28 @@ def layout_of(
         key_index.to(device),
         [None if run.visible is None else torch.from_numpy(run.visible) for run in runs],
         Spans.of(queries, keys, device) if flash else None,
+        packed.positions[np.concatenate([run.keys for run in runs])],
+        packed.positions[places_of(size, rank, ranks)],
     )
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Attend over tensors of [tokens, heads, head size]. Keys and values may have fewer heads."""
     select = _SelectKeys.apply if key.is_cuda else lambda x, index: x.index_select(0, index)
     key, value = select(key, layout.key_index), select(value, layout.key_index)
+    if window is not None and window > layout.key_positions.max():
+        window = None
+    if not (options := AttentionOptions(scale, window, sinks, cap)).is_usual:
+        return _attend_in_blocks(query, key, value, layout, options)
     if layout.spans is not None:
         return flash_attention(query, key, value, layout.spans, scale)
     if key.is_cuda and key.dtype == torch.float32:
@@ -91,6 +109,42 @@ def packed_attention(
     keys, values = key.split(layout.key_lengths), value.split(layout.key_lengths)
     runs = zip(queries, keys, values, layout.masks, strict=True)
     return torch.cat([_attend(*run, scale) for run in runs])
+
+
+def _attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: AttentionOptions
+) -> Tensor:
+    """Hold the scores of only one block of queries, and compute them again for the gradient."""
+    heads, window = key.shape[1], options.window or len(key)
+    positions = [
+        torch.from_numpy(x).to(key.device) for x in (layout.query_positions, layout.key_positions)
+    ]
+    by_query = [x.split(layout.query_lengths) for x in (query, positions[0])]
+    by_key = [x.split(layout.key_lengths) for x in (key, value, positions[1])]
+
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, at: Tensor, keys_at: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        distance = at[:, None] - keys_at
+        visible = (distance >= 0 if mask is None else mask) & (distance < window)
+        query = query.transpose(0, 1).unflatten(0, (heads, -1))
+        key, value = key.transpose(0, 1), value.transpose(0, 1)
+        return attend_by_scores(query, key, value, visible, options).flatten(0, 1).transpose(0, 1)
+
+    outputs = []
+    for queries, at, keys, values, keys_at, mask in zip(
+        *by_query, *by_key, layout.masks, strict=True
+    ):
+        for first in range(0, len(queries), SCORED_QUERIES):
+            block, own_key = slice(first, first + SCORED_QUERIES), len(keys) - len(queries) + first
+            seen = slice(max(own_key - window + 1, 0), own_key + SCORED_QUERIES)
+            if mask is not None:  # Joined runs are short, and their keys are of several sequences.
+                seen = slice(None)
+            inputs = (queries[block], keys[seen], values[seen], at[block], keys_at[seen], mask)
+            outputs.append(
+                checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=False)
+            )
+    return torch.cat(outputs)
 
 
 class _SelectKeys(torch.autograd.Function):

@@ -1,0 +1,57 @@
+"""This module builds a model with transformers, and finds its parts."""
+
+import copy
+import json
+from typing import Any
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from asyncrl.models.architecture import Architecture
+from asyncrl.models.config_file import class_name_of, has_vision_tower
+from asyncrl.models.general import attention
+
+
+def config_of(model: Architecture) -> Any:
+    """Return the config of a model that takes the general route."""
+    hf_config = transformers.AutoConfig.for_model(**json.loads(model.hf_config))
+    hf_config.tie_word_embeddings = model.tied_embeddings  # Its weights may have untied it.
+    return hf_config
+
+
+def build(hf_config: Any, dtype: torch.dtype, device: Any, implementation: str) -> Any:
+    """Build a model without dropout, whose weights are still to be filled.
+
+    `implementation` names the language model's attention. A vision tower keeps its own.
+    """
+    hf_config = copy.deepcopy(hf_config)  # transformers writes its choices into it.
+    chosen: str | dict[str, str] = implementation
+    if implementation == attention.PACKED and "text_config" in hf_config.sub_configs:
+        chosen = {"text_config": implementation}
+    kind = getattr(transformers, class_name_of(hf_config))
+    with no_init_weights(), torch.device(device):
+        module = kind._from_config(hf_config, dtype=dtype, attn_implementation=chosen)
+    module.tie_weights()
+    if implementation == attention.PACKED:
+        attention.follow_packs_in_linear_attention(module)
+    for name, buffer in module.named_buffers():
+        if any(part in name for part in module._keep_in_fp32_modules_strict or ()):
+            buffer.data = buffer.data.float()
+    return module.eval()
+
+
+def decoder_layers(module: Any) -> tuple[str, torch.nn.ModuleList]:
+    """Return the language model's list of layers, with its name."""
+    inside = set(module.get_decoder().modules())
+    lists = [
+        (name, each)
+        for name, each in module.named_modules()
+        if isinstance(each, torch.nn.ModuleList) and each in inside
+    ]
+    return max(lists, key=lambda entry: sum(x.numel() for x in entry[1].parameters()))
+
+
+def vision_tower(module: Any) -> torch.nn.Module | None:
+    tower = module.get_encoder(modality="image") if has_vision_tower(module.config) else module
+    return None if tower is module else tower
