@@ -18,7 +18,7 @@ ENV PATH=/opt/venv/bin:$PATH \
 
 COPY pyproject.toml README.md LICENSE /opt/asyncrl/
 COPY asyncrl /opt/asyncrl/asyncrl
-RUN pip install --no-cache-dir "/opt/asyncrl[sglang,ray,wandb]" \
+RUN pip install --no-cache-dir "/opt/asyncrl[sglang,ray,wandb,images]" \
     sglang==1.0.1 megatron-core==0.19.2 ray==2.61.0 torch==2.15.0 transformers==5.19.0
 # It compiles against the torch above. Without this line, the learner uses torch's layers.
 RUN pip install --no-cache-dir ninja pybind11 setuptools wheel \

@@ -34,7 +34,7 @@ from asyncrl.tasks.user_code import save_sources
 # Not every model has these, and those of another model would be taken for its own.
 OPTIONAL_MODEL_FILES = (
     r"generation_config\.json|chat_template\.jinja|additional_chat_templates/.*\.jinja"
-    rf"|{FOR_EXPORT}/.*"
+    rf"|(video_)?(pre)?processor_config\.json|{FOR_EXPORT}/.*"
 )
 
 
@@ -133,7 +133,9 @@ def lay_out(checked: CheckedRun) -> None:
             with source.spool:
                 stem = folder.prompts / f"{kind}-{number}"
                 save_table(stem, source.info, source.spool, source.index)
-    save_model_files(checked.source, folder.live / "model_files")
+            if source.images:
+                source.images.save(folder.images)
+    save_model_files(checked.source, folder.live / "model_files", checked.config.data.image_args)
     replace_folder(folder.live / "model_files", folder.model_files, OPTIONAL_MODEL_FILES)
     # The run's exports must include that adapter.
     if checked.config.lora.rank and checked.source.folders.adapter:

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, mode
 
 from asyncrl.config.section import Section, setting
 
+COLUMN_KEYS = ("prompt_key", "answer_key", "image_key")
 UNION_TAGS = ("<text>", "<list>")  # pydantic puts them into the place of an error
 Text = Annotated[str, Field(min_length=1), Tag("<text>")]
 TEXT_OR_LIST = Discriminator(lambda value: "<text>" if isinstance(value, str) else "<list>")
@@ -49,6 +50,11 @@ class DataSource(Section):
         None,
         "column",
         "This column holds the source's answers. If unset, `data.answer_key` applies.",
+    )
+    image_key: str | None = setting(
+        None,
+        "column",
+        "This column holds the source's images. If unset, `data.image_key` applies.",
     )
 
     @property
@@ -216,6 +222,18 @@ class DataSettings(Section):
         "`reward_model.ground_truth`. If unset, the column is found by its usual names, such as "
         "`answer` or `ground_truth`.",
     )
+    image_key: str | None = setting(
+        None,
+        "column",
+        "This column holds a row's images, as bytes, base64 or paths. If unset, the column is "
+        "found by its usual names, such as `images` or `image`.",
+    )
+    image_args: dict[str, JsonValue] = setting(
+        {},
+        "mapping",
+        "These options of the model's image processor replace its own, such as `max_pixels` for "
+        "Qwen or `do_image_splitting` for SmolVLM. They decide how many tokens an image takes.",
+    )
     ignore_columns: list[str] = setting(
         [],
         "columns",
@@ -259,14 +277,14 @@ class DataSettings(Section):
     def train_sources(self) -> list[TrainSource]:
         """List the training sources, with their unset columns taken from this section."""
         given = [TrainSource(path=self.train)] if isinstance(self.train, str) else self.train
-        return [_filled(source, self, "prompt_key", "answer_key") for source in given]
+        return [_filled(source, self, *COLUMN_KEYS) for source in given]
 
     def eval_sets(self, defaults: EvalSettings) -> list[EvalSet]:
         """List the sets that are evaluated, with their unset fields taken from the defaults."""
         if self.eval is None or defaults.every_steps == 0:
             return []
         given = [EvalSet(path=self.eval)] if isinstance(self.eval, str) else self.eval
-        sets = [_filled(entry, self, "prompt_key", "answer_key") for entry in given]
+        sets = [_filled(entry, self, *COLUMN_KEYS) for entry in given]
         sampling = ("temperature", "top_p", "samples", "max_new_tokens")
         return [_filled(entry, defaults, *sampling) for entry in sets]
 

@@ -8,6 +8,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from asyncrl.models.processor import processor_template
+
 GENERATION_CONFIG = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FILES = (TEMPLATE_FILE, "chat_template.json", "additional_chat_templates/*.jinja")
@@ -40,7 +42,7 @@ def copy_tokenizer(source: Path, new_template: str | None, folder: Path) -> None
     settings_file = folder / "tokenizer_config.json"
     settings = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
     has_template_file = (source / TEMPLATE_FILE).exists()
-    if has_template_file:
+    if has_template_file or processor_template(source):  # A processor reads only such a file.
         (folder / TEMPLATE_FILE).write_bytes(new_template.encode())
     if "chat_template" in settings or not has_template_file:
         settings_file.write_text(json.dumps(settings | {"chat_template": new_template}, indent=2))

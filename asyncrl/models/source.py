@@ -24,6 +24,12 @@ from asyncrl.models.folder import (
     weights_in,
 )
 from asyncrl.models.locate import ModelFolders, locate, locate_model
+from asyncrl.models.processor import (
+    PROCESSOR_FILES,
+    apply_image_args,
+    copy_processor,
+    processor_template,
+)
 from asyncrl.models.route import choose_route
 from asyncrl.models.tensors import find_tensors
 
@@ -144,7 +150,9 @@ def check_weights(settings: ModelSettings, source: ModelSource) -> ModelSource:
         raise ConfigError(f"model.path: {problem}") from None
 
 
-def save_model_files(source: ModelSource, folder: Path) -> None:
+def save_model_files(
+    source: ModelSource, folder: Path, image_args: dict[str, Any] | None = None
+) -> None:
     """Write config and tokenizer twice: as loaded for the roles, and as they came for exports."""
     source.hf_config.save_pretrained(folder)
     source.tokenizer.save_pretrained(folder)
@@ -158,6 +166,9 @@ def save_model_files(source: ModelSource, folder: Path) -> None:
     generation = source.folders.first_with(GENERATION_CONFIG) / GENERATION_CONFIG
     for target in (folder, own_files) if generation.exists() else ():
         shutil.copyfile(generation, target / GENERATION_CONFIG)
+    for target in (folder, own_files):
+        copy_processor(source.folders.first_with(*PROCESSOR_FILES), target)
+    apply_image_args(folder, source.hf_config, image_args or {})
 
 
 def _with_weights(source: ModelSource, weights: StoredWeights, drops_layers: bool) -> ModelSource:
@@ -229,7 +240,9 @@ def _read_tokenizer(folders: ModelFolders) -> Any:
             if folder == folders.base
             else AutoConfig.from_pretrained(folders.base, trust_remote_code=False)
         )
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer.chat_template = processor_template(folder) or tokenizer.chat_template
+        return tokenizer
     except Exception as error:
         raise ConfigError(f"model.path: cannot load the tokenizer in {folder}: {error}") from None
 

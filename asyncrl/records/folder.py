@@ -98,7 +98,8 @@ class RunFolder:
         if self.root.exists() and not self.root.is_dir():
             raise ConfigError(f"run.dir: {self.root} is not a folder.")
         for path in vars(self).values():
-            if path not in (self.root, self.job) and self._is_taken(path):
+            # An image's file is named by its content, so it replaces nothing else in images/.
+            if path not in (self.root, self.job, self.images) and self._is_taken(path):
                 raise ConfigError(
                     f"run.dir: {self.root} is not a run's folder, and a run would overwrite "
                     f"its {path.name}. Choose another."

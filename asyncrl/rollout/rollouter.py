@@ -148,7 +148,7 @@ class Rollouter:
         }
         request.report_every = running.report_interval(self.config.rollout.chunk_tokens)
         request.deadline, request.may_stop = running.task.deadline, sampling.may_stop
-        request.seed = sampling.seed
+        request.seed, request.images = sampling.seed, running.task.prompt.images
         running.count_time_outside()
         self.engine.submit(request)
         self.sampling[number] = running

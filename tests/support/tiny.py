@@ -77,6 +77,11 @@ def make_task(folder: Path, rows: int = 10) -> list[str]:
     lines = [json.dumps({"prompt": prompt, "answer": "none"}) for prompt in prompts]
     (folder / "data.jsonl").write_text("\n".join(lines) + "\n")
     (folder / "reward.py").write_text(REWARD)
+    return task_settings(folder)
+
+
+def task_settings(folder: Path) -> list[str]:
+    """Return the overrides that train on a folder's model, data.jsonl and reward.py."""
     return [
         f"model.path={folder / 'model'}",
         f"data.train={folder / 'data.jsonl'}",

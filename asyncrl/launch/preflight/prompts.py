@@ -7,6 +7,7 @@ from asyncrl.config import Config
 from asyncrl.config.schema import Mode, longest_response
 from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight.columns import names_read
+from asyncrl.launch.preflight.images import check_image_keys, image_layouts_of
 from asyncrl.models.source import ModelSource
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT
@@ -26,6 +27,11 @@ class PreparedTask:
     eval: list[Prepared]
     model: ModelFacts
     warnings: list[str]
+
+    @property
+    def has_images(self) -> bool:
+        """Some prompt, for training or for evaluation, has an image."""
+        return any(prepared.image_rows for prepared in self.train + self.eval)
 
 
 def prepare_task(
@@ -56,10 +62,12 @@ def prepare_task(
         names_read(config, parameters),
         data.ignore_columns,
         column_rules,
+        image_layouts_of(config, source),
     )
     sources = data.train_sources() if config.mode is Mode.TRAIN else []
     train = [prepare(entry, needs, renderer) for entry in sources]
     held_out = [prepare(entry, needs, renderer, True) for entry in data.eval_sets(config.eval)]
+    check_image_keys([*sources, *data.eval_sets(config.eval)], train + held_out)
     warnings = _endless_turns(renderer, source.stop_tokens)
     for prepared in train + held_out:
         check_reward(config.reward, list(prepared.first_row))

@@ -89,6 +89,7 @@ def _prompt_identity(config: Config, source: ModelSource) -> dict[str, Any]:
         "env.tools": _hash([[tool["function"].get(key) for key in told] for tool in tools]),
         "data.chat_template": _hash(_as_jinja_reads(renderer.template)),
         "data.chat_template_args": data.chat_template_args,
+        **({} if source.architecture.image_token is None else {"data.image_args": data.image_args}),
         "model.tokenizer": _hash(renderer.describe_tokenizer()),
     }
 

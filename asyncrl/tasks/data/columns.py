@@ -73,15 +73,20 @@ def prompt_of(row: Row, columns: Columns) -> str | Chat:
     return as_prompt(value)
 
 
+def with_value(row: Row, key: str, value: Any) -> Row:
+    """Return a copy of the row with another value in a column that `value_at` finds."""
+    if key in row:
+        return row | {key: value}
+    outer, _, inner = key.partition(".")
+    return row | {outer: with_value(row[outer], inner, value)}
+
+
 def with_finite_answer(row: Row, key: str | None) -> Row:
     """Spell out an answer that is infinite, since JSON would hold it as null."""
     answer = value_at(row, key)
     if key is None or not (isinstance(answer, float) and math.isinf(answer)):
         return row
-    if key in row:
-        return row | {key: "Infinity" if answer > 0 else "-Infinity"}
-    outer, _, inner = key.partition(".")
-    return row | {outer: with_finite_answer(row[outer], inner)}
+    return with_value(row, key, "Infinity" if answer > 0 else "-Infinity")
 
 
 def names_a_prompt(cells: list[str], source: DataSource) -> bool:

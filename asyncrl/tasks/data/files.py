@@ -19,6 +19,7 @@ FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?")
 HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 BATCH_ROWS = 1024  # Arrow cannot read a very large nested column at once
+BATCH_BYTES = 64 * 2**20  # so that rows with images are read a few at a time
 
 IsHeader = Callable[[list[str]], bool]
 
@@ -39,6 +40,14 @@ def is_on_hub(source: str) -> bool:
     path = _path_and_split(source)[0]
     looks_local = path.parent.is_dir() or _format_of(path) in FORMATS
     return bool(HUB_NAME.fullmatch(source)) and not looks_local
+
+
+def folder_of(source: str) -> Path:
+    """Return the folder in which the relative paths in a source's rows start."""
+    if source == arithmetic.NAME or is_on_hub(source):
+        return Path.cwd()
+    path = _path_and_split(source)[0]
+    return path if path.is_dir() else path.parent
 
 
 def read_rows(source: str, held_out: bool, is_header: IsHeader) -> Rows:
@@ -144,10 +153,16 @@ def _read_file(path: Path, is_header: IsHeader) -> Rows:
             return text_files.read_delimited(path, is_header)
         case ".parquet":
             file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-            return _rows_of(str(path), file.iter_batches(BATCH_ROWS, use_threads=False))
+            return _rows_of(str(path), file.iter_batches(_batch_rows(file), use_threads=False))
         case ".arrow":
             return _rows_of(str(path), pa.ipc.open_stream(pa.OSFile(str(path))))
     raise ConfigError(f"{path}: a data file must end in one of {', '.join(FORMATS)}.")
+
+
+def _batch_rows(file: pq.ParquetFile) -> int:
+    groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    row_bytes = max((x.total_byte_size // max(1, x.num_rows) for x in groups), default=0)
+    return max(1, min(BATCH_ROWS, BATCH_BYTES // max(1, row_bytes)))
 
 
 def _rows_of(name: str, batches: Iterable[Any]) -> Rows:

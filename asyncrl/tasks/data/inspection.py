@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.chats import Chat, contents_of
+from asyncrl.tasks.data.chats import IMAGE_MARK, Chat, contents_of
 from asyncrl.tasks.data.columns import (
     CHAT_NAMES,
     FIRST_RULES,
@@ -20,6 +20,7 @@ from asyncrl.tasks.data.columns import (
 from asyncrl.tasks.data.prompt_parts import as_tools, describes, part_columns, texts_in
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
+from asyncrl.tasks.data.source_images import SourceImages
 
 # These open a turn in the templates of Qwen, Llama, Mistral, Gemma and DeepSeek.
 USUAL_TURN_MARKS = (
@@ -31,7 +32,10 @@ USUAL_TURN_MARKS = (
 class Inspector:
     """An inspector sees every row of one source. It warns of each kind of doubt only once."""
 
-    def __init__(self, columns: Columns, use: ColumnUse, renderer: Renderer) -> None:
+    def __init__(
+        self, columns: Columns, use: ColumnUse, renderer: Renderer, images: SourceImages | None
+    ) -> None:
+        self._images = images  # A model without a vision tower has none.
         self.warnings: dict[str, str] = {}  # by kind
         self._columns, self._use, self._renderer = columns, use, renderer
         self._marks = re.compile(
@@ -57,6 +61,22 @@ class Inspector:
         self._check_parts(row, where, prompt)
         self._note_turn_marks(where, prompt)
         return prompt, answer
+
+    def check_text_row(self, prompt: str | Chat, where: str) -> None:
+        """Check that a vision model's row without images does not speak as if it had some."""
+        assert self._images is not None
+        said, placeholder = "\n".join(contents_of(prompt)), self._images.layouts.placeholder
+        if placeholder not in said and IMAGE_MARK not in said:
+            return
+        mark = IMAGE_MARK if IMAGE_MARK in said and placeholder not in said else placeholder
+        text = (
+            f"{where}: {self._columns.prompt} has {mark}, which stands for an image, and the row "
+            "has no image. data.image_key names the column of the images."
+        )
+        if mark == placeholder or self._images.columns:
+            raise ConfigError(text)
+        if not self._use.ignored:
+            self.warnings.setdefault("images", text)
 
     def _is_finished_chat(self, column: str) -> bool:
         """Return whether a column's name says that its last reply is the answer, and no prefill."""
@@ -86,6 +106,8 @@ class Inspector:
         for name, kind in part_columns(row, self._columns).items():
             if name in self._use.read or name in self.warnings:
                 continue
+            if self._images and name in self._images.columns:
+                continue
             if (reason := self._why_unused(row[name], kind, prompt)) is None:
                 continue
             text = (
@@ -99,7 +121,10 @@ class Inspector:
     def _why_unused(self, value: Any, kind: str, prompt: str | Chat) -> str | None:
         """Return why a part of the prompt does not get into it, or None if it does."""
         if kind == "media":
-            return "asyncrl trains on text alone"
+            return "asyncrl takes no video or audio"
+        if kind == "image":
+            has_tower = self._images is not None
+            return "data.image_key names another" if has_tower else "the model has no vision tower"
         if self._columns.prompt is None:
             return None if kind == "text" else "the environment makes the prompt, and ignores it"
         said = "\n".join(contents_of(prompt))

@@ -1,7 +1,8 @@
 """This module checks a source's rows, and spools them to disk with their prompts' tokens.
 
 Tokenising a million prompts takes minutes. So a large source has only its longest prompts
-tokenised here, which tells whether they fit, and the queue does the others as it draws them.
+tokenised here, which tells whether they fit, and the queue does the others as it draws them. Rows
+with images are all tokenised here, so that the queue needs no image processor.
 """
 
 import functools
@@ -23,6 +24,7 @@ from msgspec import structs
 
 from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
+from asyncrl.models.processor import ImageLayouts
 from asyncrl.tasks.data.chats import contents_of
 from asyncrl.tasks.data.columns import (
     CURRENT_RULES,
@@ -37,8 +39,10 @@ from asyncrl.tasks.data.files import read_rows, uses_semicolons
 from asyncrl.tasks.data.inspection import Inspector
 from asyncrl.tasks.data.prompt_parts import parts_of
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.data.rows import Row, Rows, encode_row
+from asyncrl.tasks.data.rows import Row, Rows, check_depth, encode_row
+from asyncrl.tasks.data.source_images import SourceImages
 from asyncrl.tasks.data.table import INDEX, SourceInfo
+from asyncrl.trajectory import Image
 
 # These decide which rows are skipped at the start, so a stored run depends on them.
 SMALL_SOURCE_ROWS = 100_000
@@ -61,6 +65,7 @@ class RowRequirements:
     read_columns: Collection[str] = ()  # by a template, a reward or an environment
     ignored_columns: Collection[str] = ()
     column_rules: int = CURRENT_RULES
+    image_layouts: ImageLayouts | None = None  # A model without a vision tower has none.
 
 
 @dataclass
@@ -74,6 +79,7 @@ class Prepared:
     template_columns: str  # a hash of the columns that `data.prompt_template` reads
     warnings: list[str]
     locate: Callable[[int], str]  # returns the file and the line of the row with that number
+    images: SourceImages | None = None
     skipped: int = 0  # rows that were left out for being too long
     longest: int = 0  # the tokens of the longest prompt
     highest_token: int = 0
@@ -84,13 +90,21 @@ class Prepared:
         return len(self.index)
 
     @property
+    def image_rows(self) -> int:
+        return int((self.index["images"] > 0).sum())
+
+    @property
     def untokenised(self) -> int:
         return int((self.index["tokens"] < 0).sum())
 
     @property
     def fingerprint(self) -> str:
-        """This hash changes with any prompt or answer, their order, or which rows are skipped."""
+        """This hash changes with any prompt, image or answer, their order, or the skipped rows."""
         return self.digest.hexdigest()
+
+    def images_of(self, number: int) -> list[Image]:
+        """Return the images of the row that has this number in the source."""
+        return [x.image for x in self.images.by_row.get(number, ())] if self.images else []
 
     def tokens_at(self, place: int) -> list[int]:
         """Return the ids of a prompt, or none if it has not been tokenised."""
@@ -115,6 +129,7 @@ def prepare(
             prepared.index["tokens"] = 0  # the environment makes the prompts
         else:
             chosen = np.arange(prepared.rows) if held_out else _longest_within_budget(lengths)
+            chosen = np.union1d(chosen, np.flatnonzero(prepared.index["images"]))
             _tokenise(prepared, chosen, lengths, needs, renderer)
     except OSError as error:
         raise ConfigError(f"Cannot spool {source.path} to $TMPDIR: {error}") from None
@@ -149,13 +164,17 @@ def _spool(
         has_environment="prompt" not in needs.columns,
     )
     read = functools.partial(read_rows, source.path, held_out, is_header)
-    for where, row in read():
+    images = SourceImages(source, needs.image_layouts) if needs.image_layouts else None
+    for number, (where, row) in enumerate(read()):
         if columns is None and needs.compares_numbers:
             may_be_localised = uses_semicolons(source.path, is_header)
-        encoded = encode_row(row, where)
         if columns is None:
+            check_depth(row, where)
             columns = _columns_of(row, where, source, use, renderer)
-            inspector = Inspector(columns, use, renderer)
+            inspector = Inspector(columns, use, renderer, images)
+        if images:
+            row = images.take_from(row, number, where, columns)
+        encoded = encode_row(row, where)
         if (spelt_out := with_finite_answer(row, columns.answer)) is not row:
             encoded = encode_row(spelt_out, where)
         sizes.append(spool.write(encoded))
@@ -166,6 +185,10 @@ def _spool(
                 "thousands point. Save it with commas between cells, and numbers as 1234.5."
             )
         digest.update(encoder.encode((prompt, answer)))
+        if images and number in images.by_row:
+            digest.update(encoder.encode([each.image for each in images.by_row[number]]))
+        elif images and columns.prompt:
+            inspector.check_text_row(prompt, where)
         if renderer.template_columns:
             columns_digest.update(encoder.encode(list(map(row.get, renderer.template_columns))))
         lengths.append(sum(map(len, contents_of(prompt))))
@@ -178,10 +201,12 @@ def _spool(
     index = np.zeros(len(sizes), INDEX)
     index["row"], index["size"], index["tokens"] = np.arange(len(sizes)), sizes, -1
     index["start"] = np.cumsum(sizes) - index["size"]
+    for number, own in images.by_row.items() if images else ():
+        index["images"][number] = len(own)
     info = SourceInfo(source.label, source.name or Path(source.path).stem, columns)
     warnings, locate = list(inspector.warnings.values()), functools.partial(_locate, read)
-    prepared = Prepared(info, spool, index, digest, columns_digest.hexdigest(), warnings, locate)
-    return prepared, np.array(lengths)
+    used = columns_digest.hexdigest()
+    return Prepared(info, spool, index, digest, used, warnings, locate, images), np.array(lengths)
 
 
 def _columns_of(
@@ -228,13 +253,28 @@ def _tokenise(
             prepared.index["tokens_start"][place] = prepared.spool.tell()
             prepared.index["tokens"][place] = len(tokens)
             prepared.spool.write(array("i", tokens).tobytes())
+            if prepared.index["images"][place]:
+                _spool_images(prepared, int(place), tokens)
     prepared.spool.flush()
+
+
+def _spool_images(prepared: Prepared, place: int, tokens: list[int]) -> None:
+    assert prepared.images is not None
+    images, layouts = prepared.images_of(place), prepared.images.layouts
+    if tokens.count(layouts.token) != sum(image.tokens for image in images):
+        raise ConfigError(
+            f"{prepared.locate(place)}: the prompt's text spells {layouts.placeholder}, which "
+            "stands for an image."
+        )
+    prepared.spool.write(np.array([(x.key, x.tokens) for x in images], np.int64).tobytes())
 
 
 def _text_of(prepared: Prepared, place: int, renderer: Renderer) -> str:
     row, columns = prepared.row_at(place), prepared.info.columns
     try:
-        return renderer.text(prompt_of(row, columns), row, parts_of(row, columns))
+        count = int(prepared.index["images"][place])
+        text = renderer.text(prompt_of(row, columns), row, parts_of(row, columns), count)
+        return prepared.images.expanded(text, int(place)) if prepared.images and count else text
     except Exception as error:
         where, column = prepared.locate(place), columns.prompt
         raise ConfigError(f"{where}: {column} cannot be turned into a prompt: {error}") from None

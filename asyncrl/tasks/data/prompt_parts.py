@@ -12,7 +12,7 @@ from asyncrl.tasks.data.rows import Row
 KINDS = {
     **dict.fromkeys(["system", "systemprompt", "systemmessage"], "system"),
     "tools": "tools",
-    **dict.fromkeys(["image", "images", "imageurl", "imagepath", "imagepaths"], "media"),
+    **dict.fromkeys(["image", "images", "imageurl", "imagepath", "imagepaths"], "image"),
     **dict.fromkeys(["video", "videos", "audio", "audios", "multimodaldata"], "media"),
     # These often belong to the prompt, but only the user knows in what words.
     **dict.fromkeys(["choices", "options", "context", "passage", "instruction"], "text"),
@@ -38,6 +38,12 @@ def part_columns(row: Row, columns: Columns) -> dict[str, str]:
         for name, kind in _kinds_among(tuple(row))
         if name not in main and _has_content(row[name], kind)
     }
+
+
+def image_columns(row: Row, columns: Columns) -> list[str]:
+    """List the row's columns whose names say that they are for images, empty ones included."""
+    main = (columns.prompt, columns.answer, *columns.left_alone)
+    return [name for name, kind in _kinds_among(tuple(row)) if kind == "image" and name not in main]
 
 
 def parts_of(row: Row, columns: Columns) -> PromptParts:

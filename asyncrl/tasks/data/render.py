@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from asyncrl.config.task import DataSettings
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.chats import Chat, contents_of
+from asyncrl.tasks.data.chats import Chat, contents_of, with_image_parts, with_text_parts
 from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts, describes
 from asyncrl.tasks.data.rows import Row
 
@@ -53,10 +53,9 @@ class Renderer:
         self.template_columns = columns_in(settings.prompt_template)
         if not self.template and (tools or settings.system_prompt):
             raise ConfigError("env.tools and data.system_prompt need a chat template.")
+        self._needs_parts = False  # Some vision models' templates skip content that is a string.
         try:
-            probe = (
-                self._apply([{"role": "user", "content": MARK}], tools) if self.template else MARK
-            )
+            probe = self._probe()
         except Exception as error:
             raise ConfigError(
                 f"The chat template cannot render a user's message: {error}"
@@ -72,8 +71,21 @@ class Renderer:
         adds_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
         self._bos = bos if adds_bos or "bos_token" in self.template else None
 
-    def text(self, prompt: str | Chat, row: Row, parts: PromptParts = NO_PARTS) -> str:
-        """Return a row's prompt as the model is to see it, with all templates applied."""
+    def _probe(self) -> str:
+        """Render a lone message, in whichever form of content the template takes."""
+        if not self.template:
+            return MARK
+        chat = [{"role": "user", "content": MARK}]
+        self._needs_parts = MARK not in self._apply(chat, self._tools)
+        return self._apply(chat, self._tools)
+
+    def text(
+        self, prompt: str | Chat, row: Row, parts: PromptParts = NO_PARTS, images: int = 0
+    ) -> str:
+        """Return a row's prompt as the model is to see it, with all templates applied.
+
+        The chat template writes its own mark for each of the row's `images`.
+        """
         if isinstance(prompt, str):
             if self.is_templated(prompt):
                 if self._settings.system_prompt or self._prompt_template or self._tools:
@@ -82,13 +94,13 @@ class Renderer:
             prompt = self._rewrite(prompt, row)
             if self.is_templated(prompt) or not self.template:
                 return prompt
-            return self._first_prompt([{"role": "user", "content": prompt}], parts)
+            return self._first_prompt([{"role": "user", "content": prompt}], parts, images)
         if not self.template:
             raise ValueError("it is a chat, and there is no chat template")
         chat = [dict(message) for message in prompt]
         for message in [message for message in chat if message["role"] == "user"][-1:]:
             message["content"] = self._rewrite(message["content"], row)
-        return self._first_prompt(chat, parts)
+        return self._first_prompt(chat, parts, images)
 
     def after_reply(self) -> str:
         """Return what the template writes to end the model's turn."""
@@ -166,7 +178,7 @@ class Renderer:
     def _known_tools(self) -> list[Any]:
         return self._tools if self.knows_tools else []
 
-    def _first_prompt(self, chat: Chat, parts: PromptParts) -> str:
+    def _first_prompt(self, chat: Chat, parts: PromptParts, images: int) -> str:
         """Render a chat with its system message, and with the tools of the run and of the row."""
         said = "\n".join(contents_of(chat))
         system = self._settings.system_prompt
@@ -181,7 +193,8 @@ class Renderer:
             listed = "\n".join(json.dumps(tool["function"]) for tool in tools)
             system, tools = "\n\n".join(filter(None, [system, TOOL_GUIDE.format(tools=listed)])), []
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return self._apply(opening + chat, tools)
+        chat = opening + chat
+        return self._apply(with_image_parts(chat, images) if images else chat, tools)
 
     @functools.cached_property
     def _knows_row_tools(self) -> bool:
@@ -191,7 +204,7 @@ class Renderer:
     def _apply(self, chat: Chat, tools: list[Any], is_over: bool = False) -> str:
         is_begun = chat[-1]["role"] == "assistant"
         return self.tokenizer.apply_chat_template(
-            chat,
+            with_text_parts(chat) if self._needs_parts else chat,
             tools=tools or None,
             add_generation_prompt=not is_begun and not is_over,
             continue_final_message=is_begun and not is_over,

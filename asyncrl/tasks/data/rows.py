@@ -42,6 +42,11 @@ def encode_row(row: Row, where: str) -> bytes:
     return encoded
 
 
+def check_depth(row: Row, where: str) -> None:
+    if _is_deeper(row, MAX_DEPTH):
+        raise too_deep(where)
+
+
 def _is_deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list | tuple):
         return False

@@ -15,10 +15,13 @@ from asyncrl.tasks.data.columns import Columns, prompt_of, value_at
 from asyncrl.tasks.data.prompt_parts import parts_of
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
-from asyncrl.trajectory import Ints, Prompt
+from asyncrl.trajectory import Image, Ints, Prompt
 
 # Where a row's JSON and its token ids are in the file. `tokens` is -1 if it has not been tokenised.
-INDEX = np.dtype([(name, np.int64) for name in ("row", "start", "size", "tokens_start", "tokens")])
+# The ids are followed by a key and a count of placeholders, in int64, for each of the row's images.
+INDEX = np.dtype(
+    [(name, np.int64) for name in ("row", "start", "size", "tokens_start", "tokens", "images")]
+)
 
 
 class SourceInfo(Struct, frozen=True):
@@ -72,15 +75,20 @@ class PromptTable:
         return len(self._index)
 
     def __getitem__(self, place: int) -> Prompt:
-        number, start, size, tokens_start, count = self._index[place].tolist()
+        number, start, size, tokens_start, count, images = self._index[place].tolist()
         row = json.loads(os.pread(self._file.fileno(), size, start))
         reference = reference_of(row, self.info)
-        prompt = Prompt(self.info.label, number, Ints(), json.dumps(reference))
+        own_images = self._images_at(tokens_start + 4 * count, images) if images else ()
+        prompt = Prompt(self.info.label, number, Ints(), json.dumps(reference), own_images)
         if count >= 0:
             prompt.tokens.frombytes(os.pread(self._file.fileno(), 4 * count, tokens_start))
         else:
             prompt.tokens.extend(self._tokenise(prompt, reference))
         return prompt
+
+    def _images_at(self, start: int, count: int) -> tuple[Image, ...]:
+        pairs = np.frombuffer(os.pread(self._file.fileno(), 16 * count, start), np.int64)
+        return tuple(Image(*pair) for pair in pairs.reshape(count, 2).tolist())
 
     def _tokenise(self, prompt: Prompt, reference: dict[str, Any]) -> list[int]:
         assert self._renderer is not None
