@@ -23,6 +23,11 @@ def check_learner(config: Config, model: Architecture) -> list[str]:
             f"learner.pipeline_parallel={settings.pipeline_parallel} is more than the model's "
             f"{model.layers} layers."
         )
+    if settings.context_parallel > 1 and any(layer.linear for layer in layers_of(model)):
+        raise ConfigError(
+            "learner.context_parallel cannot split linear attention, whose state runs through a "
+            "whole sequence. Use learner.tensor_parallel, or recompute activations."
+        )
     _check_experts(config, model)
     if settings.kernels == "transformer_engine" and (
         config.run.device == "cpu" or config.lora.rank
@@ -71,11 +76,6 @@ def _check_experts(config: Config, model: Architecture) -> None:
     if settings.replay_routing:
         if config.rollout.engine != "sglang" or model.experts > 256:
             raise ConfigError("learner.replay_routing needs SGLang, and at most 256 experts.")
-        if any(layer.router == "biased_sigmoid" for layer in layers_of(model)):
-            raise ConfigError(
-                "learner.replay_routing needs routers that weigh their experts by a softmax, and "
-                "this model's use a sigmoid."
-            )
         recomputed = settings.megatron_args.get("recompute_modules")
         if isinstance(recomputed, list) and "moe" in recomputed:
             raise ConfigError("With learner.replay_routing, recompute whole layers, and not moe.")

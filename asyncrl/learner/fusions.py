@@ -15,7 +15,7 @@ from torch import Tensor
 
 from asyncrl.config import Config
 from asyncrl.learner.logprobs import Head, Targets, token_scores
-from asyncrl.learner.options import FUSION_OPTIONS
+from asyncrl.learner.options import FUSION_OPTIONS, rotary_size_of
 from asyncrl.models.architecture import Architecture, layers_of
 from asyncrl.models.fast_paths import (
     attention_trial,
@@ -86,7 +86,7 @@ def _swiglu(model: Architecture, dtype: torch.dtype, fused: bool) -> list[Tensor
 
 def _rope(model: Architecture, dtype: torch.dtype, fused: bool) -> list[Tensor]:
     positions = torch.from_numpy(small_pack().positions).to("cuda", torch.float32)
-    frequencies = random_tensors(torch.float32, (model.head_size // 2,))[0]
+    frequencies = random_tensors(torch.float32, (rotary_size_of(model) // 2,))[0]
     angles = torch.outer(positions, frequencies).repeat(1, 2)[:, None, None]
     options = SimpleNamespace(
         apply_rope_fusion=fused,

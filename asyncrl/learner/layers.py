@@ -3,21 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
-from torch import Tensor
 
+from asyncrl.learner.attention import GatedAttention, PackedAttention, RMSNorm
+from asyncrl.learner.latent_attention import LatentAttention
+from asyncrl.learner.linear_attention import LinearAttention
 from asyncrl.learner.microbatch import MicroBatch
 from asyncrl.learner.options import LayeredConfig
-from asyncrl.models.packing.attention import packed_attention
+
+INPUT_NORM_IN_CHECKPOINTS = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
 
 
 @dataclass
@@ -25,34 +26,6 @@ class PackParams(PackedSeqParams):
     """This carries a micro-batch to each layer. Megatron ignores it, since it names no format."""
 
     batch: MicroBatch | None = None
-
-
-class PackedAttention(torch.nn.Module):
-    """This module attends within a pack, in the place of Megatron's own core attention."""
-
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
-        super().__init__()
-        self.scale = config.softmax_scale
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
-    ) -> Tensor:
-        group = parallel_state.get_context_parallel_group()
-        if group.size() > 1:  # keys and values have few heads, so every rank can hold them all
-            both = torch.stack([key, value], dim=1)
-            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=group)
-            key, value = both.unbind(dim=1)
-        layout = options["packed_seq_params"].batch.layout
-        output = packed_attention(query[:, 0], key[:, 0], value[:, 0], layout, self.scale)
-        return output.flatten(1).unsqueeze(1)
-
-
-class RMSNorm(torch.nn.RMSNorm):
-    """Megatron's own torch norm refuses sequence parallelism, which needs only this flag."""
-
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
 
 def layers_of_stage(config: TransformerConfig) -> range:
@@ -67,15 +40,25 @@ def block_spec(config: LayeredConfig) -> TransformerBlockSubmodules:
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
 
 
-def _layer(config: TransformerConfig) -> Any:
+def _layer(config: LayeredConfig) -> Any:
     if config.transformer_impl == "transformer_engine":
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
             config.num_moe_experts, config.moe_grouped_gemm, config.qk_layernorm
         )
     else:
         layer = _torch_layer(config)
+    parts, described = layer.submodules, config.described
+    if shape := described.latent or described.linear:
+        # These two consist of torch's modules, also in a layer that is Transformer Engine's.
+        module = LatentAttention if described.latent else LinearAttention
+        parts.self_attention = ModuleSpec(module, params={"shape": shape})
+        parts.input_layernorm = RMSNorm
+        parts.sharded_state_dict_keys_map |= INPUT_NORM_IN_CHECKPOINTS
+        return layer
+    if described.gates_attention:
+        parts.self_attention.module = GatedAttention
     # Transformer Engine's own attention takes whole sequences, and so could share no prefix.
-    layer.submodules.self_attention.submodules.core_attention = PackedAttention
+    parts.self_attention.submodules.core_attention = PackedAttention
     return layer
 
 

@@ -16,9 +16,9 @@ from asyncrl.learner.lora import add_adapters
 from asyncrl.learner.microbatch import MicroBatch
 from asyncrl.learner.names import rules_for
 from asyncrl.learner.options import LayeredConfig
-from asyncrl.learner.routing import replay_routing
-from asyncrl.models.architecture import Architecture, family_of, layers_of
-from asyncrl.models.family import TensorRule, TensorRules
+from asyncrl.learner.routing import take_over_routing
+from asyncrl.models.architecture import Architecture, family_of
+from asyncrl.models.family import CARRIED, TensorRule, TensorRules
 
 
 class Policy(GPTModel):
@@ -57,13 +57,13 @@ class Policy(GPTModel):
         self.frequencies = self.rotary_pos_emb.inv_freq.to(config.run.device)
         if model.rope_frequencies:
             self.frequencies = self.frequencies.new_tensor(model.rope_frequencies)
+        if self.pre_process:
+            self.carried = _carried_tensors(model, options.params_dtype)
         self.rules = self._find_rules()  # This comes before the adapters, which have no rules.
         if config.lora.rank:
             add_adapters(self, self.rules, config)
-        described = layers_of(model)
-        for layer in self.decoder.layers if config.learner.replay_routing else []:
-            if described[layer.layer_number - 1].router:
-                replay_routing(layer)
+        for layer in self.decoder.layers:
+            take_over_routing(layer, config.learner.replay_routing)
         _mark_shards(self)
 
     def model_tensors(self) -> Iterator[tuple[str, Tensor, TensorRule]]:
@@ -120,6 +120,16 @@ class Policy(GPTModel):
         # A loss needs whole responses. Each context-parallel rank gets its own tokens' gradient.
         group = parallel_state.get_context_parallel_group()
         return tensor_parallel.reduce_from_tensor_model_parallel_region(scores, group=group)
+
+
+def _carried_tensors(model: Architecture, dtype: torch.dtype) -> torch.nn.Module:
+    """Hold what replicas and exports need and text does not, such as a vision tower."""
+    holder = torch.nn.Module()
+    for name, rule in family_of(model).outer_tensors(model).items():
+        if name.startswith(CARRIED):
+            (shape,) = rule.shapes.values()
+            holder.register_buffer(name.removeprefix(CARRIED), torch.empty(shape, dtype=dtype))
+    return holder
 
 
 def _mark_shards(model: torch.nn.Module) -> None:

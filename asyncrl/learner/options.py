@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -55,8 +55,12 @@ class LayeredConfig(TransformerConfig):
     """These are Megatron's options for the whole model, and those in which each layer differs."""
 
     layer_options: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    described: Layer = dataclasses.field(default_factory=lambda: Layer(0))  # by the model's family
+    # If only the first numbers of a head are rotated, their products alone get the rope's gain.
+    rotary_size: int = 0
+    rotary_gain: float = 1.0
 
-    def get_config_for_layer(self, number: int) -> TransformerConfig:
+    def get_config_for_layer(self, number: int) -> Self:
         """Megatron calls this under `heterogeneous_block_specs`. It counts layers from 1."""
         config = copy.copy(self)
         for name, value in self.layer_options[number - 1].items():
@@ -138,6 +142,11 @@ def megatron_options(
     return MegatronOptions(transformer, optimizer, data_parallel)
 
 
+def rotary_size_of(model: Architecture) -> int:
+    """Count the numbers of a head that the rope rotates."""
+    return 2 * len(model.rope_frequencies) if model.rope_frequencies else model.head_size
+
+
 def _shape(model: Architecture) -> dict[str, Any]:
     return {
         "num_layers": model.layers,
@@ -150,7 +159,6 @@ def _shape(model: Architecture) -> dict[str, Any]:
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,
-        "softmax_scale": model.rope_gain**2 / model.head_size**0.5,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
@@ -161,7 +169,9 @@ def _layers(model: Architecture, uses_engine: bool) -> dict[str, Any]:
     layers = layers_of(model)
     options = _layer(model, next((x for x in layers if x.router), layers[0]), uses_engine)
     options["layer_options"] = [_layer(model, layer, uses_engine) for layer in layers]
-    if len(set(layers)) > 1:
+    # Megatron goes by this when it sums the ranks' gradients for the norms of queries and keys.
+    options["qk_layernorm"] = any(layer.qk_norm for layer in layers)
+    if len(set(layers)) > 1 or layers[0].router == "biased_sigmoid":
         # With this, a checkpoint also has tensors for each layer, and no axis for the layers.
         options["heterogeneous_block_specs"] = True
         # Otherwise Megatron would expect a bias in every router when a step closes.
@@ -174,6 +184,10 @@ def _layer(model: Architecture, layer: Layer, uses_engine: bool) -> dict[str, An
         "ffn_hidden_size": layer.mlp_size,
         "add_qkv_bias": layer.qkv_bias,
         "qk_layernorm": layer.qk_norm,
+        "attention_output_gate": layer.gates_attention,
+        "layernorm_zero_centered_gamma": layer.offsets_norms,
+        "described": layer,
+        **_score_scales(model, layer),
     }
     if layer.router is None:
         return options | {"num_moe_experts": None, "moe_grouped_gemm": False}
@@ -182,6 +196,8 @@ def _layer(model: Architecture, layer: Layer, uses_engine: bool) -> dict[str, An
         "num_moe_experts": model.experts,
         "moe_grouped_gemm": uses_engine,
         "moe_ffn_hidden_size": layer.mlp_size,
+        "moe_shared_expert_intermediate_size": layer.shared_size or None,
+        "moe_shared_expert_gate": layer.gates_shared,
         "moe_router_topk": model.experts_per_token,
         "moe_router_score_function": "sigmoid" if is_biased else "softmax",
         "moe_router_pre_softmax": layer.router == "softmax",
@@ -191,6 +207,16 @@ def _layer(model: Architecture, layer: Layer, uses_engine: bool) -> dict[str, An
         "moe_router_load_balancing_type": "none",
         "moe_router_bias_update_rate": 0.0,
     }
+
+
+def _score_scales(model: Architecture, layer: Layer) -> dict[str, Any]:
+    """Say what multiplies the products of queries and keys, and what only their rotated parts."""
+    gain, root = model.rope_gain**2, model.head_size**0.5
+    rotary_size = rotary_size_of(model)
+    if rotary_size == model.head_size and not layer.latent:
+        return {"softmax_scale": gain / root}
+    scale = (layer.latent.score_gain if layer.latent else 1) / root
+    return {"softmax_scale": scale, "rotary_size": rotary_size, "rotary_gain": gain}
 
 
 def _stages(layers: int, stages: int) -> list[list[str]] | None:

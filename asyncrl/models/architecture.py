@@ -41,8 +41,8 @@ class Architecture(Struct, frozen=True, omit_defaults=True):
     normalizes_experts: bool = False  # The chosen experts' weights sum to 1.
     # The config gives this, and the next two fields follow from it.
     rope_scaling: dict[str, Any] | None = None
-    rope_frequencies: list[float] | None = None
-    rope_gain: float = 1.0  # It multiplies the queries and the keys.
+    rope_frequencies: list[float] | None = None  # They may cover only a part of each head.
+    rope_gain: float = 1.0  # It multiplies the rotated part of the queries and the keys.
     details: dict[str, Any] = {}  # A family keeps here, as JSON values, what only it reads.
     image_token: int | None = None  # A model with a vision tower has this placeholder id.
     # This JSON is the whole config, which only `learner.layers=transformers` needs.
@@ -86,6 +86,20 @@ def tensor_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def float32_names(model: Architecture) -> frozenset[str]:
+    """Name the tensors that are published and exported in float32, whatever the others' dtype."""
+    family, layers = family_of(model), layers_of(model)
+
+    def names_in(rules: TensorRules) -> list[str]:
+        return [name for rule in rules.values() if rule.is_float32 for name in rule.shapes]
+
+    by_kind = {layer: names_in(family.layer_tensors(model, layer)) for layer in set(layers)}
+    names = names_in(family.outer_tensors(model))
+    for index, layer in enumerate(layers):
+        names += [family.layer_prefix.format(index) + name for name in by_kind[layer]]
+    return frozenset(names)
+
+
 def embedding_name(model: Architecture) -> str:
     """Return the Hugging Face name of the token embedding."""
     (name,) = family_of(model).outer_tensors(model)[EMBEDDING].shapes
@@ -110,6 +124,14 @@ def cache_bytes_per_token(model: Architecture, dtype: str, ranks: int) -> int:
     return sum(cached_numbers(model, layer, ranks) for layer in layers_of(model)) * _width(dtype)
 
 
+def state_bytes_per_sequence(model: Architecture, dtype: str, ranks: int) -> int:
+    """Return what linear attention keeps for a sequence of any length, on each of those ranks."""
+    shapes = [layer.linear for layer in layers_of(model) if layer.linear]
+    recent_inputs = sum(sum(shape.channels) * (shape.kernel_size - 1) for shape in shapes)
+    states = sum(shape.state_size for shape in shapes)
+    return (recent_inputs * _width(dtype) + states * _width("float32")) // ranks
+
+
 def first_misfit(shapes: Mapping[str, Sequence[int]], model: Architecture) -> str | None:
     """Describe a tensor that the model needs, and that is missing or has another shape."""
     for name, needed in tensor_shapes(model).items():
@@ -129,6 +151,9 @@ def check_tensor_parallel(model: Architecture, setting: str, ranks: int) -> None
         # The learner never splits an expert.
         if not (setting.startswith("learner") and layer.router):
             parts.append((layer.mlp_size, "MLP units"))
+        parts.append((layer.shared_size, "units of a shared expert"))
+        if layer.linear:
+            parts.append((layer.linear.key_heads, "key heads of linear attention"))
     fitting = [n for n in range(1, model.heads + 1) if not any(count % n for count, _ in parts)]
     for count, name in parts:
         if count % ranks:

@@ -24,6 +24,45 @@ Router = Literal[
 EMBEDDING = "embedding.word_embeddings.weight"
 FINAL_NORM = "decoder.final_layernorm.weight"
 OUTPUT = "output_layer.weight"
+CARRIED = (
+    "carried."  # The first stage holds the buffers whose names start so, and never reads them.
+)
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    """Latent attention makes all heads' keys and values from one narrow vector for each token.
+
+    A query or a key has `Architecture.head_size` numbers, of which the last are rotated.
+    """
+
+    query_rank: int | None  # With None, the queries come straight from the layer's input.
+    key_value_rank: int
+    rotary_size: int
+    value_size: int
+    is_interleaved: bool  # The rotation pairs neighbouring numbers, and not the two halves.
+    score_gain: float = 1.0  # It multiplies the products of queries and keys.
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    """Linear attention is a short convolution and the gated delta rule, whose state is fixed."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    kernel_size: int
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        """These are the widths of a token's queries, keys and values, which are convolved."""
+        keys = self.key_heads * self.key_size
+        return keys, keys, self.value_heads * self.value_size
+
+    @property
+    def state_size(self) -> int:
+        return self.value_heads * self.key_size * self.value_size
 
 
 @dataclass(frozen=True)
@@ -37,6 +76,18 @@ class Layer:
     router: Router | None = None
     qkv_bias: bool = False
     qk_norm: bool = False
+    # At most one of these two takes the place of grouped-query attention.
+    latent: LatentShape | None = None
+    linear: LinearShape | None = None
+    gates_attention: bool = False  # Each query is followed by a gate for its head's output.
+    offsets_norms: bool = False  # A norm's weights are stored as differences from 1.
+    shared_size: int = 0  # Every token also goes through a shared expert of this size.
+    gates_shared: bool = False  # A sigmoid of the layer's input weighs the shared expert.
+    # A biased router divides the experts into groups, chooses within the groups whose two best
+    # experts score highest, and multiplies the chosen experts' weights by its gain.
+    expert_groups: int = 1
+    chosen_groups: int = 1
+    router_gain: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +101,7 @@ class TensorRule:
     is_buffer: bool = False  # A buffer is loaded, published and saved, but never trained.
     # If given, each Hugging Face tensor is the view with these strides and this offset.
     views: tuple[tuple[tuple[int, ...], int], ...] = ()
+    is_float32: bool = False  # The tensor stays in float32 where the others have 16 bits.
 
     @property
     def is_matrix(self) -> bool:

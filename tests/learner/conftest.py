@@ -1,5 +1,6 @@
 """These fixtures give the learner's tests their models, and ranks that stay up between tests."""
 
+import functools
 import importlib
 from contextlib import closing
 
@@ -9,8 +10,10 @@ from asyncrl.models import families
 from tests.conftest import from_test_script
 from tests.learner.common import MODELS
 from tests.learner.pools import Learners
+from tests.learner.todays import CHANGES
 from tests.made_up import family_path
 from tests.support.tiny import make_model
+from tests.support.todays_models import make_todays_model
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -36,6 +39,14 @@ def models(tmp_path_factory):
     return {
         name: make_model(tmp_path_factory.mktemp(name), **shape) for name, shape in MODELS.items()
     }
+
+
+@pytest.fixture(scope="session")
+def todays(tmp_path_factory):
+    """This function gives the folder of a tiny model, by its name in `CHANGES`."""
+    return functools.cache(
+        lambda name: make_todays_model(tmp_path_factory.mktemp(name), name, **CHANGES[name])
+    )
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,6 @@ from asyncrl.config.schema import ModelSettings
 from asyncrl.launch.preflight import preflight
 from asyncrl.launch.preflight.memory import estimate_memory
 from asyncrl.launch.preflight.resolve import resolve_device
-from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import (
     Architecture,
     check_tensor_parallel,
@@ -159,12 +158,6 @@ def test_routing_replay_leaves_dense_layers_alone(train, xyz):
     train.each(family_path.add_family, xyz, [])
     (hooked,) = train.each(on_ranks.layers_that_replay, xyz, ["learner.replay_routing=true"])
     assert hooked == [False, False, True, True]
-
-
-def test_routing_replay_is_refused_for_its_router(xyz):
-    config = load_config(None, ["learner.replay_routing=true", "rollout.engine=sglang"])
-    with pytest.raises(ConfigError, match="this model's use a sigmoid"):
-        check_learner(config, architecture_in(xyz))
 
 
 def test_the_doctors_miniature_has_every_kind_of_layer(xyz, task, tmp_path):

@@ -7,11 +7,20 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # These do not depend on t
 
 def unsupported_features(hf_config: Any) -> dict[str, bool]:
     """Say, for each kind of rope that the learner cannot compute, whether the model uses it."""
-    rope = hf_config.rope_parameters
-    return {
-        f"{rope['rope_type']} rope scaling": rope["rope_type"] not in ROPE_TYPES,
-        "partial rotary embeddings": rope.get("partial_rotary_factor", 1.0) != 1.0,
-    }
+    rope_type = hf_config.rope_parameters["rope_type"]
+    return {f"{rope_type} rope scaling": rope_type not in ROPE_TYPES}
+
+
+def rotated_share(hf_config: Any) -> float:
+    """Return the share of each head that the config says is rotated."""
+    return hf_config.rope_parameters.get("partial_rotary_factor", 1.0)
+
+
+def plain_frequencies(theta: float, rotary_size: int) -> list[float]:
+    """Return an unscaled rope's frequencies, rounded as transformers rounds them."""
+    import torch
+
+    return (1 / theta ** (torch.arange(0, rotary_size, 2).float() / rotary_size)).tolist()
 
 
 def longest_context(hf_config: Any) -> int:
