@@ -15,6 +15,7 @@ from asyncrl.learner.disk import Progress, ignore_progress, write_file
 from asyncrl.learner.lora import adapter_tensors
 from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
+from asyncrl.models.architecture import float32_names
 from asyncrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, complete_folder
 from asyncrl.models.stacked_adapter import copy_own_tokenizer, stack_adapters
 from asyncrl.records.files import replace_folder, sync
@@ -26,7 +27,8 @@ METADATA = {"format": "pt"}
 
 def buckets(policy: Policy, dtype: str) -> Iterator[np.ndarray]:
     """Yield safetensors files of the weights that this rank speaks for. All ranks iterate."""
-    return as_buckets(export_weights(policy), dtype, FILE_BUCKET_BYTES)
+    kept = float32_names(policy.architecture)
+    return as_buckets(export_weights(policy), dtype, FILE_BUCKET_BYTES, in_float32=kept)
 
 
 def write_model(

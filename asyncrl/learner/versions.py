@@ -10,7 +10,7 @@ from asyncrl.config.schedule import is_evaluated
 from asyncrl.learner.lora import adapter_factors
 from asyncrl.learner.mapping import export_weights, share_of
 from asyncrl.learner.model import Policy
-from asyncrl.models.architecture import weight_bytes
+from asyncrl.models.architecture import float32_names, weight_bytes
 from asyncrl.weights.adapters import adapter_bucket
 from asyncrl.weights.buckets import Allocate, as_buckets, bucket_size, new_buffer
 from asyncrl.weights.buffers import Buffers
@@ -51,12 +51,14 @@ class VersionPublisher:
     def _buckets(self, allocate: Allocate) -> Iterator[np.ndarray]:
         config, policy, dtype = self._config, self._policy, self._config.weights.dtype
         size = bucket_size(weight_bytes(policy.architecture, dtype))
+        kept = float32_names(policy.architecture)
         if not sends_adapters(config):
-            yield from as_buckets(export_weights(policy, share=self._share), dtype, size, allocate)
+            tensors = export_weights(policy, share=self._share)
+            yield from as_buckets(tensors, dtype, size, allocate, kept)
             return
         if self._frozen is None:
             tensors = export_weights(policy, share=self._share, merges_adapters=False)
-            self._frozen = list(as_buckets(tensors, frozen_dtype(config), size))
+            self._frozen = list(as_buckets(tensors, frozen_dtype(config), size, in_float32=kept))
         yield from self._frozen
         ours = {name: x for name, x in adapter_factors(policy).items() if name in self._share.own}
         yield adapter_bucket(ours, config.lora.alpha / config.lora.rank, dtype)

@@ -79,9 +79,9 @@ def stored_tensors(files: Iterable[Path]) -> list[StoredTensor]:
 def complete_folder(folder: Path, model_files: Path, dtype: str) -> None:
     """Add index, config and tokenizer to a folder of weights, so that transformers loads it."""
     stored = stored_tensors(weight_files(folder))
-    parameters = sum(math.prod(tensor.shape) for tensor in stored)
+    size = sum(math.prod(x.shape) * (4 if x.dtype == "F32" else 2) for x in stored)
     index = {
-        "metadata": {"total_size": parameters * (4 if dtype == "float32" else 2)},
+        "metadata": {"total_size": size},
         "weight_map": {tensor.name: tensor.file.name for tensor in stored},
     }
     (folder / INDEX).write_text(json.dumps(index, indent=2))

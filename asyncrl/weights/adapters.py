@@ -41,7 +41,8 @@ def merge(
 ) -> np.ndarray:
     """Return a bucket of the frozen one's tensors, with their adapters added in float32."""
     about, factors = buckets.metadata_of(adapters), buckets.tensors_in(adapters)
-    merged = buckets.empty_bucket(buckets.open_bucket(frozen)[0], about["merged_dtype"], allocate)
+    shapes, metadata = buckets.open_bucket(frozen)[0], buckets.metadata_of(frozen)
+    merged = buckets.empty_bucket(shapes, about["merged_dtype"], allocate, **metadata)
     places = buckets.tensors_in(merged)
     for name, weight in buckets.tensors_in(frozen).items():
         if f"{name}.lora_A" in factors:

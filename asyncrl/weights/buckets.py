@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ SMALLEST_BUCKET, LARGEST_BUCKET = 2**24, 2**28
 BUCKETS_WANTED = 64  # enough for several cores and relays to work side by side
 MOST_THREADS = 8
 CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+IN_FLOAT32 = "in_float32"  # This key of the metadata lists the tensors that never get 16 bits.
 SIZE_BYTES = 8  # a bucket starts with this many bytes, which give the size of its header
 ENTRY_BYTES = 256  # more than a tensor takes in the header
 
@@ -38,19 +39,33 @@ def new_buffer(size: int) -> np.ndarray:
 
 
 def as_buckets(
-    tensors: Iterable[tuple[str, "Tensor"]], dtype: str, size: int, allocate: Allocate = new_buffer
+    tensors: Iterable[tuple[str, "Tensor"]],
+    dtype: str,
+    size: int,
+    allocate: Allocate = new_buffer,
+    in_float32: Collection[str] = (),
 ) -> Iterator[np.ndarray]:
-    """Pack named tensors, cast to `dtype`, into buckets. Only a single tensor can exceed `size`."""
+    """Pack named tensors into buckets. Only a single tensor can exceed `size`.
+
+    All tensors are cast to `dtype`, except for those that `in_float32` names.
+    """
+
+    def bucket_of(chosen: dict[str, "Tensor"]) -> np.ndarray:
+        kept = " ".join(name for name in chosen if name in in_float32)
+        return as_bucket(chosen, dtype, allocate, **({IN_FLOAT32: kept} if kept else {}))
+
     chosen, filled = dict[str, "Tensor"](), 0
     for name, tensor in tensors:
         needed = tensor.numel() * _width(dtype) + ENTRY_BYTES
+        if name in in_float32:  # Its name also goes into the metadata.
+            needed = tensor.numel() * _width("float32") + 2 * ENTRY_BYTES
         if chosen and filled + needed > size:
-            yield as_bucket(chosen, dtype, allocate)
+            yield bucket_of(chosen)
             chosen, filled = {}, 0
         chosen[name] = tensor
         filled += needed
     if chosen:
-        yield as_bucket(chosen, dtype, allocate)
+        yield bucket_of(chosen)
 
 
 def as_bucket(
@@ -72,10 +87,11 @@ def empty_bucket(
 ) -> np.ndarray:
     """Return a bucket that has its header, and whose tensors have yet to be written."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * _width(dtype)
-        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    end, kept = 0, metadata.get(IN_FLOAT32, "").split()
+    for name in dict.fromkeys([*kept, *shapes]):  # With the wider ones first, all are aligned.
+        own, shape = "float32" if name in kept else dtype, shapes[name]
+        start, end = end, end + math.prod(shape) * _width(own)
+        header[name] = {"dtype": CODES[own], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     first = SIZE_BYTES + len(text)

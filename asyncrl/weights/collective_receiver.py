@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import Architecture, float32_names
 from asyncrl.weights.names import check_names
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
@@ -24,6 +24,10 @@ class PendingBroadcast:
     ranks: int  # the number of the engine's ranks
     timeout_s: float  # the time limit for each bucket
     stages: Sequence[tuple[m.Manifest, Callable[[], None]]]  # each with what starts its next bucket
+    in_float32: frozenset[str] = frozenset()  # These tensors do not come in `dtype`.
+
+    def dtype_of(self, name: str) -> str:
+        return "float32" if name in self.in_float32 else self.dtype
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class CollectiveReceiver:
     def __init__(
         self, hello: m.ReplicaHello, key: bytes, model: Architecture, blank: PendingBroadcast
     ) -> None:
-        self._hello, self._key, self._blank = hello, key, blank
+        self._hello, self._key = hello, key
+        self._blank = dataclasses.replace(blank, in_float32=float32_names(model))
         self._model = model
         self._connections: dict[str, Connection] = {}
         self._order: m.Serve | None = None

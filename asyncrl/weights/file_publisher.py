@@ -2,7 +2,7 @@
 
 import time
 
-from asyncrl.models.architecture import weight_bytes
+from asyncrl.models.architecture import float32_names, weight_bytes
 from asyncrl.models.tensors import read_model
 from asyncrl.role import Role
 from asyncrl.weights.buckets import as_buckets, bucket_size
@@ -18,7 +18,8 @@ def main(role: Role) -> None:
     dtype = role.config.weights.dtype
     size = bucket_size(weight_bytes(role.spec.model.architecture, dtype))
     tensors = read_model(role.spec.model.stored, role.spec.model.architecture)
-    sender.offer(0, as_buckets(tensors, dtype, size), keep=True)
+    kept = float32_names(role.spec.model.architecture)
+    sender.offer(0, as_buckets(tensors, dtype, size, in_float32=kept), keep=True)
     queue = Connection(role.spec.queue, role.key)
     for message in (m.LearnerHello(), m.Published(0, [sender.address]), m.LearnerDone()):
         queue.send(message)

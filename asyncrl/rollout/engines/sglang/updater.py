@@ -32,7 +32,7 @@ class Updater:
                 bucket = {
                     "names": list(shapes),
                     "shapes": list(shapes.values()),
-                    "dtypes": [weights.dtype] * len(shapes),
+                    "dtypes": [weights.dtype_of(name) for name in shapes],
                     "group_name": manifest.group,
                     "load_format": "flattened_bucket",
                 }
