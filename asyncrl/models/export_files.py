@@ -19,15 +19,25 @@ TOKENIZER_FILES = (
 )
 # These keys lead to files that an export does not have: code, and weights under another name.
 DANGLING_KEYS = ("auto_map", "transformers_weights")
+# These keys count the layers of multi-token prediction, which an export does not have either.
+DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def write_config(values: dict[str, Any], hf_config: Any, folder: Path) -> None:
     """Write the source's config, with what must change in it to describe the exported weights."""
     values = {key: value for key, value in values.items() if key not in DANGLING_KEYS}
+    values = _without_drafts(values)
     values["architectures"] = hf_config.architectures
     if values.get("tie_word_embeddings", False) != hf_config.tie_word_embeddings:
         values["tie_word_embeddings"] = hf_config.tie_word_embeddings
     (folder / "config.json").write_text(json.dumps(values, indent=2))
+
+
+def _without_drafts(values: dict[str, Any]) -> dict[str, Any]:
+    values = values | {key: 0 for key in DRAFT_KEYS if key in values}
+    if text := values.get("text_config"):
+        values["text_config"] = _without_drafts(text)
+    return values
 
 
 def copy_tokenizer(source: Path, new_template: str | None, folder: Path) -> None:

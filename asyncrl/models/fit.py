@@ -68,6 +68,16 @@ def unused_tensors(
     return sorted({origins[name].stored.name for name in left if not is_harmless(name)})
 
 
+def draft_tensors(unused: list[str]) -> list[str]:
+    """Pick the tensors of multi-token prediction, which only drafts for speculative decoding.
+
+    Qwen names them mtp.*. DeepSeek and GLM store them as one more layer, which has an eh_proj.
+    """
+    ends = (name.partition("eh_proj.") for name in unused)
+    prefixes = ("mtp.", *(prefix for prefix, found, _ in ends if found and prefix))
+    return [name for name in unused if name.startswith(prefixes)]
+
+
 def unused_files(weights: StoredWeights) -> list[str]:
     """Name the safetensors files that lie beside the weights, and are not read."""
     used = {*weights.paths, *([Path(weights.adapter, ADAPTER_WEIGHTS)] if weights.adapter else [])}

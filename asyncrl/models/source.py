@@ -186,7 +186,13 @@ def _with_weights(source: ModelSource, weights: StoredWeights, drops_layers: boo
         )
     origins = find_tensors(weights, model)
     fit.check_fit(origins, model)
-    if unused := fit.unused_tensors(origins, model, drops_layers):
+    unused = fit.unused_tensors(origins, model, drops_layers)
+    if drafts := fit.draft_tensors(unused):
+        warnings.append(
+            "The model's multi-token prediction is neither trained nor exported. It consists of "
+            f"{fit.some_of(drafts)}."
+        )
+    if unused := sorted({*unused} - {*drafts}):
         raise ConfigError(
             f"model.path: the model's config has no place for {fit.some_of(unused)}. Correct the "
             "config, or remove what is not meant to be used from the weights."

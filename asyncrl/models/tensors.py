@@ -38,9 +38,12 @@ def find_tensors(weights: StoredWeights, model: Architecture) -> dict[str, Tenso
     """Return all that the files hold, under the model's names wherever it has one for them."""
     needed = tensor_shapes(model)
     origins = dict(part for stored in stored_tensors(weights.paths) for part in _parts_of(stored))
-    for name in list(origins):  # A model that was saved without its head has no prefix.
-        if f"model.{name}" in needed and f"model.{name}" not in origins:
-            origins[f"model.{name}"] = origins.pop(name)
+    for name in list(origins):
+        # A model that was saved without its head has no prefix. One that was saved without its
+        # vision tower may still have the prefix that set the text model apart.
+        for other in (f"model.{name}", name.replace("model.language_model.", "model.")):
+            if other in needed and other not in origins and name in origins:
+                origins[other] = origins.pop(name)
     tied = [embedding_name(model), output_name(model)] if weights.is_tied else []
     if present := [origins[name] for name in tied if name in origins]:
         origins |= dict.fromkeys(tied, present[0])
