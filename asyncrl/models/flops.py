@@ -20,6 +20,8 @@ def flops_of(model: Architecture) -> Flops:
     family, weights, pair = family_of(model), 0.0, 0
     for layer, count in Counter(layers_of(model)).items():
         pair += count * family.pair_flops(model, layer)
+        if layer.linear:  # A token reads the state for its key and its query, and writes it once.
+            weights += count * 3 * layer.linear.state_size
         for rule in family.layer_tensors(model, layer).values():
             share = model.experts_per_token / model.experts if rule.split == "experts" else 1
             if rule.is_matrix:

@@ -9,7 +9,12 @@ from asyncrl.commands.plan.host import delivery_s, http_token_s
 from asyncrl.config import Config
 from asyncrl.config.schema import LearnerSettings
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture, cache_bytes_per_token, weight_bytes
+from asyncrl.models.architecture import (
+    Architecture,
+    cache_bytes_per_token,
+    state_bytes_per_sequence,
+    weight_bytes,
+)
 from asyncrl.models.flops import flops_of
 
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
@@ -32,6 +37,8 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
     # The remaining figures are a replica's.
     prefill_token_s: Seconds = 0.0
     cache_tokens: Annotated[int, Meta(ge=1)] | None = None
+    # With linear attention, each running response also takes the cache of so many tokens.
+    state_tokens: Annotated[float, Meta(ge=0)] = 0.0
     score_s: Seconds = 0.0
     load_s: Seconds = 0.0
     fetch_s: Seconds = 0.0
@@ -77,9 +84,10 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
     bandwidth = gpu.bandwidth * SHARE_OF_BANDWIDTH
 
     ranks = config.rollout.tensor_parallel
-    token_cache = cache_bytes_per_token(model, DTYPE, ranks)
+    token_cache = max(cache_bytes_per_token(model, DTYPE, ranks), 1)  # all layers may be linear
+    state = state_bytes_per_sequence(model, DTYPE, ranks)
     spare_memory = gpu.memory * SHARE_OF_MEMORY - weights / ranks
-    if spare_memory < token_cache * config.rollout.max_new_tokens:
+    if spare_memory < token_cache * config.rollout.max_new_tokens + state:
         raise ConfigError(
             f"At rollout.tensor_parallel={ranks}, that GPU cannot hold the model and one response."
         )
@@ -91,9 +99,11 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
     passes += config.algo.correction == "m2po"
     senders = learner.pipeline_parallel * learner.expert_parallel
     is_collective = config.weights.transport == "collective"
+    # A decode step reads a response's state with its context, and also writes the state back.
+    decoding_s = token_flops / ranks / flops + state / bandwidth + SCHEDULER_TOKEN_S
     return Costs(
         decode_step_s=weights / ranks / bandwidth + model.layers * LAYER_LATENCY_S,
-        decode_token_s=max(token_flops / ranks / flops + SCHEDULER_TOKEN_S, http_token_s(config)),
+        decode_token_s=max(decoding_s, http_token_s(config)),
         context_token_s=token_cache / bandwidth,
         train_token_s=passes * token_flops / copy_ranks / flops,
         train_pair_s=passes * needed.pair / copy_ranks / (gpu.flops * SHARE_OF_FLOPS),
@@ -101,6 +111,7 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
         publish_s=weights / (senders if is_collective else learner.ranks) / COPY_BYTES_PER_S,
         prefill_token_s=token_flops / ranks / flops,
         cache_tokens=int(spare_memory / token_cache),
+        state_tokens=state / token_cache,
         load_s=weights / (1 if is_collective else ranks) / COPY_BYTES_PER_S,
         fetch_s=0.0 if is_collective else delivery_s(config, weights),
     )

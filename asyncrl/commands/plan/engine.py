@@ -31,7 +31,7 @@ class SimulatedEngine:
         self._now = 0.0
         self._pause_s = 0.0  # the time left in loading and prefill, before decoding goes on
         self._clock = 0.0  # decode steps so far
-        self._context = 0.0  # tokens in the cache
+        self._context = 0.0  # tokens in the cache, with those that stand for fixed states
         self._loads = [(0.0, 0)]  # the clock, and the version from then on
         self._ends: list[tuple[float, int]] = []  # a heap of clock and lease
         self._waiting: list[tuple[int, int, SimulatedResponse]] = []  # a heap, by deadline
@@ -90,9 +90,8 @@ class SimulatedEngine:
             return
         prompts = {each.lease.group: each.prompt for each in self.running.values()}
         repeated = sum(each.prompt for each in self.running.values()) - sum(prompts.values())
-        self._pause_s = self._costs.load_s + self._costs.prefill_token_s * (
-            self._context - repeated
-        )
+        tokens = self._context - repeated - self._costs.state_tokens * len(self.running)
+        self._pause_s = self._costs.load_s + self._costs.prefill_token_s * tokens
 
     def _pace(self) -> tuple[float, float]:
         """Return the next decode step's seconds, and how much longer each later one is."""
@@ -104,7 +103,8 @@ class SimulatedEngine:
         while self._waiting:
             response = self._waiting[0][2]
             size = response.prompt + response.done
-            if self.running and self._context + size > HEADROOM * self._capacity:
+            in_cache = size + self._costs.state_tokens
+            if self.running and self._context + in_cache > HEADROOM * self._capacity:
                 return
             heapq.heappop(self._waiting)
             has_prompt, self._last_group = (
@@ -112,7 +112,7 @@ class SimulatedEngine:
                 response.lease.group,
             )
             self._pause_s += self._costs.prefill_token_s * (response.done if has_prompt else size)
-            self._context += size
+            self._context += in_cache
             response.since, response.first_load = self._clock, len(self._loads) - 1
             self.running[response.lease.id] = response
             end = self._clock + response.length - response.done
@@ -127,7 +127,8 @@ class SimulatedEngine:
             until = start
         response.done += self._clock - response.since
         del self.running[response.lease.id]
-        self._context = self._context - response.prompt - response.done if self.running else 0.0
+        in_cache = response.prompt + response.done + self._costs.state_tokens
+        self._context = self._context - in_cache if self.running else 0.0
         return response
 
     def _make_room(self) -> None:

@@ -14,6 +14,7 @@ from asyncrl.models.architecture import (
     cache_bytes_per_token,
     family_of,
     layers_of,
+    state_bytes_per_sequence,
     weight_bytes,
 )
 from asyncrl.models.family import OUTPUT, Layer, TensorRule
@@ -23,6 +24,7 @@ from asyncrl.weights.transport import frozen_bytes
 BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 GIB = 2**30
 LOGIT_ROWS = 1024
+DELTA_RULE_CHUNK = 64
 OFFLOADED_BYTES = 18  # a parameter's master copy, two moments, gradient, and pinned 16-bit copy
 USUAL_GPU_GIB, LARGEST_GPU_GIB = 80, 288
 SURE_SHARE = 0.8  # of the estimated activations, since the estimate is rough
@@ -65,6 +67,7 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
     rollout, learner = config.rollout, config.learner
     sequence = longest_prompt + rollout.max_new_tokens
     token_cache = cache_bytes_per_token(model, rollout.dtype, rollout.tensor_parallel)
+    fixed_cache = state_bytes_per_sequence(model, rollout.dtype, rollout.tensor_parallel)
     published = weight_bytes(model, config.weights.dtype)
 
     held, trained, updated = _most_parameters(config, model)
@@ -84,7 +87,7 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
         learner_activations=_activations(config, model, max(learner.micro_batch_tokens, sequence)),
         packed_activations=_activations(config, model, packed),
         rollout_weights=weight_bytes(model, rollout.dtype) // rollout.tensor_parallel,
-        rollout_cache=token_cache * sequence * rollout.max_running,
+        rollout_cache=(token_cache * sequence + fixed_cache) * rollout.max_running,
         staged_weights=published,
         staged_frozen=frozen_bytes(config, model),
         published_weights=2 * published,  # the next version is made while the last is held
@@ -159,7 +162,7 @@ def _share_of(config: Config, rule: TensorRule, count: float) -> RankParameters:
     """Work out what one rank has of `count` tensors that follow this rule."""
     learner, shapes = config.learner, rule.shapes.values()
     split = learner.expert_parallel if rule.split == "experts" else learner.tensor_parallel
-    held = sum(map(math.prod, shapes)) / split * count
+    held = sum(map(math.prod, shapes)) / (1 if rule.split == "none" else split) * count
     trained = 0 if rule.is_buffer else held
     if config.lora.rank:
         trained = config.lora.rank * sum(map(sum, shapes)) * rule.takes_adapter * count
@@ -168,11 +171,21 @@ def _share_of(config: Config, rule: TensorRule, count: float) -> RankParameters:
     return RankParameters(held, trained, trained / sharers)
 
 
+def _kept_by_attention(model: Architecture, layer: Layer) -> float:
+    """Count the numbers that a layer's attention keeps for a token, on all its ranks together."""
+    if shape := layer.linear:
+        # The convolution keeps its shifted inputs. The delta rule keeps about a dozen float32
+        # tensors of the values' width, and a float32 state for each chunk of tokens.
+        convolution = (shape.kernel_size + 2) * sum(shape.channels)
+        return convolution + 2 * (12 * shape.channels[-1] + shape.state_size / DELTA_RULE_CHUNK)
+    heads = (2 if layer.gates_attention else 1) * model.heads + model.kv_heads
+    return 4 * heads * model.head_size
+
+
 def _activations(config: Config, model: Architecture, tokens: int) -> int:
     learner, options = config.learner, config.learner.megatron_args
     split = learner.tensor_parallel
     stream = model.hidden_size / (split if options.get("sequence_parallel") else 1)
-    attention = 2 * (model.heads + model.kv_heads) * model.head_size
     # A key and a value, times the copies that the sequences of a shared prefix may have of them.
     copies = (
         2 * model.head_size * (KEYS_PER_TOKEN if needs_of(config).shares_prefixes else 0) / split
@@ -182,7 +195,10 @@ def _activations(config: Config, model: Architecture, tokens: int) -> int:
         mlp = 4 * layer.mlp_size
         if layer.router:  # Each chosen expert also gets a copy of the token.
             mlp = model.experts_per_token * (mlp + 2 * model.hidden_size)
-        return 6 * stream + (2 * attention + mlp) / split + copies * model.kv_heads
+        mlp += 4 * layer.shared_size
+        attention = _kept_by_attention(model, layer)
+        keys = 0 if layer.linear else copies * model.kv_heads
+        return 6 * stream + (attention + mlp) / split + keys
 
     # The last stage has one micro-batch in flight, and each stage before it has one more.
     kept = max(
