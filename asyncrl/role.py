@@ -10,6 +10,7 @@ from asyncrl.config import Config
 from asyncrl.config.schema import Mode
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.folder import StoredWeights
+from asyncrl.models.images import ImageReader
 from asyncrl.records.folder import RunFolder
 from asyncrl.wire.heartbeat import HeartbeatSender
 from asyncrl.wire.status import role_name
@@ -25,6 +26,9 @@ class ModelFacts(Struct, frozen=True):
     prompt_limit: int
     tools: list[dict[str, Any]]  # the tools' JSON schemas
     stored: StoredWeights = StoredWeights()  # the weights that training or evaluation starts from
+    has_images: bool = False  # Some prompts have images.
+    # The parity check chose this attention for the embedded engine, by transformers' name for it.
+    engine_attention: str = "asyncrl"
 
 
 class RoleSpec(Struct, frozen=True):
@@ -71,3 +75,9 @@ class Role:
     @property
     def staging(self) -> Path:
         return Path(self.spec.staging_dir)
+
+    def open_images(self) -> ImageReader | None:
+        """Return a reader of the prompts' images, if they have any."""
+        if not self.spec.model.has_images:
+            return None
+        return ImageReader(self.folder.model_files, self.folder.images)

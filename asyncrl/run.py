@@ -20,6 +20,7 @@ from asyncrl.launch.ray.connect import connected
 from asyncrl.launch.signals import stop_on_signals
 from asyncrl.launch.slurm.job import read_job
 from asyncrl.models.folder import FOR_EXPORT
+from asyncrl.models.parity_files import write_case
 from asyncrl.models.source import save_model_files
 from asyncrl.models.stacked_adapter import COPIED_FILES, copy_adapter
 from asyncrl.queue.resume import take_up_records
@@ -137,6 +138,7 @@ def lay_out(checked: CheckedRun) -> None:
                 source.images.save(folder.images)
     save_model_files(checked.source, folder.live / "model_files", checked.config.data.image_args)
     replace_folder(folder.live / "model_files", folder.model_files, OPTIONAL_MODEL_FILES)
+    write_case(checked.miniature, checked.source.architecture, folder.parity)
     # The run's exports must include that adapter.
     if checked.config.lora.rank and checked.source.folders.adapter:
         copy_adapter(checked.source.folders, folder.live / "first_adapter")

@@ -59,7 +59,7 @@ def export(
     from asyncrl.models.source import open_architecture
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    model = open_architecture(ModelSettings(path=str(folder.model_files)))
     config = load_config(folder.config)
+    model = open_architecture(ModelSettings(path=str(folder.model_files)), config.learner.layers)
     export_checkpoint(config, model, checkpoint / checkpoints.LEARNER, folder, target)
     print(f"Step {chosen} is in {target}")

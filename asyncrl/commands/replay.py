@@ -16,6 +16,7 @@ from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.local import local_resources, visible_gpus
 from asyncrl.launch.preflight.resolve import new_name, resolve_algo, resolve_device
 from asyncrl.launch.preflight.resume import check_same, is_of_first_release, learner_identity
+from asyncrl.launch.preflight.route import with_route
 from asyncrl.learner.check import check_learner
 from asyncrl.learner.replay import Replay, run_rank
 from asyncrl.models.source import ModelSource, fetch_weights, open_source
@@ -63,6 +64,7 @@ def replay(
 def _choose_steps(
     folder: RunFolder, config: Config, start: int, stop: int | None, out: Path, profile: bool
 ) -> tuple[Replay, ModelSource]:
+    given = config.model_copy(deep=True)
     resolve_device(config, has_gpus=bool(visible_gpus()))
     resolve_algo(config)
     for path in [folder.samples, folder.checkpoints] if start else [folder.samples]:
@@ -71,7 +73,8 @@ def _choose_steps(
     if start and start not in saved:
         raise ConfigError(f"--start is 0 or the step of a checkpoint: {saved}, not {start}.")
     files = _files(folder, start, stop)
-    source = open_source(config.model, is_of_first_release(folder))
+    source = open_source(config.model, is_of_first_release(folder), config.learner.layers)
+    config = with_route(config, source, given)
     check_learner(config, source.architecture)
     source = fetch_weights(config.model, source)
     for warning in source.warnings if os.environ.get("RANK", "0") == "0" else ():

@@ -16,7 +16,7 @@ from torch import Tensor
 from asyncrl.config import Config
 from asyncrl.learner.logprobs import Head, Targets, token_scores
 from asyncrl.learner.options import FUSION_OPTIONS, rotary_size_of
-from asyncrl.models.architecture import Architecture, layers_of
+from asyncrl.models.architecture import GENERAL, Architecture, layers_of
 from asyncrl.models.fast_paths import (
     attention_trial,
     random_tensors,
@@ -32,6 +32,8 @@ def try_fusions(config: Config, model: Architecture) -> dict[str, str | None]:
     """Call `try_fast_paths` on all ranks. A path that fails on one rank is off on all."""
     settings, dtype = config.learner, getattr(torch, config.learner.dtype)
     trials: dict[str, Callable[..., list[Tensor]]] = {"head": _head, "swiglu": _swiglu}
+    if model.family == GENERAL:
+        del trials["swiglu"]
     if dtype != torch.float32:
         trials["attention"] = attention_trial
     if settings.kernels == "transformer_engine":

@@ -20,6 +20,7 @@ from asyncrl.learner.checkpoint import (
 from asyncrl.learner.exchange import DealtRound, RoundExchange
 from asyncrl.learner.layers import layers_of_stage
 from asyncrl.learner.rounds import RoundCollector
+from asyncrl.learner.self_check import check_against_transformers
 from asyncrl.learner.setup import from_all_ranks, patient_group
 from asyncrl.learner.trainer import Trainer
 from asyncrl.learner.versions import VersionPublisher
@@ -55,7 +56,11 @@ class Learner:
         publishes_version_0 = spec.resume_step is None or 0 in spec.unscored
         needs_first_weights = publishes_version_0 or needs_of(config).has_reference
         weights = spec.model.stored if needs_first_weights else None
-        self.trainer = Trainer(config, spec.model.architecture, weights, self.heartbeat.advance)
+        self.trainer = Trainer(
+            config, spec.model.architecture, weights, self.heartbeat.advance, role.open_images()
+        )
+        self.heartbeat.doing = "checking a small copy of the model against transformers"
+        check_against_transformers(config, self.folder.parity, self.trainer.fast_paths)
         self.publisher = VersionPublisher(
             config, self.trainer.policy, role.key, spec.ip, role.staging, self.folder.live
         )

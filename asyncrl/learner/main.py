@@ -39,14 +39,14 @@ def export_checkpoint(
     config.learner = LearnerSettings(dtype=config.learner.dtype, share_prefixes=False)
     prepare_megatron("cpu")
     from asyncrl.learner.checkpoint import load_model_only
-    from asyncrl.learner.model import Policy
     from asyncrl.learner.options import megatron_options
+    from asyncrl.learner.policies import build_policy
     from asyncrl.learner.publish import buckets, write_adapter, write_model
 
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
         join_ranks(config, 0, f"file://{scratch}/rendezvous")
         form_layout(config)
-        policy = Policy(megatron_options(config, model).transformer, model, config)
+        policy = build_policy(megatron_options(config, model).transformer, model, config)
         load_model_only(policy, checkpoint)
         write_adapter(policy, config, Path(scratch) / "model" / "adapter", first=run.first_adapter)
         files = buckets(policy, config.learner.dtype)

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from asyncrl.config import Config
 from asyncrl.config.load import suggest
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture, layers_of
+from asyncrl.models.architecture import GENERAL, Architecture, layers_of
 from asyncrl.models.family import Layer
 
 # Most of Megatron's hundreds of options change the model, the loss, or when gradients are reduced,
@@ -99,6 +99,12 @@ def megatron_options(
     if extra.get("optimizer_cpu_offload"):
         extra.setdefault("optimizer_offload_fraction", 1.0)
 
+    if model.family == GENERAL:  # Megatron builds no layer, so it needs no true sizes.
+        shape = {"num_layers": model.layers, "hidden_size": 1, "num_attention_heads": 1}
+        extra = {key: value for key, value in extra.items() if not key.startswith("recompute_")}
+    else:
+        shape = _shape(model) | _layers(model, uses_engine)
+
     def passed_to(kind: type) -> dict[str, Any]:
         return {key: value for key, value in extra.items() if key in _fields(kind)}
 
@@ -118,8 +124,7 @@ def megatron_options(
             calculate_per_token_loss=True,  # sums gradients; we divide when the step closes
             variable_seq_lengths=True,
             moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths
-            **_shape(model),
-            **_layers(model, uses_engine),
+            **shape,
             **precision,
             **passed_to(TransformerConfig),
         )

@@ -29,14 +29,15 @@ from asyncrl.learner.fusions import try_fusions
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.mapping import load_weights
 from asyncrl.learner.microbatch import MicroBatch, micro_batches
-from asyncrl.learner.model import Policy
 from asyncrl.learner.options import megatron_options
+from asyncrl.learner.policies import build_policy
 from asyncrl.learner.setup import from_all_ranks
 from asyncrl.learner.shares import RoundShare, deal_round
 from asyncrl.learner.snapshot import Snapshot
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.fast_paths import warnings_about
 from asyncrl.models.folder import StoredWeights
+from asyncrl.models.images import ImageReader
 from asyncrl.trajectory import Group
 
 # Megatron calls it with the last stage's scores, for a loss, a count of tokens and what to keep.
@@ -61,6 +62,7 @@ class Trainer:
         # The weights are None if a checkpoint is loaded next, and no reference is needed.
         weights: StoredWeights | Path | None,
         on_progress: Callable[[], None] = lambda: None,
+        images: ImageReader | None = None,  # None if no prompt has an image
     ) -> None:
         self.config = config
         self.live = LiveSettings.of(config)  # the loop replaces it between two steps
@@ -78,7 +80,7 @@ class Trainer:
         self.fast_paths = {name for name, problem in problems.items() if not problem}
         self.warnings = warnings_about(problems, "the learner")
         options = megatron_options(config, model, self.fast_paths)
-        self.policy = Policy(options.transformer, model, config, self.fast_paths).to(self.device)
+        self.policy = build_policy(options.transformer, model, config, self.fast_paths, images)
         if weights is not None:
             load_weights(self.policy, weights)
         self._ddp = DistributedDataParallel(options.transformer, options.data_parallel, self.policy)

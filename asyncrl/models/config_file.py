@@ -99,7 +99,7 @@ def _check_type(stored: dict[str, Any], settings: ModelSettings) -> None:
     if not isinstance(kind := stored.get("model_type"), str) or kind not in CONFIG_MAPPING:
         raise ConfigError(
             f"model.path: {settings.path} has the architecture {kind}, which is not supported: "
-            f"transformers {__version__} does not know it, and code in a model's folder is never run."
+            f"transformers {__version__} does not know it, and a model's own code is not run."
         )
     if stored.get("per_layer_config") and kind in all_families():
         raise ConfigError("model.path: the model uses per_layer_config, which is not supported.")

@@ -20,7 +20,10 @@ from asyncrl.models.tensors import TensorOrigin, are_equal, find_tensors
 
 FLOATS = ("F16", "BF16", "F32", "F64")
 # Older releases of transformers stored these, and all compute them from the config.
-DERIVED_BUFFERS = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+# The last are the causal masks of GPT-2 and its kin.
+DERIVED_BUFFERS = (
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$"
+)
 NAMES_SHOWN = 4
 
 

@@ -24,6 +24,6 @@ def flops_of(model: Architecture) -> Flops:
             weights += count * 3 * layer.linear.state_size
         for rule in family.layer_tensors(model, layer).values():
             share = model.experts_per_token / model.experts if rule.split == "experts" else 1
-            if rule.is_matrix:
+            if rule.is_matrix or rule.split == "experts":
                 weights += count * share * sum(map(math.prod, rule.shapes.values()))
     return Flops(2 * weights, 2 * model.vocab_size * model.hidden_size, pair)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec import structs
+
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import Architecture, architecture_of
 from asyncrl.models.config_file import class_name_of
@@ -22,9 +24,19 @@ def choose_route(hf_config: Any, layers: str) -> tuple[Architecture, tuple[str, 
                     f"model.path: {reason} on Megatron's layers. Set learner.layers=transformers."
                 ) from None
             notes.append(f"The learner takes transformers' layers: {reason} on Megatron's.")
+    # These import torch and transformers' models, which takes seconds.
     from asyncrl.models.general.describe import describe
+    from asyncrl.models.miniature import Shrinking, make_miniature
+    from asyncrl.models.parity import choose_learner_attention
 
-    return describe(hf_config), tuple(notes)
+    model = describe(hf_config)
+    attention, problem = choose_learner_attention(make_miniature(hf_config, model, Shrinking()))
+    if problem:
+        notes.append(
+            "The learner gives each sequence a pass of its own and shares no prefix, which is "
+            f"slower. It tried the model on a pack, and {problem}."
+        )
+    return structs.replace(model, details=model.details | {"attention": attention}), tuple(notes)
 
 
 def _on_megatron(hf_config: Any) -> Architecture:

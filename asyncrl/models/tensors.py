@@ -37,11 +37,12 @@ class TensorOrigin:
 def find_tensors(weights: StoredWeights, model: Architecture) -> dict[str, TensorOrigin]:
     """Return all that the files hold, under the model's names wherever it has one for them."""
     needed = tensor_shapes(model)
-    origins = dict(part for stored in stored_tensors(weights.paths) for part in _parts_of(stored))
+    stored, base = stored_tensors(weights.paths), model.details.get("base_prefix", "model")
+    origins = dict(part for x in stored for part in _parts_of(x, is_whole=x.name in needed))
     for name in list(origins):
         # A model that was saved without its head has no prefix. One that was saved without its
         # vision tower may still have the prefix that set the text model apart.
-        for other in (f"model.{name}", name.replace("model.language_model.", "model.")):
+        for other in (f"{base}.{name}", name.replace("model.language_model.", "model.")):
             if other in needed and other not in origins and name in origins:
                 origins[other] = origins.pop(name)
     tied = [embedding_name(model), output_name(model)] if weights.is_tied else []
@@ -54,6 +55,8 @@ def find_tensors(weights: StoredWeights, model: Architecture) -> dict[str, Tenso
 
 def read_tensor(origin: TensorOrigin, rows: slice = ALL, columns: slice = ALL) -> "Tensor":
     """Read these rows of a tensor, and these columns if it is a matrix."""
+    if not origin.shape:
+        return read_stored(origin.stored)
     start, stop, _ = rows.indices(origin.shape[0])
     within = (slice(origin.first_row + start, origin.first_row + stop), columns)
     expert = () if origin.expert is None else (origin.expert,)
@@ -85,11 +88,11 @@ def are_equal(first: TensorOrigin, second: TensorOrigin) -> bool:
     return all(read_tensor(first, x).float().equal(read_tensor(second, x).float()) for x in blocks)
 
 
-def _parts_of(stored: StoredTensor) -> Iterator[tuple[str, TensorOrigin]]:
+def _parts_of(stored: StoredTensor, is_whole: bool) -> Iterator[tuple[str, TensorOrigin]]:
     """transformers 5 holds a layer's experts in two tensors, where the model has three for each."""
     fused = re.fullmatch(r"(.+\.experts)\.(gate_up_proj|down_proj)", stored.name)
     parts = FUSED_EXPERTS[fused[2]] if fused else ()
-    if not fused or len(stored.shape) != 3 or stored.shape[1] % len(parts):
+    if is_whole or not fused or len(stored.shape) != 3 or stored.shape[1] % len(parts):
         yield stored.name, TensorOrigin(stored, stored.shape)
         return
     shape = (stored.shape[1] // len(parts), stored.shape[2])

@@ -65,6 +65,7 @@ class RunFolder:
         self.stop_request = self.live / "stop"
         self.requests = self.live / "requests"
         self.prompts = self.live / "prompts"
+        self.parity = self.live / "parity"
         self.sources = self.live / "sources"
         self.drafts = self.live / "drafts"
 

@@ -58,7 +58,7 @@ def begin_examination(given: Config, in_job: bool) -> Examination:
     """Resolve the config's device and read its model's shape, to begin an examination."""
     config = given.model_copy(deep=True)
     resolve_device(config, in_job or bool(config.cluster.address or visible_gpus()))
-    source = open_source(config.model)
+    source = open_source(config.model, layers=config.learner.layers)
     return Examination(config, source, host_needs(config, source.architecture), in_job)
 
 

@@ -1,17 +1,16 @@
 """A miniature keeps a config's layout, engine and launcher, around a shrunk random model."""
 
-import copy
 import json
 import math
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from asyncrl.commands.doctor import reward
 from asyncrl.config import Config, load_config
-from asyncrl.models.architecture import architecture_of, family_of, layers_of, tensor_shapes
+from asyncrl.models import miniature
+from asyncrl.models.miniature import Shrinking
 from asyncrl.models.source import ModelSource, save_model_files
 
 KEPT_SECTIONS = {"run", "rollout", "learner", "lora", "algo", "weights", "faults", "cluster"}
@@ -51,23 +50,13 @@ def make_miniature(config: Config, source: ModelSource, folder: Path) -> Config:
 
 def _write_model(config: Config, source: ModelSource, folder: Path) -> None:
     """Write a shrunk model with the same heads, experts and vocabulary, so the same layouts fit."""
-    model, shrunk = source.architecture, copy.deepcopy(source.hf_config)
-    splits = math.lcm(config.learner.tensor_parallel, config.rollout.tensor_parallel)
-    layers = layers_of(model)
-    with_every_kind = 1 + max(map(layers.index, layers))
-    needed = max(2, config.learner.pipeline_parallel, with_every_kind)
-    shrunk.num_hidden_layers = min(model.layers, needed)
-    if getattr(shrunk, "layer_types", None):
-        shrunk.layer_types = shrunk.layer_types[: shrunk.num_hidden_layers]
-    shrunk.head_dim = model.head_size
-    alignment = 64 if config.run.device == "cuda" else 8
-    shrunk.hidden_size = min(model.hidden_size, math.lcm(model.heads, alignment))
-    for key in family_of(model).mlp_size_keys:
-        setattr(shrunk, key, min(getattr(shrunk, key), 128 * splits))
-    save_model_files(replace(source, hf_config=shrunk), folder)
-
-    generator, tensors = torch.Generator().manual_seed(0), {}
-    for name, shape in tensor_shapes(architecture_of(shrunk)).items():
-        values = torch.randn(shape, generator=generator) / math.sqrt(shape[-1])
-        tensors[name] = (values + ("norm" in name)).to(getattr(torch, config.learner.dtype))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    learner = config.learner
+    shrinking = Shrinking(
+        layers=max(2, learner.pipeline_parallel),
+        ranks=math.lcm(learner.tensor_parallel, config.rollout.tensor_parallel),
+        alignment=64 if config.run.device == "cuda" else 8,
+        keeps_vocabulary=True,
+    )
+    model = miniature.make_miniature(source.hf_config, source.architecture, shrinking)
+    save_model_files(replace(source, hf_config=model.config), folder)
+    miniature.save_weights(model, folder, getattr(torch, learner.dtype))

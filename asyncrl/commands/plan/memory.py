@@ -27,7 +27,9 @@ class LearnerFit:
         gpu_gib = gpu.memory / 1e9 if gpu and stated is None else stated  # as data sheets count
         if not gpu_gib:
             return None
-        return cls(config, open_architecture(config.model), longest_prompt, gpu_gib)
+        return cls(
+            config, open_architecture(config.model, config.learner.layers), longest_prompt, gpu_gib
+        )
 
     def holds_state(self, copies: int) -> bool:
         return self._memory(copies).learner_state <= self.gpu_gib * GIB

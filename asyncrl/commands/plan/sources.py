@@ -16,7 +16,7 @@ def find_costs(config: Config, source: str) -> tuple[Costs, str]:
     """Return the costs that `--costs` names, and a phrase that says how far to trust them."""
     path = Path(source).expanduser()
     if (gpu := GPUS.get(source.lower())) and not path.exists():
-        costs = estimate_costs(config, open_architecture(config.model), gpu)
+        costs = estimate_costs(config, open_architecture(config.model, config.learner.layers), gpu)
         return costs, f"estimated from the model's shape and the {source.upper()}'s data sheet"
     if runs := runs_at(path):
         past = load_config(runs[0].config)

@@ -23,6 +23,7 @@ from asyncrl.launch.preflight.resolve import (
     resolve_sources,
 )
 from asyncrl.launch.preflight.resume import check_resume, identity_of, resumes_first_release
+from asyncrl.launch.preflight.route import check_parity, for_images, layers_wanted, with_route
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import check_tensor_parallel, family_of
@@ -59,6 +60,7 @@ class CheckedRun:
     resume_step: int | None
     warnings: list[str]
     memory: Memory
+    miniature: Any  # The learner checks itself on this small copy of the model.
 
 
 def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
@@ -79,12 +81,15 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     # An evaluation of a run's config has a folder of its own, but reads the data as that run does.
     rules = column_rules_of(RunFolder(Path(given.run.dir or folder.root).expanduser()))
 
-    source = open_source(config.model, resumes_first_release(folder))
+    source = open_source(config.model, resumes_first_release(folder), layers_wanted(config, folder))
     check_algo(config, source.architecture)
-    if not family_of(source.architecture).shares_prefixes:
-        config = config.model_copy(deep=True)
-        config.learner.share_prefixes = False
-        config.freeze()
+    task = None
+    if source.architecture.image_token is not None:  # Its route depends on the data.
+        task = prepare_task(config, source, rules, parameters)
+        if any(prepared.image_rows for prepared in task.train):
+            source = for_images(config, source)
+    config = with_route(config, source, given)
+    warnings += source.notes
     # A container has its own packages, which the job checks when it starts.
     has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
     if not has_own_packages:
@@ -94,7 +99,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
         warnings += check_learner(config, source.architecture)
         check_reports_streams(config)
     warnings += _check_rollout(config, source, has_own_packages, purpose)
-    task = prepare_task(config, source, rules, parameters)
+    task = task or prepare_task(config, source, rules, parameters)
     warnings += task.warnings
     is_centred = config.algo.method.advantage in ADVANTAGES
     if config.batch.samples_per_prompt == 1 and config.mode is Mode.TRAIN and is_centred:
@@ -113,11 +118,29 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     warnings += source.warnings
     if source.architecture != task.model.architecture:  # its weights have untied its embeddings
         memory = estimate_memory(config, source.architecture, prompt)
-    model = structs.replace(task.model, architecture=source.architecture, stored=source.weights)
+    model = structs.replace(
+        task.model,
+        architecture=source.architecture,
+        stored=source.weights,
+        has_images=task.has_images,
+    )
+    parity = check_parity(config, source, model)
+    model = structs.replace(model, engine_attention=parity.engine_attention)
+    warnings += parity.warnings
     identity = identity_of(config, source, task.train)
     step = check_resume(config, folder, identity)
     return CheckedRun(
-        config, folder, source, model, task.train, task.eval, identity, step, warnings, memory
+        config,
+        folder,
+        source,
+        model,
+        task.train,
+        task.eval,
+        identity,
+        step,
+        warnings,
+        memory,
+        parity.miniature,
     )
 
 

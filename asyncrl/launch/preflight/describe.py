@@ -11,11 +11,18 @@ from asyncrl.config.schema import Mode
 from asyncrl.launch.placement import NodeAllocation, fewest_nodes
 from asyncrl.launch.preflight import CheckedRun
 from asyncrl.launch.preflight.hosts import host_needs
+from asyncrl.models.architecture import GENERAL
+from asyncrl.models.images import shorten_placeholders
 from asyncrl.tasks.data.columns import value_at
 from asyncrl.tasks.data.prepare import Prepared
 
 Topics = list[tuple[str, str]]
 SHOWN_CHARACTERS = 1000  # at each end of a long prompt
+
+GENERAL_ROUTE = (
+    "The learner trains transformers' layers, so each rank holds the whole model. They lack tensor, "
+    "pipeline, context and expert parallelism, routing replay and Transformer Engine."
+)
 
 
 def describe(
@@ -27,7 +34,10 @@ def describe(
     each source, what its own answers scored.
     """
     config, model = checked.config, checked.model.architecture
-    topics = [("model", f"{config.model.path} ({model.family}, {model.layers} layers)")]
+    kind = checked.source.hf_config.model_type
+    topics = [("model", f"{config.model.path} ({kind}, {model.layers} layers)")]
+    if in_detail and model.family == GENERAL:
+        topics.append(("layers", GENERAL_ROUTE))
     topics += [("data", _source(source)) for source in checked.train]
     topics += [("eval", _source(source)) for source in checked.eval]
     if in_detail:
@@ -78,6 +88,7 @@ def _lines(topics: Topics) -> list[str]:
 def _what_the_model_sees(checked: CheckedRun) -> Topics:
     topics, columns = [], checked.train[0].info.columns
     if (text := _first_prompt(checked)) is not None:
+        text = shorten_placeholders(text)
         if (left_out := len(text) - 2 * SHOWN_CHARACTERS) > 0:
             start, end = text[:SHOWN_CHARACTERS], text[-SHOWN_CHARACTERS:]
             text = f"{start}\n[{left_out:,} more characters]\n{end}"
@@ -104,6 +115,8 @@ def _reference_reward(source: str, rows: int, mean: float) -> str:
 
 def _source(source: Prepared) -> str:
     text = f"{source.rows:,} prompts from {source.info.label}"
+    if source.image_rows:
+        text += f", {source.image_rows:,} of them with images"
     if source.skipped:
         text += f", and {source.skipped:,} skipped as too long"
     if source.untokenised:

@@ -48,7 +48,7 @@ def host_memory_of(config: Config) -> int | None:
         return None
     on_nodes = config.model_copy(deep=True)
     resolve_device(on_nodes, has_gpus=True)
-    return host_needs(on_nodes, open_architecture(config.model)).memory
+    return host_needs(on_nodes, open_architecture(config.model, config.learner.layers)).memory
 
 
 def for_submitting(given: Config) -> tuple[Config, CheckedRun]:

@@ -10,6 +10,7 @@ import xxhash
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 from asyncrl.models.adapter import fingerprint
+from asyncrl.models.architecture import GENERAL
 from asyncrl.models.source import ModelSource, files_of, has_weights
 from asyncrl.queue.resume import read_state
 from asyncrl.records import checkpoints
@@ -20,7 +21,13 @@ from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.envs.tools import tool_schemas
 
 SAMPLED_BYTES = 2**20
-UNLESS_STORED = {"lora.rank": 0, "lora.alpha": None, "model.adapter": None}
+NOT_THE_SHAPE = ("transformers_version", "eos_token_id", "_name_or_path")
+UNLESS_STORED = {
+    "lora.rank": 0,
+    "lora.alpha": None,
+    "model.adapter": None,
+    "learner.layers": "megatron",
+}
 
 # These are compared by content, so the files may move.
 CHANGED_CONTENT = {
@@ -68,9 +75,15 @@ def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
     shape = json.loads(msgspec.json.encode(source.architecture))  # It is stored as JSON.
     for computed in ("rope_frequencies", "rope_gain"):  # another machine may round differently
         shape.pop(computed, None)
+    if shape["family"] == GENERAL:
+        # transformers' defaults and the parity check's choice may change between its releases.
+        given = {k: x for k, x in source.config_values.items() if k not in NOT_THE_SHAPE}
+        shape = {"family": GENERAL, "config": _hash(given), "tied": shape["tied_embeddings"]}
     return {
         "learner.dtype": config.learner.dtype,
         "learner.megatron_args.use_distributed_optimizer": distributed,
+        "learner.layers": "transformers" if shape["family"] == GENERAL else "megatron",
+        "learner.freeze_vision": config.learner.freeze_vision,
         "lora.rank": config.lora.rank,
         "lora.alpha": config.lora.alpha if config.lora.rank else None,
         "model.architecture": shape,

@@ -10,7 +10,9 @@ from transformers.initialization import no_init_weights
 
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.config_file import class_name_of, has_vision_tower
+from asyncrl.models.family import TensorRules
 from asyncrl.models.general import attention
+from asyncrl.models.general.tensors import is_stored_as_it_is
 
 
 def config_of(model: Architecture) -> Any:
@@ -50,6 +52,18 @@ def decoder_layers(module: Any) -> tuple[str, torch.nn.ModuleList]:
         if isinstance(each, torch.nn.ModuleList) and each in inside
     ]
     return max(lists, key=lambda entry: sum(x.numel() for x in entry[1].parameters()))
+
+
+def adaptable_layers(module: Any, rules: TensorRules) -> dict[str, torch.nn.Linear]:
+    """LoRA adapts the linear layers inside the language model's layers, apart from routers."""
+    start, layers = decoder_layers(module)
+    return {
+        name: linear
+        for name, linear in layers.named_modules(prefix=start)
+        if type(linear) is torch.nn.Linear
+        and not name.endswith(("gate", "router"))
+        and is_stored_as_it_is(rules[f"{name}.weight"], linear.weight)
+    }
 
 
 def vision_tower(module: Any) -> torch.nn.Module | None:

@@ -1,7 +1,6 @@
 """This module makes the `Architecture` of any causal model, from the model built without data."""
 
 import json
-import os
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import GENERAL, Architecture
 from asyncrl.models.config_file import has_vision_tower
-from asyncrl.models.general.build import build, decoder_layers
+from asyncrl.models.general.build import adaptable_layers, build, decoder_layers
 from asyncrl.models.general.tensors import own_tensors, tensor_rules
 
 UNLIMITED_CONTEXT = 2**20  # A recurrent model's config states no limit.
@@ -75,7 +74,7 @@ def _tensors_of(module: Any) -> dict[str, Any]:
     shapes = {name: list(shape) for x in rules.values() for name, shape in x.shapes.items()}
     list_name, layers = decoder_layers(module)
     first = [x for name in rules if name.startswith(f"{list_name}.0.") for x in rules[name].shapes]
-    prefix = os.path.commonprefix(first).partition(".0.")[0] + ".{}."
+    prefix = first[0].partition(".0.")[0] + ".{}."
     outer, kinds, layer_kinds = dict(shapes), [], []
     for start in map(prefix.format, range(len(layers))):
         kind = {x.removeprefix(start): outer.pop(x) for x in list(outer) if x.startswith(start)}
@@ -92,8 +91,8 @@ def _tensors_of(module: Any) -> dict[str, Any]:
         "layer_prefix": prefix,
         "kinds": kinds,
         "layer_kinds": layer_kinds,
+        "takes_adapters": bool(adaptable_layers(module, rules)),
         "base_prefix": module.base_model_prefix,
-        "ignored": sorted(module._keys_to_ignore_on_load_unexpected or ()),
     }
 
 

@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.models.general.attention import attend_within
 from asyncrl.models.images import ImageReader
-from asyncrl.models.packing.pack import Pack
+from asyncrl.models.packing.attention import Layout
+from asyncrl.models.packing.pack import Pack, pack
+from asyncrl.models.packing.recurrent import Branches
 
 PROBE = (1e-3, 1e9)  # What a model makes of these two logits shows its scale and its cap.
 
@@ -35,9 +38,14 @@ class PackImages:
 NO_IMAGES = PackImages(None, {})
 
 
+def has_three_axes(module: Any) -> bool:
+    """Qwen's models give an image's tokens a time, a row and a column for a position."""
+    return hasattr(module.base_model, "get_rope_index")
+
+
 def positions_of(module: Any, packed: Pack, images: PackImages) -> np.ndarray:
     """Return [1, tokens], or [3, 1, tokens] where images have positions on three axes."""
-    if not hasattr(module.base_model, "get_rope_index") or packed.tokens.min() >= 0:
+    if not has_three_axes(module) or packed.tokens.min() >= 0:
         return packed.positions[None]
     positions = np.tile(packed.positions, (3, 1))
     for path in packed.paths:
@@ -58,7 +66,7 @@ def run_model(
     images: PackImages = NO_IMAGES,
     **arguments: Any,
 ) -> Any:
-    """Call the model on marked tokens of [rows, length]. Without positions it counts them itself."""
+    """Call the model on marked tokens of [rows, length]. Positions may be left to it."""
     embedding = module.get_input_embeddings()
     device = embedding.weight.device
     if positions is not None:
@@ -85,7 +93,9 @@ class HeadTap:
     def __init__(self, module: Any) -> None:
         self._head = module.get_output_embeddings()
         self._hidden: list[Tensor] = []
-        self.scale, self.cap = 0.0, None  # The first pass finds what the model does to its logits.
+        # The first pass finds these two, which say what the model does to its logits.
+        self.scale = 0.0
+        self.cap: float | None = None
 
     @contextlib.contextmanager
     def _in_place(self) -> Iterator[None]:
@@ -99,12 +109,43 @@ class HeadTap:
         self._hidden.append(hidden)
         return torch.tensor([[PROBE]], device=hidden.device)
 
-    def hidden_states(self, *arguments: Any, **options: Any) -> Tensor:
+    def run(self, *arguments: Any, **options: Any) -> Tensor:
         """Call `run_model` on one row, and return the output layer's input for each token."""
         with self._in_place():
             logits = run_model(*arguments, use_cache=False, **options).logits
         if not self.scale:
             small, large = logits.flatten().tolist()
             self.scale = float(f"{small / PROBE[0]:.6g}")
-            self.cap = large if large < 1e-3 * self.scale * PROBE[1] else None  # type: ignore[assignment]
+            self.cap = large if large < 1e-3 * self.scale * PROBE[1] else None
         return self._hidden.pop()[0]
+
+    def as_the_model_does(self, logits: Tensor) -> Tensor:
+        """Apply the model's scale and cap to the output layer's result."""
+        logits = logits * self.scale
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+
+
+def hidden_states(
+    module: Any, tap: HeadTap, packed: Pack, layout: Layout | None, images: PackImages = NO_IMAGES
+) -> Tensor:
+    """Return the output layer's input for each of a pack's tokens.
+
+    Without a layout this takes the plain path, on which each sequence has a pass of its own.
+    """
+    if layout is not None:
+        positions = positions_of(module, packed, images)
+        branches = Branches.of(packed, layout.key_index.device)
+        return tap.run(
+            module,
+            packed.tokens[None],
+            positions,
+            images,
+            attend=attend_within(layout),
+            branches=branches,
+        )
+    parts = []
+    for path, added in zip(packed.paths, packed.added, strict=True):
+        alone = pack([packed.tokens[path]])
+        own = positions_of(module, alone, images) if has_three_axes(module) else None
+        parts.append(tap.run(module, alone.tokens[None], own, images)[len(path) - added :])
+    return torch.cat(parts)

@@ -53,6 +53,11 @@ def tensor_rules(module: Any) -> TensorRules:
     return rules
 
 
+def is_stored_as_it_is(rule: TensorRule, tensor: Tensor) -> bool:
+    """Say whether a tensor is one tensor of the files, neither fused nor transposed."""
+    return rule.views == ((tensor.stride(), 0),)
+
+
 def views_by_file_name(module: Any) -> dict[str, Tensor]:
     """Return views of the model's tensors, with the names and shapes that they have in files."""
     tensors = own_tensors(module)

@@ -4,8 +4,10 @@ from asyncrl.algo.needs import needs_of
 from asyncrl.algo.streams import FromEngine, routes
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
+from asyncrl.models.images import ImageReader
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine
+from asyncrl.rollout.engines.sglang.image_files import ImageFiles
 from asyncrl.rollout.engines.sglang.server import Server, ServerNode
 
 REPORTED_STREAMS = {"embedded": [], "sglang": [routes.STREAM.name]}
@@ -16,11 +18,14 @@ def start_engine(role: Role) -> Engine:
         from asyncrl.rollout.engines.sglang.engine import SglangEngine
 
         keeps_cache = role.config.weights.cache == "keep"
-        return SglangEngine(start_sglang_server(role), role.spec.model, keeps_cache)
+        reader = ImageReader(role.folder.model_files, role.folder.images)
+        images = ImageFiles(reader, role.staging / "images", role.config.rollout.dtype)
+        return SglangEngine(start_sglang_server(role), role.spec.model, keeps_cache, images)
 
     from asyncrl.rollout.engines.embedded import EmbeddedEngine
 
-    engine = EmbeddedEngine(role.config, role.spec.model, role.folder.model_files, _seed(role))
+    files, images = role.folder.model_files, role.open_images()
+    engine = EmbeddedEngine(role.config, role.spec.model, files, _seed(role), images)
     for warning in engine.warnings:
         role.heartbeat.say(warning)
     return engine

@@ -5,8 +5,12 @@ about as much as the arithmetic. oneDNN can do that once for each version. These
 the ones that torch's compiler emits for it.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from asyncrl.models.general.build import vision_tower
 
 USUAL_ROWS = 32
 
@@ -17,6 +21,7 @@ class PackedLinear(torch.nn.Module):
     def __init__(self, bias: Tensor | None) -> None:
         super().__init__()
         self.bias = bias
+        self.weight = torch.empty(0)  # Some models ask their layers' weights for the dtype.
         self.packed: Tensor | None = None
 
     def load(self, weight: Tensor) -> None:
@@ -28,13 +33,23 @@ class PackedLinear(torch.nn.Module):
         return torch.ops.mkldnn._linear_pointwise(hidden, self.packed, self.bias, "none", [], "")
 
 
-def pack_linears(model: torch.nn.Module) -> dict[str, PackedLinear]:
-    """Replace the linear layers that gain by it, and return them by their weights' names."""
+def pack_linears(model: Any, places: dict[str, Tensor]) -> dict[str, PackedLinear]:
+    """Replace the linear layers that gain by it, and return them by their weights' names in files.
+
+    `places` has the model's tensors by those names, and loses the ones that are no longer used.
+    """
+    names = {(x.data_ptr(), x.shape, x.stride()): name for name, x in places.items()}
+    embedding, tower = model.get_input_embeddings().weight, vision_tower(model)
     packed: dict[str, PackedLinear] = {}
-    for name, module in list(model.named_modules()):
-        if not isinstance(module, torch.nn.Linear) or not torch.backends.mkldnn.is_available():
+    # A vision tower multiplies thousands of rows at once, which gains nothing.
+    for path, module in list(model.named_modules(memo={tower})):
+        if type(module) is not torch.nn.Linear or not torch.backends.mkldnn.is_available():
             continue
-        if module.weight.is_cpu and module.weight.dtype == torch.float32:
-            packed[f"{name}.weight"] = PackedLinear(module.bias)
-            model.set_submodule(name, packed[f"{name}.weight"])
+        weight = module.weight
+        name = names.get((weight.data_ptr(), weight.shape, weight.stride()))
+        if name and weight.is_cpu and weight.dtype == torch.float32:
+            packed[name] = PackedLinear(module.bias)
+            model.set_submodule(path, packed[name])
+            if weight is not embedding:
+                del places[name]
     return packed

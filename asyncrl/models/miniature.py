@@ -1,0 +1,134 @@
+"""A miniature is a small random model with a real one's heads, experts and kinds of layer."""
+
+import copy
+import itertools
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from asyncrl.errors import ConfigError
+from asyncrl.models.architecture import GENERAL, Architecture, family_of, layers_of
+from asyncrl.models.general.build import build
+from asyncrl.models.general.tensors import own_tensors, views_by_file_name
+
+MOST_PARAMETERS = 500_000_000
+VOCABULARY = 256
+INNER_SIZES = r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|lora_rank"
+STATE_SIZES = r"chunk_size|state_size|d_state"
+# These limits are lowered, so that a few tokens show whether they are honoured.
+REACHES = r"^(sliding_window|sliding_window_size|window_size|attention_chunk_size|floor_scale|index_topk)$"
+CAPS = r"softcap|soft_cap"
+REACH, CAP = 8, 2.0
+
+
+@dataclass(frozen=True)
+class Shrinking:
+    """This record says what a miniature must keep of its model."""
+
+    layers: int = 2  # It has at least so many layers, and one of every kind.
+    ranks: int = 1  # Tensor parallelism over so many ranks can split it.
+    alignment: int = 8  # Its sizes are multiples of this.
+    keeps_vocabulary: bool = False
+
+
+def make_miniature(hf_config: Any, model: Architecture, shrinking: Shrinking) -> Any:
+    """Return the smallest copy that transformers can run, in float32 and with eager attention.
+
+    Each architecture has sizes that must fit each other, so several ways to shrink are tried.
+    """
+    layers, problems = layers_of(model), []
+    by_layer = [x for x in _text_of(hf_config.to_dict()).values() if _is_by_layer(x, model)]
+    kinds = [each.index(kind) + 1 for each in (layers, *by_layer) for kind in each]
+    depth = min(model.layers, max(shrinking.layers, *kinds))
+    widths = (
+        math.lcm(model.heads, max(32, shrinking.alignment)),
+        16 * model.heads,
+        model.hidden_size,
+    )
+    for width, count in itertools.product(widths, dict.fromkeys((depth, model.layers))):
+        try:
+            values = _shrunk(hf_config, model, shrinking, count, min(width, model.hidden_size))
+            return _random_model(type(hf_config).from_dict(values))
+        except Exception as error:
+            problems.append(f"{type(error).__name__}: {str(error).strip()[:300]}")
+    raise ConfigError(
+        "model.path: the model cannot be checked against transformers, which fails to run a small "
+        f"copy of it ({problems[0]})."
+    )
+
+
+def save_weights(module: Any, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    tensors = {
+        name: x.to(dtype, copy=True).contiguous() if x.is_floating_point() else x.clone()
+        for name, x in views_by_file_name(module).items()
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _text_of(values: dict[str, Any]) -> dict[str, Any]:
+    return values.get("text_config") or values
+
+
+def _is_by_layer(value: Any, model: Architecture) -> bool:
+    return isinstance(value, list | tuple) and len(value) == model.layers > 2
+
+
+def _shrunk(
+    hf_config: Any, model: Architecture, shrinking: Shrinking, layers: int, width: int
+) -> dict[str, Any]:
+    values = copy.deepcopy(hf_config.to_dict())
+    text, names = _text_of(values), hf_config.get_text_config().attribute_map
+    inner = max(32, 2 * shrinking.alignment) * shrinking.ranks
+    for key, value in text.items():
+        if _is_by_layer(value, model):
+            text[key] = value[:layers]
+        elif isinstance(value, bool) or not isinstance(value, int | float):
+            continue
+        elif re.search(INNER_SIZES, key) or key in family_of(model).mlp_size_keys:
+            text[key] = min(value, inner)
+        elif model.family == GENERAL and re.search(REACHES, key):
+            text[key] = min(value, REACH)
+        elif model.family == GENERAL and re.search(STATE_SIZES, key):
+            text[key] = min(value, 16)
+        elif re.search(CAPS, key):
+            text[key] = min(value, CAP)
+    if model.family != GENERAL:
+        text.setdefault("head_dim", model.head_size)
+    sizes = {"num_hidden_layers": layers, "hidden_size": width}
+    if not shrinking.keeps_vocabulary:
+        sizes["vocab_size"] = min(model.vocab_size, VOCABULARY)
+        for part, key in itertools.product((values, text), {*values, *text}):
+            if re.search("token_(id|index)$", key) and isinstance(part.get(key), int | list):
+                part[key] = int(torch.tensor(part[key]).flatten()[0]) % sizes["vocab_size"]
+    text |= {names.get(key, key): size for key, size in sizes.items()}
+    if vision := values.get("vision_config"):
+        less = {"depth": 1, "num_hidden_layers": 1, "out_hidden_size": width}
+        less["deepstack_visual_indexes"] = [0][: len(vision.get("deepstack_visual_indexes", ()))]  # type: ignore[assignment]
+        vision |= {key: value for key, value in less.items() if key in vision}
+    return values
+
+
+@torch.no_grad()
+def _random_model(hf_config: Any) -> Any:
+    count = sum(x.numel() for x in build(hf_config, torch.float32, "meta", "eager").parameters())
+    if count > MOST_PARAMETERS:
+        raise ValueError(f"the copy has {count:,} parameters")
+    module = build(hf_config, torch.float32, "cpu", "eager")
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in own_tensors(module).items():
+        if not tensor.is_floating_point():
+            continue
+        tensor.normal_(generator=generator)
+        if tensor.ndim > 1:
+            tensor.div_(math.sqrt(tensor.shape[-1]))
+        elif name.endswith("A_log"):  # A recurrent state then lasts for many tokens.
+            tensor.mul_(0.2).sub_(2)
+        else:
+            tensor.mul_(0.2).add_(int(not name.endswith("bias")))
+    module(torch.tensor([[3, 4, 5]]), use_cache=False)
+    return module
