@@ -36,8 +36,9 @@ install_checkout() {
     "${locked[@]}" hatchling editables && "${locked[@]}" --no-build-isolation -e "$root${1:-}"
 }
 
+# Pillow comes along, because no setting tells whether the data has images.
 setup_asyncrl() {
-    once "$root/.venv/installed" install_checkout
+    once "$root/.venv/installed" install_checkout "[images]"
 }
 
 setup_dev_tools() {

@@ -12,7 +12,7 @@ from asyncrl.config.task import EnvSettings
 from asyncrl.rollout.rollouter import Rollouter
 from asyncrl.tasks.envs.episodes import Ended, Episodes
 from asyncrl.tasks.envs.generate import Budget
-from asyncrl.trajectory import Ints, Prompt
+from asyncrl.trajectory import Image, Ints, Prompt
 from asyncrl.wire import messages as m
 from tests.conftest import assert_sound, finish
 from tests.made_up.rollouts import new_queue, run_replica
@@ -22,7 +22,7 @@ from tests.support.tiny import WORDS, make_model
 from tests.test_render import TURNS, renderer_with
 
 
-def play(tmp_path, source, replies, new_tokens=1000, **settings):
+def play(tmp_path, source, replies, new_tokens=1000, images=(), **settings):
     """Returns how the episode ended, and the text that it added before each turn."""
     (tmp_path / "env.py").write_text("import asyncio, sqlite3, sys, time\n" + source)
     name = f"{tmp_path / 'env.py'}:it"
@@ -30,7 +30,7 @@ def play(tmp_path, source, replies, new_tokens=1000, **settings):
     renderer = renderer_with(TURNS)
     tokenizer, replies, added = renderer.tokenizer, iter(replies), []
     episodes = Episodes(EnvSettings(**chosen, **settings), renderer, start_s=120)
-    prompt = Prompt("test", 0, Ints(tokenizer.encode("Go")), json.dumps({"row": {"n": 2}}))
+    prompt = Prompt("test", 0, Ints(tokenizer.encode("Go")), json.dumps({"row": {"n": 2}}), images)
     episodes.start(0, prompt, Budget(50, new_tokens, len(tokenizer)))
     deadline = time.monotonic() + 60
     with closing(episodes):
@@ -68,6 +68,15 @@ def test_a_game(tmp_path):
 def test_limits_cover_the_whole_episode(tmp_path, limit, reason):
     ended, added = play(tmp_path, GAME, "12", **limit)
     assert (ended.finish, ended.turns, ended.reward, len(added)) == (reason, 1, 0.25, 1)
+
+
+def test_an_episode_with_images_keeps_its_rows_prompt(tmp_path):
+    ended, added = play(tmp_path, GAME, "12", images=(Image(1, 1),))
+    assert "must start with the row's own prompt" in ended.error and not added
+    (tmp_path / "own").mkdir()
+    game = GAME.replace("return 'Count'", "return None")
+    ended, added = play(tmp_path / "own", game, "12", images=(Image(1, 1),))
+    assert (ended.turns, added[0]) == (2, "Go")
 
 
 ROLLOUT = "async def it(row, generate):\n    turn = await generate(generate.prompt)\n    "

@@ -112,7 +112,7 @@ def test_a_fully_async_script(cli, tmp_path):
         ('"$@"', "distillation.enabled=True", "distillation"),
         ('"$@"', f"{ROLLOUT}.multi_turn.tool_config_path=tools.yaml", "tools"),
         ('"$@"', f"{ROLLOUT}.agent.default_agent_loop=tool_agent", "tools"),
-        ('"$@"', "data.image_key=images", "images"),
+        ('"$@"', "data.video_key=videos", "videos"),
         ('"$@"', f"{ACTOR}.use_kl_loss=True", "KL estimators"),
         ('"$@"', f"{ACTOR}.ppo_epochs=2", "several passes"),
         ('"$@"', f"{ACTOR}.policy_loss.loss_mode=sapo", "policy loss"),
@@ -135,13 +135,25 @@ def test_another_experiment_is_marked_with_the_features_name(cli, old, new, feat
     ("source", "columns", "feature"),
     [
         ("taco", {}, "data_source taco"),
-        ("openai/gsm8k", {"images": ["a.png"]}, "images"),
+        ("openai/gsm8k", {"videos": ["a.mp4"]}, "videos"),
         ("openai/gsm8k", {"agent_name": "tool_agent"}, "tools"),
     ],
 )
 def test_what_only_the_data_shows_is_marked(cli, source, columns, feature):
     write_training_rows(source, **columns)
     assert feature in import_verl(cli).mark
+
+
+def test_images_and_a_frozen_vision_tower_carry_over(cli):
+    write_training_rows("openai/gsm8k", figures=["a.png"])
+    words = ["data.image_key=figures", "+data.mm_processor_kwargs.size.longest_edge=4096"]
+    imported = import_verl(cli, *words, f"{ACTOR}.freeze_vision_tower=True")
+    assert not imported.mark and imported.config.learner.freeze_vision
+    data = imported.config.data
+    assert (data.image_key, data.image_args) == ("figures", {"size": {"longest_edge": 4096}})
+    assert import_verl(cli, "data.image_key=images").config.data.image_key is None
+    encoder = f"+{MEGATRON}.override_transformer_config.freeze_vision_model=True"
+    assert "freezes only one" in import_verl(cli, encoder).mark
 
 
 def test_the_mark_comes_first_and_stops_check_and_train(cli, tmp_path, monkeypatch):

@@ -19,8 +19,10 @@ from asyncrl.tasks.data.columns import (
     find_columns,
     value_at,
     with_finite_answer,
+    with_value,
 )
 from asyncrl.tasks.data.files import read_rows, resolve_source
+from asyncrl.tasks.data.image_cells import with_marks
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import encode_row
 from asyncrl.tasks.data.table import SourceInfo, reference_of
@@ -108,6 +110,9 @@ def _read_responses(path: str, config: Config) -> tuple[list[str], list[Response
     places, responses, info = [], [], None
     for where, row in read_rows(path, True, _names_a_response):
         info = info or SourceInfo(path, Path(path).stem, find_columns(row, where, source, use))
+        marked, marks = with_marks(value_at(row, info.columns.prompt))
+        if marks and info.columns.prompt:
+            row = with_value(row, info.columns.prompt, marked)
         row = json.loads(encode_row(with_finite_answer(row, info.columns.answer), where))
         text = value_at(row, next(iter(find_column(row, "response")), None))
         if not isinstance(text, str):

@@ -1,6 +1,7 @@
 """This module turns a run's stored images into the tensors that its model takes."""
 
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +14,20 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 IMAGES_KEPT = 32  # so that a group's image is processed once, however its responses are batched
+REPEATED_TOKEN = re.compile(r"(<[\w|]{1,40}>)(?: ?\1){7,}")
+
+
+def image_name(key: int) -> str:
+    return f"{key:016x}"
 
 
 def image_path(folder: Path, key: int) -> Path:
-    return folder / f"{key:016x}"
+    return folder / image_name(key)
+
+
+def shorten_placeholders(text: str) -> str:
+    """Show each long run of one special token in a decoded prompt as that token and a count."""
+    return REPEATED_TOKEN.sub(lambda run: f"{run[1]}[{run[0].count(run[1]):,} times]", text)
 
 
 def mark_images(tokens: np.ndarray, images: Sequence[Image], placeholder: int | None) -> np.ndarray:

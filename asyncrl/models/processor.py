@@ -155,7 +155,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _predicts_cut(images: Any) -> bool:
-    """Say whether an image processor's own count of patches is exact, so that sizes can share one."""
+    """Say whether the processor's own count of patches is exact, without any pixels."""
     if type(images).__name__ == "Idefics3ImageProcessorPil" and images.do_resize:
         edge, tile = images.size["longest_edge"], images.max_image_size["longest_edge"]
         return not images.do_image_splitting or (edge % tile == 0 and edge <= LONGEST_TILED_EDGE)

@@ -10,13 +10,15 @@ import pyarrow.parquet as pq
 
 from asyncrl.algo.streams import all_streams
 from asyncrl.errors import RunError
+from asyncrl.models.images import image_name
 from asyncrl.records.files import drafting
-from asyncrl.trajectory import Floats, Group, Ints, Prompt, Trajectory
+from asyncrl.trajectory import Floats, Group, Image, Ints, Prompt, Trajectory
 
 ROW_GROUP_BYTES = 2**23
 RESPONSE = {
     "row": pa.int64(),
     "prompt_tokens": pa.list_(pa.int32()),
+    "images": pa.list_(pa.struct({"file": pa.string(), "tokens": pa.int32()})),
     "tokens": pa.list_(pa.int32()),
     "logprobs": pa.list_(pa.float32()),
     "versions": pa.list_(pa.int32()),
@@ -62,7 +64,8 @@ def read_groups(path: Path) -> list[Group]:
     streams = _stream_columns()  # an older file may lack some of them
     groups: dict[int, Group] = {}
     for row in pq.read_table(path).to_pylist():
-        prompt = Prompt(row["source"], row["row"], Ints(row["prompt_tokens"]), "{}")
+        images = tuple(Image(int(x["file"], 16), x["tokens"]) for x in row.get("images") or ())
+        prompt = Prompt(row["source"], row["row"], Ints(row["prompt_tokens"]), "{}", images)
         group = Group(row["group"], row["epoch"], row["max_lag"], prompt, [])
         response = Trajectory(
             tokens=Ints(row["tokens"]),
@@ -105,6 +108,7 @@ def _response(prompt: Prompt, trajectory: Trajectory) -> dict[str, Any]:
     return {
         "row": prompt.row,
         "prompt_tokens": np.asarray(trajectory.prompt_in(prompt)),
+        "images": [{"file": image_name(x.key), "tokens": x.tokens} for x in prompt.images],
         "tokens": np.asarray(trajectory.tokens),
         "logprobs": np.asarray(trajectory.logprobs),
         "versions": np.asarray(trajectory.versions),

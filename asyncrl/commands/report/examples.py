@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
 from asyncrl.commands.report.reading import ROWS_AT_A_TIME, ReportedRun, open_samples
+from asyncrl.models.images import shorten_placeholders
 
 COLUMNS = ["step", "prompt_tokens", "tokens", "versions", "loss_mask", "reward"]
 
@@ -61,4 +62,4 @@ def _example(row: dict[str, Any], tokenizer: Tokenizer) -> ExampleResponse:
         pieces.append(VersionedText(text[shown:], version, row["step"] - 1 - version, is_trained))
         shown = len(text)
     prompt = tokenizer.decode(row["prompt_tokens"], skip_special_tokens=False)
-    return ExampleResponse(row["step"], row["reward"], prompt, pieces)
+    return ExampleResponse(row["step"], row["reward"], shorten_placeholders(prompt), pieces)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from asyncrl.commands.verl.conversion import MISSING, Conversion
 from asyncrl.commands.verl.overrides import MODEL, ROLLOUT, Overrides
 
-MEDIA = {"image": "images", "video": "videos", "audio": "audios"}  # with verl's column for each
+MEDIA = {"video": "videos", "audio": "audios"}  # with verl's column for each
 SINGLE_TURN = "single_turn_agent"
 
 
@@ -38,17 +38,31 @@ def convert_data(given: Overrides, result: Conversion) -> TrainingData | None:
     _convert_sampling(given, result)
 
     data = _inspect(files, given.peek("data.reward_fn_key", default="data_source"))
+    _convert_images(given, result, data)
     for kind, usual in MEDIA.items():
         column = given.peek(f"data.{kind}_key", default=usual)
         if str(column) in data.columns if data else given.has(f"data.{kind}_key"):
             result.mark(
                 f"verl would read {usual} from the column {column}, and asyncrl trains on text "
-                "alone.",
+                "and images alone.",
                 given.remove(f"data.{kind}_key"),
             )
         given.ignore(f"data.{kind}_key")
     _mark_tools(given, result, data.agents if data else set())
     return data
+
+
+def _convert_images(given: Overrides, result: Conversion, data: TrainingData | None) -> None:
+    if data and str(given.peek("data.image_key", default="images")) not in data.columns:
+        return given.ignore("data.image_key", "data.mm_processor_kwargs*")
+    column = given.text("data.image_key")
+    result.set("data.image_key", None if column == "images" else column)  # That is found anyway.
+    result.set("data.image_args", given.take_below("data.mm_processor_kwargs"))
+    if data or column:
+        result.note(
+            "Prompts with images train on transformers' layers, which have data parallelism "
+            "alone. The paths of images start in the folder of their data file."
+        )
 
 
 def _files(given: Overrides, key: str) -> str | list[str] | None:

@@ -32,7 +32,6 @@ NO_LOSS: dict[str, tuple[Any, ...]] = {
     "trainer.device": ("cuda",),
     f"{CORRECTION}.loss_type": ("ppo_clip",),
     f"{CORRECTION}.rollout_is_batch_normalize": (False,),
-    f"{ACTOR}.freeze_vision_tower": (False,),
     f"{ACTOR}.ppo_epochs": (1,),
     f"{ACTOR}.use_rollout_log_probs": (True,),
     f"{ACTOR}.*.forward_only": (False,),

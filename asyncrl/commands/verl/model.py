@@ -1,6 +1,7 @@
 """This module converts the model: its path, changes to its config, LoRA and routing replay."""
 
 from asyncrl.commands.verl.conversion import MISSING, Conversion
+from asyncrl.commands.verl.keys import TRANSFORMER
 from asyncrl.commands.verl.overrides import ACTOR, MODEL, ROLLOUT, Overrides
 
 # Each of these names all the projections that asyncrl's adapters cover.
@@ -13,7 +14,7 @@ DROPOUTS = ("attention_dropout", "embd_pdrop", "resid_pdrop")
 
 
 def convert_model(given: Overrides, result: Conversion) -> None:
-    """Set `model`, `lora` and `learner.replay_routing`."""
+    """Set `model`, `lora`, `learner.replay_routing` and `learner.freeze_vision`."""
     path = given.text(f"{MODEL}.path")
     result.set("model.path", path or MISSING)
     if not path and f"{MODEL}.path" not in given.left:
@@ -29,6 +30,7 @@ def convert_model(given: Overrides, result: Conversion) -> None:
     _convert_config(given, result)
     _convert_lora(given, result)
     _convert_replay(given, result)
+    _convert_freezing(given, result)
 
 
 def _convert_config(given: Overrides, result: Conversion) -> None:
@@ -82,6 +84,19 @@ def _start_from(adapter: str, result: Conversion, has_rank: bool) -> None:
     result.set("model.path", adapter)
     if not has_rank:
         result.mark("verl goes on training the LoRA adapter alone. Set lora.rank and lora.alpha.")
+
+
+def _convert_freezing(given: Overrides, result: Conversion) -> None:
+    """With Megatron, verl has one switch for the vision encoder and one for its projection."""
+    tower = given.switch(f"{ACTOR}.freeze_vision_tower")
+    encoder = given.switch(f"{TRANSFORMER}.freeze_vision_model")
+    projection = given.switch(f"{TRANSFORMER}.freeze_vision_projection")
+    result.set("learner.freeze_vision", tower or encoder or None)
+    if not tower and encoder != projection:
+        result.mark(
+            "learner.freeze_vision is one switch for the vision tower. Of the encoder and its "
+            "projection, the script freezes only one."
+        )
 
 
 def _convert_replay(given: Overrides, result: Conversion) -> None:

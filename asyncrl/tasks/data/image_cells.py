@@ -70,7 +70,7 @@ def read_image(image: Any, folder: Path) -> tuple[bytes, str | None]:
         return _read_file(folder, unquote(source[url.end() :])), source
     if REMOTE_URL.match(source):
         raise BadImage(
-            f"is the URL {source[:200]}, and asyncrl downloads no images. Save it, and give its path"
+            f"is the URL {source[:200]}, and asyncrl downloads no images. Give a path instead"
         )
     return _read_file(folder, source), source
 

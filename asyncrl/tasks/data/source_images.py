@@ -10,7 +10,7 @@ import xxhash
 
 from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
-from asyncrl.models.images import image_path
+from asyncrl.models.images import image_name, image_path
 from asyncrl.models.processor import ImageLayouts
 from asyncrl.tasks.data.chats import IMAGE_MARK
 from asyncrl.tasks.data.columns import Columns, find_column, value_at, with_value
@@ -120,7 +120,7 @@ class SourceImages:
                 self._by_key[key] = self._spooled(key, content)
         except BadImage as error:
             raise ConfigError(f"{which}{f', {path},' if path else ''} {error}.") from None
-        return self._by_key[key], path or image_path(Path(), key).name
+        return self._by_key[key], path or image_name(key)
 
     def _spooled(self, key: int, content: bytes) -> SpooledImage:
         plain = as_plain_image(content)

@@ -158,8 +158,9 @@ class Episodes:
         EPISODE.set(episode)
         reference = json.loads(prompt.reference)
         row, parts = reference["row"], PromptParts(**reference.get("parts", {}))
+        ids, has_images = list(prompt.tokens), bool(prompt.images)
         generate = Generate(
-            list(prompt.tokens), row, budget, self._settings, self._renderer, sample, parts
+            ids, row, budget, self._settings, self._renderer, sample, parts, has_images
         )
         try:
             reward: Any = await self._drive(row, generate)

@@ -54,8 +54,11 @@ class Generate:
         renderer: Renderer,
         sample: Sampler,
         parts: PromptParts = NO_PARTS,
+        has_images: bool = False,
     ) -> None:
         self.prompt, self._parts = prompt, parts
+        # The row's images go with every request, so their placeholders must be in each.
+        self._opening = list(prompt) if has_images else []
         self._row, self._budget, self._settings = row, budget, settings
         self._renderer, self._sample = renderer, sample
         self._context: list[int] = []
@@ -107,6 +110,8 @@ class Generate:
     def reply(self, messages: str | Chat) -> list[int]:
         """Return the ids that close the model's turn, say these messages, and open its next."""
         chat = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        if not all(isinstance(message.get("content"), str) for message in chat):
+            raise ValueError("An observation must be text. Only a row's prompt can have images.")
         limit = self._settings.max_observation_tokens
         return self._renderer.between_turns(chat, self._context[-1], limit)
 
@@ -115,6 +120,11 @@ class Generate:
             raise RuntimeError("An episode is one sequence, so it can await one turn at a time.")
         if ids[: len(self._context)] != self._context:
             raise ValueError("ids must start with the last call's ids and the tokens that it gave.")
+        if ids[: len(self._opening)] != self._opening:
+            raise ValueError(
+                "The row has images, so the episode must start with the row's own prompt. Return "
+                "None from reset, or start the ids with generate.prompt."
+            )
         added = ids[len(self._context) :]
         if not all(0 <= token < self._budget.vocabulary for token in added):
             raise ValueError("ids has a token that is outside the model's vocabulary.")
