@@ -16,7 +16,7 @@ from asyncrl.launch.janitor import Janitor
 from asyncrl.launch.local import local_resources, visible_gpus
 from asyncrl.launch.preflight.resolve import new_name, resolve_algo, resolve_device
 from asyncrl.launch.preflight.resume import check_same, is_of_first_release, learner_identity
-from asyncrl.launch.preflight.route import with_route
+from asyncrl.launch.preflight.route import for_images, with_route
 from asyncrl.learner.check import check_learner
 from asyncrl.learner.replay import Replay, run_rank
 from asyncrl.models.source import ModelSource, fetch_weights, open_source
@@ -25,6 +25,7 @@ from asyncrl.records import checkpoints
 from asyncrl.records.checksums import verify
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.links import require_target
+from asyncrl.records.samples import image_names_in
 
 OUTPUT = ("settings.yaml", "metrics.jsonl", "model", ".model", "first_adapter", "trace-[0-9]*.json")
 
@@ -74,6 +75,9 @@ def _choose_steps(
         raise ConfigError(f"--start is 0 or the step of a checkpoint: {saved}, not {start}.")
     files = _files(folder, start, stop)
     source = open_source(config.model, is_of_first_release(folder), config.learner.layers)
+    if _uses_images(folder, files):
+        source = for_images(config, source)
+    takes_images = source.architecture.image_token is not None and folder.images.is_dir()
     config = with_route(config, source, given)
     check_learner(config, source.architecture)
     source = fetch_weights(config.model, source)
@@ -93,8 +97,20 @@ def _choose_steps(
         files=[str(file) for file in files],
         out=str(out),
         profile=profile,
+        images=str(folder.images) if takes_images else None,
     )
     return job, source
+
+
+def _uses_images(folder: RunFolder, files: list[Path]) -> bool:
+    """Say whether these samples have images, and raise `ConfigError` if one of those is gone."""
+    names = set().union(*map(image_names_in, files))
+    if missing := sorted(name for name in names if not (folder.images / name).exists()):
+        raise ConfigError(
+            f"The samples need the image {folder.images / missing[0]}, which is gone. A resume "
+            "of the run writes its images again."
+        )
+    return bool(names)
 
 
 def _files(folder: RunFolder, start: int, stop: int | None) -> list[Path]:

@@ -17,6 +17,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.learner.setup import form_layout, join_ranks, patient_group, prepare_megatron
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.folder import StoredWeights
+from asyncrl.models.images import ImageReader
 from asyncrl.records.files import append_rows
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.metrics.step import batch_metrics
@@ -35,6 +36,7 @@ class Replay(Struct, frozen=True):
     files: list[str]  # one for each step after `start`
     out: str
     profile: bool
+    images: str | None = None  # This folder holds the prompts' images, if they have any.
 
 
 def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> None:
@@ -50,7 +52,8 @@ def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> N
     group = patient_group()
     if replay.checkpoint is not None and not is_verified:
         verify_on_ranks(Path(replay.checkpoint).parent, group)
-    trainer = Trainer(config, replay.model, replay.weights)
+    images = ImageReader(Path(replay.model_files), Path(replay.images)) if replay.images else None
+    trainer = Trainer(config, replay.model, replay.weights, images=images)
     for warning in trainer.warnings if rank == 0 else []:
         print(warning)
     if replay.checkpoint is not None:

@@ -81,6 +81,14 @@ def read_groups(path: Path) -> list[Group]:
     return list(groups.values())
 
 
+def image_names_in(path: Path) -> set[str]:
+    """Return the files in the run's images/ that these samples need. Older samples need none."""
+    if "images" not in pq.read_schema(path).names:
+        return set()
+    rows = pq.read_table(path, columns=["images"])["images"].to_pylist()
+    return {image["file"] for images in rows for image in images}
+
+
 def write_eval_samples(
     path: Path, version: int, responses: list[tuple[Prompt, Trajectory]], texts: list[str]
 ) -> None:
