@@ -21,7 +21,7 @@ VOCABULARY = 256
 INNER_SIZES = r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|lora_rank"
 STATE_SIZES = r"chunk_size|state_size|d_state"
 # These limits are lowered, so that a few tokens show whether they are honoured.
-REACHES = r"^(sliding_window|sliding_window_size|window_size|attention_chunk_size|floor_scale|index_topk)$"
+REACHES = r"^(sliding_window|(sliding_)?window_size|attention_chunk_size|floor_scale|index_topk)$"
 CAPS = r"softcap|soft_cap"
 REACH, CAP = 8, 2.0
 

@@ -1,4 +1,4 @@
-"""The driver leaves a miniature with transformers' results in a folder, for the learner to match."""
+"""The driver leaves a miniature with transformers' results in a folder, for the learner."""
 
 from pathlib import Path
 from typing import Any

@@ -37,7 +37,10 @@ class Learners:
 
     def _use(self, method, folder, overrides, *arguments, model=None, **options):
         config = self.config_of(folder, overrides)
-        count, model = config.learner.ranks, model or open_architecture(config.model)
+        count, model = (
+            config.learner.ranks,
+            model or open_architecture(config.model, config.learner.layers),
+        )
         if count not in self._pools:
             store = self._folders.mktemp("ranks") / "store"
             self._pools[count] = Ranks(count, store, *self._installation)

@@ -156,17 +156,22 @@ def train(
     poisoned_step=None,
     export=None,
     weights=None,
+    images=None,
 ):
     from asyncrl.config.schedule import is_published
     from asyncrl.learner import logprobs, publish
     from asyncrl.learner.checkpoint import BackgroundSaver, load_checkpoint
     from asyncrl.learner.trainer import Trainer
+    from asyncrl.models.images import ImageReader
     from asyncrl.trajectory import Group
     from asyncrl.wire.codec import unpack
 
     logprobs.CHUNK_ROWS, source = chunk_rows, weights or Path(config.model.path)
     trainer = Trainer(
-        config, model, None if load and not needs_of(config).has_reference else source
+        config,
+        model,
+        None if load and not needs_of(config).has_reference else source,
+        images=images and ImageReader(Path(config.model.path), images),
     )
     if load:
         load_checkpoint(trainer, load, 0)
@@ -213,7 +218,7 @@ def train_step(trainer, rounds, poison):
     update = type(trainer.optimizer).step_with_ready_grads
 
     def look_then_update():
-        if not trainer.config.lora.rank:
+        if not (trainer.config.lora.rank or trainer.config.learner.freeze_vision):
             gradients.update(export(lambda parameter: parameter.main_grad))
         return update(trainer.optimizer)
 

@@ -20,8 +20,8 @@ Topics = list[tuple[str, str]]
 SHOWN_CHARACTERS = 1000  # at each end of a long prompt
 
 GENERAL_ROUTE = (
-    "The learner trains transformers' layers, so each rank holds the whole model. They lack tensor, "
-    "pipeline, context and expert parallelism, routing replay and Transformer Engine."
+    "The learner trains transformers' layers, so each rank holds the whole model. They lack "
+    "tensor, pipeline, context and expert parallelism, routing replay and Transformer Engine."
 )
 
 

@@ -15,7 +15,7 @@ from asyncrl.models.packing.flash import Spans, flash_attention
 from asyncrl.models.packing.pack import Pack
 from asyncrl.models.packing.scores import AttentionOptions, attend_by_scores
 
-# (queries by key head, a layer's cached keys, its cached values, the scale) -> an output for each query
+# (queries by key head, a layer's cached keys and values, the scale) -> an output for each query
 CachedAttention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 

@@ -20,7 +20,7 @@ class Stepper(Protocol):
     """A stepper returns the logits for each row's next token."""
 
     def prefill(self, packed: Pack, images: PackImages, first_row: int, most_rows: int) -> Tensor:
-        """Give the pack's sequences the rows from `first_row` on. `most_rows` may be needed later."""
+        """Give the pack's sequences the rows from `first_row` on. Up to `most_rows` will follow."""
 
     def decode(self, tokens: np.ndarray, places: np.ndarray) -> Tensor:
         """Add a token to each row, at that place in its sequence."""
