@@ -261,6 +261,13 @@ def test_images_that_were_not_found_do_not_pass_unnoticed(load):
         load(rows, "data.image_key=figures")
 
 
+def test_an_empty_file_and_a_column_of_another_meaning_are_named(load):
+    with pytest.raises(ConfigError, match="row 0: image 1 has no bytes"):
+        load([{"prompt": "w1", "image": {"bytes": b"", "path": None}}], file="data.parquet")
+    with pytest.raises(ConfigError, match=r"data.ignore_columns=\[image\]"):
+        load([{"prompt": "w1", "image": "python:3.11"}])
+
+
 def test_only_images_need_pillow(load, monkeypatch):
     for name in ("PIL", "PIL.Image"):
         monkeypatch.setitem(sys.modules, name, None)

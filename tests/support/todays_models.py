@@ -118,7 +118,12 @@ def make_todays_model(folder: Path, name: str, seed: int = 0, **changes: object)
 
     model_type, values = CONFIGS.get(name, (name, DENSE))
     has_vision = "vision_config" in values
-    make_tokenizer(extra=IMAGE_TOKENS if has_vision else []).save_pretrained(folder)
+    # transformers loads Qwen3.5's vocabulary as byte-level BPE, whatever the files say. That keeps
+    # the words only if they are added tokens, and the spaces only if they belong to the words.
+    added = [f" {word}" for word in WORDS] if model_type.startswith("qwen3_5") else []
+    tokenizer = make_tokenizer(added or WORDS, IMAGE_TOKENS if has_vision else [])
+    tokenizer.add_tokens(added)
+    tokenizer.save_pretrained(folder)
     torch.manual_seed(seed)
     kind = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     model = kind.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(values | changes)))

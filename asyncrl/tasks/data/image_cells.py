@@ -28,7 +28,8 @@ def images_in_cell(value: Any) -> list[Any]:
             value = parse_stored(value, "a list")
     if isinstance(value, dict) and value and all(isinstance(x, list) for x in value.values()):
         value = as_messages(value)
-    return [each for each in (value if isinstance(value, list) else [value]) if _source_of(each)]
+    listed = value if isinstance(value, list) else [value]
+    return [each for each in listed if _source_of(each) or _is_empty_file(each)]
 
 
 def with_marks(prompt: Any) -> tuple[Any, list[Any]]:
@@ -57,6 +58,8 @@ def read_image(image: Any, folder: Path) -> tuple[bytes, str | None]:
     if isinstance(image, dict) and (own := [key for key in OWN_OPTIONS if image.get(key)]):
         raise BadImage(f"has its own {own[0]}. Remove that, and set data.image_args for all images")
     source = _source_of(image)
+    if not source:
+        raise BadImage("has no bytes")
     if isinstance(source, bytes):
         return source, None
     if not isinstance(source, str):
@@ -85,6 +88,10 @@ def _source_of(image: Any) -> Any:
     has_more = any(value for key, value in image.items() if key not in (*SOURCE_KEYS, "type"))
     is_bare_part = image.get("type") in IMAGE_PARTS and not image.get("source")
     return found or (image if has_more and not is_bare_part else None)
+
+
+def _is_empty_file(image: Any) -> bool:
+    return (image.get("bytes") if isinstance(image, dict) else image) == b""
 
 
 def _read_file(folder: Path, name: str) -> bytes:

@@ -61,7 +61,14 @@ class SourceImages:
         self.layouts.check()
         rest = iter(listed)
         images = [own or next(rest) for own in marks] or listed
-        kept = [self._keep(x, f"{where}: image {at + 1}") for at, x in enumerate(images)]
+        try:
+            kept = [self._keep(x, f"{where}: image {at + 1}") for at, x in enumerate(images)]
+        except ConfigError as error:
+            if self._by_key or self._key or marks:
+                raise
+            # No image has been read yet, so the column may mean something else, as a container.
+            advice = f"If {column} is not for the model, set data.ignore_columns=[{column}]."
+            raise ConfigError(f"{error} {advice}") from None
         self.by_row[number] = tuple(spooled for spooled, _ in kept)
         if column and listed:
             names = [name for at, (_, name) in enumerate(kept) if not (marks and marks[at])]
