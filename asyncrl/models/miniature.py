@@ -20,6 +20,12 @@ MOST_PARAMETERS = 500_000_000
 VOCABULARY = 256
 INNER_SIZES = r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|lora_rank"
 STATE_SIZES = r"chunk_size|state_size|d_state"
+# A Mamba layer's heads must add up to a multiple of the width. Models name them in these ways.
+MAMBA_KEYS = (
+    ("mamba_n_heads", "mamba_d_head", "mamba_expand", "mamba_n_groups"),
+    ("mamba_num_heads", "mamba_head_dim", "expand", "n_groups"),
+    ("num_heads", "head_dim", "expand", "n_groups"),
+)
 # These limits are lowered, so that a few tokens show whether they are honoured.
 REACHES = r"^(sliding_window|(sliding_)?window_size|attention_chunk_size|floor_scale|index_topk)$"
 CAPS = r"softcap|soft_cap"
@@ -41,15 +47,14 @@ def make_miniature(hf_config: Any, model: Architecture, shrinking: Shrinking) ->
 
     Each architecture has sizes that must fit each other, so several ways to shrink are tried.
     """
-    layers, problems = layers_of(model), []
-    by_layer = [x for x in _text_of(hf_config.to_dict()).values() if _is_by_layer(x, model)]
+    layers, text, problems = layers_of(model), _text_of(hf_config.to_dict()), []
+    by_layer = [x for x in text.values() if _is_by_layer(x, model)]
     kinds = [each.index(kind) + 1 for each in (layers, *by_layer) for kind in each]
     depth = min(model.layers, max(shrinking.layers, *kinds))
-    widths = (
-        math.lcm(model.heads, max(32, shrinking.alignment)),
-        16 * model.heads,
-        model.hidden_size,
-    )
+    widths = [16 * model.heads, 64 * model.heads, model.hidden_size]
+    if model.family != GENERAL or any(text.get(key) for key in ("head_dim", "qk_nope_head_dim")):
+        # The heads keep their size in a narrower model.
+        widths.insert(0, math.lcm(model.heads, max(32, shrinking.alignment)))
     for width, count in itertools.product(widths, dict.fromkeys((depth, model.layers))):
         try:
             values = _shrunk(hf_config, model, shrinking, count, min(width, model.hidden_size))
@@ -106,6 +111,16 @@ def _shrunk(
             if re.search("token_(id|index)$", key) and isinstance(part.get(key), int | list):
                 part[key] = int(torch.tensor(part[key]).flatten()[0]) % sizes["vocab_size"]
     text |= {names.get(key, key): size for key, size in sizes.items()}
+    for heads, head_size, expansion, groups in MAMBA_KEYS:
+        if heads in text and head_size in text and groups in text:
+            inside = int(text.get(expansion, 2) * width)
+            own = {
+                heads: 4,
+                head_size: inside // 4,
+                groups: min(text[groups], 2),
+                "mamba_d_ssm": inside,
+            }
+            text |= {key: size for key, size in own.items() if key in text}
     if vision := values.get("vision_config"):
         less = {"depth": 1, "num_hidden_layers": 1, "out_hidden_size": width}
         less["deepstack_visual_indexes"] = [0][: len(vision.get("deepstack_visual_indexes", ()))]  # type: ignore[assignment]

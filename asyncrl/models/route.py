@@ -29,8 +29,17 @@ def choose_route(hf_config: Any, layers: str) -> tuple[Architecture, tuple[str, 
     from asyncrl.models.miniature import Shrinking, make_miniature
     from asyncrl.models.parity import choose_learner_attention
 
-    model = describe(hf_config)
-    attention, problem = choose_learner_attention(make_miniature(hf_config, model, Shrinking()))
+    try:
+        model = describe(hf_config)
+        miniature = make_miniature(hf_config, model, Shrinking())
+        attention, problem = choose_learner_attention(miniature)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"model.path: transformers cannot build or train a model with this config "
+            f"({type(error).__name__}: {error})."
+        ) from None
     if problem:
         notes.append(
             "The learner gives each sequence a pass of its own and shares no prefix, which is "

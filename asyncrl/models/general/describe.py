@@ -22,7 +22,8 @@ def describe(hf_config: Any) -> Architecture:
     text = hf_config.get_text_config()
 
     def size(*names: str, default: Any = 0) -> Any:
-        values = (getattr(text, name, None) for name in names)
+        # A size that differs between layers cannot be read as an attribute.
+        values = (vars(text).get(text.attribute_map.get(name, name)) for name in names)
         return next((value for value in values if isinstance(value, int | float)), default)
 
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
