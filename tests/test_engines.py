@@ -368,6 +368,7 @@ def test_no_other_program_can_take_the_servers_port(tmp_path, stand_in):
     python = tmp_path / "python"
     python.write_text(f"#!/bin/sh\n{stand_in}\n")
     python.chmod(0o755)
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
     config = load_config(None, ["rollout.engine=sglang", f"rollout.sglang_python={python}"])
     server = Server(config, None, tmp_path, tmp_path, tmp_path / "log", seed=0)
     address = ("127.0.0.1", int(server.url.rpartition(":")[2]))

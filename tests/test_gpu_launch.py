@@ -202,6 +202,7 @@ def idle_server(tmp_path):
     work = "import time\nwhile time.process_time() < 0.2: pass"
     python = script(tmp_path / "python", f"read; {sys.executable} -c '{work}'; echo done; sleep 60")
     config = on_gpus(SGLANG, f"rollout.sglang_python={python}", "faults.frozen_s=1")
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
     started = server.Server(config, None, tmp_path, tmp_path, tmp_path / "log", seed=0)
     while "done" not in (tmp_path / "log").read_text():
         started.check(owes_answer=False)

@@ -26,7 +26,7 @@ from asyncrl.launch.preflight.resume import check_resume, identity_of, resumes_f
 from asyncrl.launch.preflight.route import check_parity, for_images, layers_wanted, with_route
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
-from asyncrl.models.architecture import check_tensor_parallel, family_of
+from asyncrl.models.architecture import GENERAL, check_tensor_parallel, family_of
 from asyncrl.models.source import (
     ModelSource,
     check_weights,
@@ -38,7 +38,8 @@ from asyncrl.records import changes
 from asyncrl.records.folder import RunFolder
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines import check_reports_streams
-from asyncrl.rollout.engines.sglang.options import check_sglang
+from asyncrl.rollout.engines.sglang.model_options import check_model, check_takes_images
+from asyncrl.rollout.engines.sglang.options import check_sglang, implemented_architectures
 from asyncrl.tasks.data.prepare import Prepared
 from asyncrl.tasks.rewards.load import check_reward
 
@@ -101,6 +102,8 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     warnings += _check_rollout(config, source, has_own_packages, purpose)
     task = task or prepare_task(config, source, rules, parameters)
     warnings += task.warnings
+    if task.has_images and config.rollout.engine == "sglang":
+        check_takes_images(source.hf_config.model_type)
     is_centred = config.algo.method.advantage in ADVANTAGES
     if config.batch.samples_per_prompt == 1 and config.mode is Mode.TRAIN and is_centred:
         warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
@@ -202,6 +205,9 @@ def _check_rollout(
         runs_here = purpose != "check" and config.cluster.address is None
         may_lack = purpose == "check"
         warnings = [] if has_own_packages else check_sglang(config, runs_here, may_lack)
+        is_unknown = source.architecture.family == GENERAL and not has_own_packages
+        implemented = implemented_architectures(config) if is_unknown else None
+        check_model(config, source.hf_config.to_dict(), implemented)
         if config.weights.transport == "collective" and config.run.device == "cuda":
             warnings.append(
                 "weights.transport=collective has never run on NCCL. There, a replica that dies "

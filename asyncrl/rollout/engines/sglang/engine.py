@@ -25,6 +25,7 @@ from asyncrl.rollout.engines.sglang.events import (
     read_events,
     take_event,
 )
+from asyncrl.rollout.engines.sglang.image_files import ImageFiles
 from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.rollout.engines.sglang.updater import Updater
 from asyncrl.weights.collective_receiver import PendingBroadcast
@@ -35,9 +36,16 @@ POLL_S = 0.02
 class SglangEngine:
     """The engine's event loop runs only inside these methods, so it needs no threads or locks."""
 
-    def __init__(self, server: Server, model: ModelFacts, keeps_cache: bool = False) -> None:
+    def __init__(
+        self,
+        server: Server,
+        model: ModelFacts,
+        keeps_cache: bool = False,
+        images: ImageFiles | None = None,
+    ) -> None:
         self._server = server
         self._model = model
+        self._images = images
         self._loop = asyncio.new_event_loop()
         self._version, self._loads = -1, 0
         self._waiting: list[Request] = []
@@ -73,6 +81,8 @@ class SglangEngine:
         if request_id in self._rids:
             self._cancelled.add(request_id)
             self._start_call(self._control("/abort_request", {"rid": self._rids[request_id]}))
+        elif self._images:
+            self._images.release(request_id)
 
     def wind_up(self, request_id: int) -> None:
         if any(request.id == request_id for request in self._waiting):
@@ -192,6 +202,8 @@ class SglangEngine:
                     self._take_event(request, event)
                     ended = event.finish is not None
         del self._rids[request.id], self._received[request.id]
+        if request.images and self._images and request not in self._waiting:
+            self._images.release(request.id)
         self._interrupted.discard(request.id)
         self._cancelled.discard(request.id)
         self._wound_up.discard(request.id)
@@ -202,6 +214,7 @@ class SglangEngine:
         return {
             "rid": uuid.uuid4().hex,  # all ids have one length, because SGLang matches by prefix
             "input_ids": list(request.context),
+            "image_data": self._image_data(request),
             "cache_salt": f"load-{self._loads}",  # no cache of other weights can match
             "priority": request.deadline,
             "stream": True,
@@ -222,6 +235,12 @@ class SglangEngine:
                 "repetition_penalty": 1.0,
             },
         }
+
+    def _image_data(self, request: Request) -> list[str] | None:
+        if not request.images:
+            return None
+        assert self._images is not None
+        return self._images.describe(request, self._model.architecture.image_token)
 
     def _take_event(self, request: Request, event: StreamEvent) -> None:
         if event.error is not None:

@@ -51,9 +51,16 @@ def interpreter(config: Config) -> str:
 
 
 def server_options(
-    config: Config, model: ModelFacts, model_files: Path, seed: int
+    config: Config,
+    model: ModelFacts,
+    model_files: Path,
+    seed: int,
+    for_model: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Return the server's options by field name, with `rollout.sglang_args` on top of ours."""
+    """Return the server's options by field name.
+
+    The options in `for_model` replace the usual ones, and `rollout.sglang_args` replace both.
+    """
     rollout = config.rollout
     options: dict[str, Any] = {
         "model_path": str(model_files),
@@ -90,6 +97,7 @@ def server_options(
             # If this were unset, the cache would take most of the machine's memory.
             "max_total_tokens": max(2 * longest, min(rollout.max_running * longest, 32768)),
         }
+    options |= for_model or {}
     options |= {_field(key): value for key, value in rollout.sglang_args.items()}
     options.pop("enable_http2", None)  # the HTTP/2 server would not take our socket
     return options
@@ -116,6 +124,7 @@ def server_environment(config: Config) -> dict[str, str]:
         # The learner's log-probabilities also include the temperature.
         "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
         "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",  # or SGLang closes a connection just as we reuse it
+        "SGLANG_MAMBA_CONV_DTYPE": config.rollout.dtype,  # or bfloat16, whatever the model's dtype
         "HF_HUB_OFFLINE": "1",
     }
     # SGLang compiles kernels with the ninja that pip put beside its Python. No link is resolved,
@@ -126,6 +135,8 @@ def server_environment(config: Config) -> dict[str, str]:
     )
     # Or SGLang starts its workers through a script in $TMPDIR, and /dev/shm is often noexec.
     environment.setdefault("SGLANG_NUMA_BIND_V2", "0")
+    # A group's requests share their images' embeddings, which SGLang does not keep on every GPU.
+    environment.setdefault("SGLANG_VLM_CACHE_SIZE_MB", "100")
     # Without bytecode, each server process compiles all of SGLang at every start.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     environment.pop("SGLANG_RUST_SERVER", None)  # the Rust server would not take our socket
@@ -175,6 +186,20 @@ def check_sglang(config: Config, runs_here: bool = True, may_lack: bool = False)
     if version != TESTED_VERSION:
         warnings.append(f"SGLang {version} is untested; asyncrl is made for {TESTED_VERSION}.")
     return warnings
+
+
+def implemented_architectures(config: Config) -> list[str] | None:
+    """List the architectures that SGLang has its own code for. Return None if that is no limit.
+
+    It is none if the user has chosen another implementation, or if SGLang is not on this machine.
+    """
+    if "model_impl" in map(_field, config.rollout.sglang_args):
+        return None
+    command = [interpreter(config), str(SCRIPT.with_name("model_modules.py"))]
+    try:
+        return list(json.loads(_last_line(command, config)))
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return None  # `check_sglang` reports a missing SGLang.
 
 
 def _check_settings(config: Config) -> None:

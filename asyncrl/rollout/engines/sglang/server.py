@@ -1,6 +1,7 @@
 """This module starts, watches and stops an SGLang server's processes."""
 
 import contextlib
+import json
 import secrets
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import psutil
 from asyncrl.config import Config
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang import options
+from asyncrl.rollout.engines.sglang.model_options import model_options
 
 IDLE_CPU_SHARE = 0.05
 LOG_LINES_IN_ERROR = 12
@@ -54,7 +56,9 @@ class Server:
         self._listener = socket.create_server(("127.0.0.1", 0))
         port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        settings = options.server_options(config, model, model_files, seed) | {"port": port}
+        for_model = model_options(config, json.loads((model_files / "config.json").read_bytes()))
+        settings = options.server_options(config, model, model_files, seed, for_model)
+        settings["port"] = port
         environment = options.server_environment(config) | {
             "TMPDIR": str(scratch),  # a killed server leaves its sockets behind
             # Its ranks meet through a file, because a TCP store listens on every interface.

@@ -54,7 +54,8 @@ def report_versions_in_every_event() -> None:
 
 # At the top, because SGLang's workers are spawned: they import this file, and do not run it.
 gc.set_threshold(100_000)  # or collecting takes a fifth of the time to import
-if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+IS_ON_CPU = os.environ.get("SGLANG_USE_CPU_ENGINE") == "1"
+if IS_ON_CPU:
     import sglang_on_cpu  # type: ignore[import-not-found]
 
     sglang_on_cpu.install()
@@ -90,6 +91,12 @@ def serve_on(listener: socket.socket) -> None:
 
 
 def serve(arguments: list[str]) -> None:
+    if IS_ON_CPU:
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        parser.add_argument("--model-path")
+        sglang_on_cpu.import_model(parser.parse_known_args(arguments)[0].model_path)
+
+    import processed_images  # type: ignore[import-not-found]
     from sglang.launch_server import load_plugins, prepare_server_args, run_server
 
     # The keys come by standard input, because any user can read a command line.
@@ -97,6 +104,7 @@ def serve(arguments: list[str]) -> None:
     load_plugins()
     serve_on(socket.socket(fileno=int(descriptor)))
     keys = ["--api-key", api_key, "--admin-api-key", admin_key]
+    processed_images.install()
     run_server(prepare_server_args([*arguments, *keys]))
 
 

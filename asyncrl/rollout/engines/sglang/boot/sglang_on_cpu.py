@@ -1,20 +1,24 @@
 """These patches let SGLang 1.0.1 start on a plain CPU. They are never installed on a GPU."""
 
+import importlib
 import importlib.machinery
+import json
 import multiprocessing
+import os
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import cpu_kernels  # type: ignore[import-not-found]
+import model_modules  # type: ignore[import-not-found]
+import torch
+from torch import Tensor
 
 
 def install() -> None:
     """Patch SGLang in this process so that it starts without a GPU."""
-    import torch
-
     # SGLang imports torchvision even for text. PyPI builds that for CUDA, so beside a CPU torch
     # its operators do not load, and its import then fails on these two unless they are declared.
     if torch.version.cuda is None:
@@ -28,6 +32,7 @@ def install() -> None:
     kernels.__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", loader=None)
     vars(kernels)["__getattr__"] = _absent_kernel
     sys.modules["sgl_kernel"] = kernels
+    cpu_kernels.install()
 
     # SGLang spawns its workers for CUDA's sake, and each then imports it all again. On two cores
     # that doubles the time to start.
@@ -45,10 +50,40 @@ def install() -> None:
     sampler.multinomial_with_seed = _draw_with_seeds
 
 
-def _draw_with_seeds(logprobs: "Tensor", seeds: "Tensor", positions: "Tensor") -> "Tensor":
-    """Draw each row's token with noise that depends only on its seed and its position."""
-    import torch
+def import_model(folder: str) -> None:
+    """Import and patch the code of the model in that folder, before the workers are forked."""
+    modules = model_modules.modules_by_architecture()
+    config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
+    needed = {modules.get(name) for name in config.get("architectures") or [None]}
+    if None not in needed:  # SGLang would take seconds to import its hundreds of other models.
+        others = set(modules.values()) - needed - {"transformers"}
+        os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(others))
+    importlib.import_module("sglang.srt.models.registry")
+    if qwen_experts := sys.modules.get("sglang.srt.models.qwen2_moe"):
+        vars(qwen_experts)["fused_gate_sigmoid_mul_add"] = cpu_kernels.add_shared_expert
+    if "sglang.srt.models.deepseek_v2" in sys.modules:
+        _patch_latent_attention()
 
+
+def _patch_latent_attention() -> None:
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    # SGLang's factory for a CPU makes only YaRN, and its general factory makes YaRN only on a GPU.
+    make_yarn = factory.get_rope_cpu
+
+    def make_rope(*arguments: Any) -> Any:
+        is_yarn = (arguments[5] or {}).get("rope_type") == "deepseek_yarn"
+        return make_yarn(*arguments) if is_yarn else factory.get_rope(*arguments[:-1])
+
+    factory.get_rope_cpu = make_rope
+    # The torch attention reads its keys from the cache, which holds only their latent form.
+    absorbed = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
+
+
+def _draw_with_seeds(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Draw each row's token with noise that depends only on its seed and its position."""
     tokens = []
     for row, *key in zip(logprobs, seeds.tolist(), positions.tolist(), strict=True):
         generator = torch.Generator().manual_seed(hash(tuple(key)))
