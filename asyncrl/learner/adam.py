@@ -25,6 +25,15 @@ class AdamShard:
     adam: Any
 
     @property
+    def weights(self) -> Tensor:
+        """These are the elements as the model has them."""
+        return (
+            self.parameter.detach()
+            .view(-1)[self.start :][: self.master.numel()]
+            .view_as(self.master)
+        )
+
+    @property
     def state(self) -> dict[str, Tensor]:
         """These are the shard's tensors, by the names that a checkpoint has for them."""
         moments = {name: self.adam.state[self.master][name] for name in MOMENTS}
@@ -66,6 +75,8 @@ def _updated_by(wrapper: Any, policy: torch.nn.Module) -> Iterator[tuple[Tensor,
         for whole in policy.parameters():
             yield whole, 0, getattr(whole, "main_param", whole)
         return
-    for parameter, (group, order) in wrapper.model_param_group_index_map.items():
-        start = wrapper._get_model_param_range_map(parameter)["param"].start
-        yield parameter, start, wrapper.optimizer.param_groups[group]["params"][order]
+    # Megatron's own index of a group's parameters overlooks that the float32 ones come first.
+    by_dtype = zip(wrapper.model_fp32_groups, wrapper.model_float16_groups, strict=True)
+    for (wide, narrow), group in zip(by_dtype, wrapper.optimizer.param_groups, strict=True):
+        for parameter, given in zip([*wide, *narrow], group["params"], strict=True):
+            yield parameter, wrapper._get_model_param_range_map(parameter)["param"].start, given

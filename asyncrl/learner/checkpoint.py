@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from asyncrl.errors import ConfigError
@@ -81,6 +82,9 @@ def load_checkpoint(trainer: Trainer, folder: Path, version: int) -> None:
     storage.read(folder, pieces)
     if not trainer.updates:
         trainer.optimizer.reload_model_params()
+    for share in shares_of(trainer.optimizer, trainer.policy):
+        if share.parameter.dtype == torch.float32:  # An offloading optimizer updates a copy of it.
+            share.master.data.copy_(share.weights)
 
 
 def load_model_only(policy: Policy, folder: Path) -> None:
@@ -102,8 +106,7 @@ def _pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
         if not (place.is_first_in_model if is_distributed else place.is_first_copy):
             continue
         if is_distributed:
-            weights = share.parameter.view(-1)[share.start :][: share.master.numel()]
-            yield from place.pieces(weights, share.start)
+            yield from place.pieces(share.weights, share.start)
         if trainer.updates:  # before the first update, Adam has no state
             yield from _optimizer_pieces(share, place)
 

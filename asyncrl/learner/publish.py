@@ -15,7 +15,7 @@ from asyncrl.learner.disk import Progress, ignore_progress, write_file
 from asyncrl.learner.lora import adapter_tensors
 from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
-from asyncrl.models.architecture import float32_names
+from asyncrl.models.architecture import Architecture, float32_names
 from asyncrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, complete_folder
 from asyncrl.models.stacked_adapter import copy_own_tokenizer, stack_adapters
 from asyncrl.records.files import replace_folder, sync
@@ -81,11 +81,13 @@ def write_adapter(
         write_file(folder / f"part-{dist.get_rank()}", save(ours), on_progress)
     dist.barrier(group)
     if dist.get_rank() == 0:
-        _join_adapter(config, folder, on_progress, first)
+        _join_adapter(config, policy.architecture, folder, on_progress, first)
     dist.barrier(group)
 
 
-def _join_adapter(config: Config, folder: Path, on_progress: Progress, first: Path | None) -> None:
+def _join_adapter(
+    config: Config, model: Architecture, folder: Path, on_progress: Progress, first: Path | None
+) -> None:
     """Replace the stages' parts in the folder with PEFT's two files."""
     tensors: dict[str, torch.Tensor] = {}
     for part in folder.glob("part-*"):
@@ -97,7 +99,7 @@ def _join_adapter(config: Config, folder: Path, on_progress: Progress, first: Pa
         "base_model_name_or_path": config.model.path,
         "r": config.lora.rank,
         "lora_alpha": config.lora.alpha,
-        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "target_modules": sorted({_target_of(name, model) for name in tensors}),
     }
     if first and (first / ADAPTER_CONFIG).exists():
         options, tensors = stack_adapters(first, tensors, config.lora.alpha / config.lora.rank)
@@ -106,3 +108,9 @@ def _join_adapter(config: Config, folder: Path, on_progress: Progress, first: Pa
     write_file(folder / ADAPTER_WEIGHTS, save(tensors, METADATA), on_progress)
     text = json.dumps(description, indent=2)
     write_file(folder / ADAPTER_CONFIG, text.encode(), on_progress)
+
+
+def _target_of(factor: str, model: Architecture) -> str:
+    """PEFT would take the bare name of an MLP's projection to mean the routed experts' too."""
+    *_, parent, module, _, _ = factor.split(".")
+    return f"{parent}.{module}" if model.experts and ".mlp." in factor else module

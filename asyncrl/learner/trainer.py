@@ -84,7 +84,9 @@ class Trainer:
         if weights is not None:
             load_weights(self.policy, weights)
         self._ddp = DistributedDataParallel(options.transformer, options.data_parallel, self.policy)
-        self.optimizer = get_megatron_optimizer(options.optimizer, [self._ddp])
+        # The offloading optimizer refuses a float32 parameter's shard that autograd has recorded.
+        with torch.set_grad_enabled(not options.optimizer.optimizer_cpu_offload):
+            self.optimizer = get_megatron_optimizer(options.optimizer, [self._ddp])
         self._loss = load_loss(config.algo.method.loss)
         self._reference = Snapshot(self.policy) if self.needs.has_reference else None
         self._published: Snapshot | None = None

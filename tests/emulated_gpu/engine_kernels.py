@@ -65,15 +65,16 @@ def te_general_grouped_gemm(firsts, turns_first, seconds, turns_second, outs, _,
 
 
 @kernel(COMPILED)
-def rmsnorm_fwd(hidden, weight, epsilon, _, __, dtype, *rest):
+def rmsnorm_fwd(hidden, weight, epsilon, _, __, dtype, ___, is_offset):
+    weight = weight.float() + 1 if is_offset else weight
     scale = (hidden.float().square().mean(-1) + epsilon).rsqrt()
     return (hidden * scale[..., None] * weight).to(FLOATS[dtype]), None, scale
 
 
 @kernel(COMPILED)
-def rmsnorm_bwd(gradient, hidden, scale, weight, *rest):
+def rmsnorm_bwd(gradient, hidden, scale, weight, _, is_offset):
     gradient, normed = gradient.view(hidden.shape).float(), hidden * scale[..., None]
-    weighted = gradient * weight
+    weighted = gradient * (weight.float() + 1 if is_offset else weight)
     by_hidden = (weighted - normed * (weighted * normed).mean(-1, keepdim=True)) * scale[..., None]
     return by_hidden.to(hidden.dtype), (gradient * normed).flatten(0, -2).sum(0).to(weight.dtype)
 
@@ -83,9 +84,10 @@ def fused_rope_forward(heads, angles, starts, form, interleaved, lengths, ranks,
     """Only for [sequence, batch, head, size], in which a token's angles are at its own index."""
     assert form.name == "NVTE_SBHD" and starts is None and lengths is None and not interleaved
     assert ranks == 1 and angles.dtype == torch.float32 and angles.shape[1:3] == (1, 1)
+    heads, rest = heads.tensor_split([angles.shape[-1]], dim=-1)  # The rest is not rotated.
     first, second = heads.float().chunk(2, dim=-1)
     turned = torch.cat([-second, first], dim=-1)
-    return (heads * angles.cos() + turned * angles.sin()).to(heads.dtype)
+    return torch.cat([(heads * angles.cos() + turned * angles.sin()).to(heads.dtype), rest], dim=-1)
 
 
 @kernel(COMPILED)

@@ -81,7 +81,8 @@ def as_samples(rounds):
     }
 
 
-def assert_matches_reference(folder, steps, results, compare_gradients=True, model=None):
+def assert_matches_reference(folder, steps, results, compare_gradients=True, model=None, slack=1):
+    """`slack` multiplies the tolerances, for a model that rounds more."""
     model = model or reference.load(folder)
     optimizer = reference.adamw(model, **ADAM)
     for rounds, ours in zip(steps, results, strict=True):
@@ -95,10 +96,11 @@ def assert_matches_reference(folder, steps, results, compare_gradients=True, mod
         skipped, metrics = ours["result"]
         assert not skipped
         assert 0 < metrics["ratio/capped"] < 1
-        assert reference.largest_difference(ours["logprobs"], expected) < 2e-5
-        assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
+        assert reference.largest_difference(ours["logprobs"], expected) < 2e-5 * slack
+        assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-5 * slack)
         assert norm > 0.5, "clipping should be active"
         if compare_gradients:
-            assert reference.largest_difference(ours["gradients"], gradients) < 1e-6
+            assert reference.largest_difference(ours["gradients"], gradients) < 1e-6 * slack
         assert reference.largest_difference(before, reference.weights_of(model)) > 5e-4
-        assert reference.largest_difference(ours["weights"], reference.weights_of(model)) < 3e-6
+        after = reference.weights_of(model)
+        assert reference.largest_difference(ours["weights"], after) < 3e-6 * slack

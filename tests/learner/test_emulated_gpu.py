@@ -33,6 +33,7 @@ from tests.learner.pools import Learners
 from tests.learner.test_checkpoint import STORED, STORED_SHAPE, whole_tensors
 from tests.learner.test_new_family import run as run_new_family
 from tests.learner.test_routing import follow, give_routes
+from tests.learner.todays import assert_matches
 from tests.support import reference
 from tests.support.tiny import make_model
 
@@ -119,6 +120,51 @@ def test_layers_that_differ_train_and_resume_as_in_transformers(gpu, xyz, tmp_pa
     results = run_new_family(gpu, xyz, [PP2, exact], steps[:1], save=tmp_path)
     results += run_new_family(gpu, xyz, [DP2, EP2, exact], steps[1:], load=tmp_path)
     assert_matches_reference(xyz, steps, results)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("qwen3_5_moe", [TP2, EP2]),
+        ("deepseek_v3", [TP2, EP2]),
+        ("glm4_moe", [PP2]),
+        pytest.param("qwen3_5", [TP2], marks=pytest.mark.extended),
+        pytest.param("moonlight", [DP2, EP2], marks=pytest.mark.extended),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_todays_families_match_transformers_in_float32(gpu, todays, name, layout):
+    folder, steps = todays(name), [make_step(1)[:1]]
+    results = gpu(folder, [*layout, "learner.dtype=float32"], steps)
+    assert_matches(folder, steps, results)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "deepseek_v3", "glm4_moe"])
+def test_todays_families_take_every_fast_path_in_bfloat16(gpu, todays, name):
+    ((paths, warnings, norm),) = gpu.each(on_ranks.fast_paths_if_broken, todays(name), [], "")
+    assert ("attention" in paths, warnings) == (True, [])
+    exact = ["learner.dtype=float32"]
+    ((_, _, expected),) = gpu.each(on_ranks.fast_paths_if_broken, todays(name), exact, "")
+    print("norms:", norm, expected)
+    assert norm == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"])
+def test_todays_checkpoints_of_torchs_layers_load_into_either_kind(gpu, todays, tmp_path, name):
+    steps = [make_step(1)[:1]]
+    gpu(todays(name), ["learner.kernels=torch", "learner.dtype=float32"], [], save=tmp_path)
+    results = gpu(todays(name), ["learner.dtype=float32"], steps, load=tmp_path)
+    assert_matches(todays(name), steps, results)
+
+
+def test_an_offloaded_optimizer_takes_float32_parameters_among_others(gpu, todays, tmp_path):
+    folder, steps = todays("qwen3_5_text"), [make_step(seed)[:1] for seed in (1, 2)]
+    unbroken = gpu(folder, [DP2, *OFFLOAD], steps)
+    gpu(folder, [DP2, *OFFLOAD], steps[:1], save=tmp_path)
+    (resumed,) = gpu(folder, [DP2, *OFFLOAD], steps[1:], load=tmp_path)
+    rates = [result["weights"]["model.layers.0.linear_attn.A_log"] for result in unbroken]
+    assert (rates[0] - rates[1]).abs().max() > 1e-4
+    assert reference.largest_difference(resumed["weights"], unbroken[1]["weights"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """The tests of Qwen3.5, DeepSeek-V3 and GLM-4.5 share these models and comparisons."""
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.learner.common import assert_matches_reference, make_step
+from tests.learner.common import as_samples, assert_matches_reference, make_step
 from tests.support import reference
 from tests.support.todays_models import QWEN3_5
 
@@ -21,6 +22,10 @@ CHANGES = {
     "moonlight": {"n_shared_experts": 2, "rms_norm_eps": 1e-3, "rope_interleave": False},
     "glm4_moe": {},
 }
+ROUTER_BIAS, VISION = "e_score_correction_bias", "model.visual."
+# The tiny Qwen3.5 is sensitive to rounding: changing its weights' last bits moves transformers' own
+# log-probabilities by 1e-5, and a first step's rounding then carries over into the second.
+LINEAR_ATTENTION_SLACK = 10
 
 
 def load(folder):
@@ -37,17 +42,53 @@ def without_buffers(folder, results):
     given = load_file(folder / "model.safetensors")
     for result in results:
         for name in given:
-            if name.endswith("e_score_correction_bias"):
-                assert torch.equal(result["weights"].pop(name), given[name])
-                result["gradients"].pop(name, None)
-            elif name.startswith("model.visual."):
+            if name.endswith(ROUTER_BIAS) or name.startswith(VISION):
                 assert torch.equal(result["weights"][name], given[name])
                 result["gradients"].pop(name, None)
+            if name.endswith(ROUTER_BIAS):
+                del result["weights"][name]
     return results
 
 
+def assert_matches(folder, steps, results, compare_gradients=True, model=None):
+    results, model = without_buffers(folder, results), model or load(folder)
+    slack = LINEAR_ATTENTION_SLACK if model.config.model_type.startswith("qwen3_5") else 1
+    assert_matches_reference(folder, steps, results, compare_gradients, model, slack)
+
+
 def check(train, folder, overrides):
-    """Train for a step, and compare it with transformers."""
-    steps = [make_step(1)]
-    results = without_buffers(folder, train(folder, overrides, steps))
-    assert_matches_reference(folder, steps, results, model=load(folder))
+    """Train for two steps, and compare each with transformers."""
+    steps = [make_step(1), make_step(2)[:1]]
+    assert_matches(folder, steps, train(folder, overrides, steps))
+
+
+def told_random_routes(folder, rounds, known_tokens):
+    """Give each response random routes, and return a transformers model that follows them."""
+    model, chance, routes, current = load(folder), np.random.default_rng(0), {}, {}
+    layers = model.get_decoder().layers
+    routers = {n: x.mlp.gate for n, x in enumerate(layers) if hasattr(x.mlp, "gate")}
+    last = routers[len(layers) - 1]
+    responses = [t for groups in rounds for group in groups for t in group.trajectories]
+    for response, sample in zip(responses, as_samples(rounds).values(), strict=True):
+        ids = (*sample["prompt_tokens"], *sample["tokens"])
+        merits = chance.random((min(len(ids) - 1, known_tokens), len(layers), last.num_experts))
+        drawn = merits.argsort()[..., : last.top_k].astype(np.uint8)
+        response.streams["routes"] = routes.setdefault(ids, drawn).tobytes()
+
+    def look_up(_, inputs):
+        current["routes"] = routes[tuple(inputs[0][0].tolist())]
+
+    def route(router, output, layer):
+        logits, _, chosen = output
+        told = torch.from_numpy(current["routes"][:, layer]).long()
+        chosen = torch.cat([told, chosen[len(told) :]])
+        scores = (logits.sigmoid() if hasattr(router, ROUTER_BIAS) else logits.exp()).gather(
+            1, chosen
+        )
+        gain = getattr(router, "routed_scaling_factor", 1)
+        return logits, gain * scores / scores.sum(dim=1, keepdim=True), chosen
+
+    model.register_forward_pre_hook(look_up)
+    for number, router in routers.items():
+        router.register_forward_hook(lambda router, _, x, layer=number: route(router, x, layer))
+    return model
