@@ -29,6 +29,7 @@ RECIPE_LENGTHS = {  # these are assumed
     "qwen2.5-1.5b-8gpu": "p10=150,p50=280,p90=480,p99=800",
     "qwen2.5-math-7b-64gpu": "p10=400,p50=900,p90=2000,p99=6000",
     "qwen3-30b-a3b-128gpu": "p10=600,p50=2000,p90=6000",
+    "qwen3.5-35b-a3b-64gpu": "p10=600,p50=2000,p90=6000",
 }
 PLAIN_COSTS = Costs(7e-3, 35e-6, 19e-9, 1 / 9500)  # with no prefill, and updates that are free
 RULES = ("wait", "split", "drop", "allow")

@@ -56,6 +56,12 @@ def test_a_full_cache_makes_responses_wait():
     assert step_s(0, cache_tokens=150, prefill_token_s=0.01) == pytest.approx(1.35 + 0.1 + 0.65)
 
 
+def test_a_fixed_state_takes_cache_but_no_prefill():
+    # With 25 tokens' worth each, the responses meet the limit where they meet 150 without.
+    costs = {"cache_tokens": 200, "state_tokens": 25, "prefill_token_s": 0.01}
+    assert step_s(0, **costs) == pytest.approx(1.35 + 0.1 + 0.65)
+
+
 def test_an_update_costs_a_prefill_of_what_is_running():
     uneven = [GroupShape(0, [100, 100]), GroupShape(0, [300, 300])]
     assert step_s(2, uneven, prefill_token_s=1e-3) > 1.05 * step_s(2, uneven)

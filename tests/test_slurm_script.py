@@ -120,18 +120,27 @@ def test_the_example_is_what_the_command_writes(cli):
 QWEN2 = {"model_type": "qwen2", "num_hidden_layers": 28, "max_position_embeddings": 4096}
 MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "max_position_embeddings": 32768}
 MOE |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+# The defaults of transformers give the linear attention and the vision tower of this model.
+HYBRID_TEXT = {"num_hidden_layers": 40, "max_position_embeddings": 262144, "head_dim": 256}
+HYBRID_TEXT |= {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+HYBRID_TEXT |= {"shared_expert_intermediate_size": 512, "full_attention_interval": 4}
+HYBRID = {"model_type": "qwen3_5_moe", "text_config": HYBRID_TEXT}
+HYBRID |= {"vision_config": {"out_hidden_size": 2048}, "image_token_id": 0}
 SHAPES = {
     "qwen2.5-1.5b-8gpu": (QWEN2, 1536, 8960, 12, 2, 151936, True),
     "qwen2.5-math-7b-64gpu": (QWEN2, 3584, 18944, 28, 4, 152064, False),
     "qwen3-30b-a3b-128gpu": (MOE, 2048, 6144, 32, 4, 151936, False),
+    "qwen3.5-35b-a3b-64gpu": (HYBRID, 2048, 512, 16, 2, 248320, False),
 }
 
 
 def model_without_weights(folder, tokenizer_folder, shape):
     shutil.copytree(tokenizer_folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     names = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
-    config = dict(zip([*names.split(), "tie_word_embeddings"], shape[1:], strict=True)) | shape[0]
-    (folder / "config.json").write_text(json.dumps(config))
+    config = dict(zip([*names.split(), "tie_word_embeddings"], shape[1:], strict=True))
+    if text := shape[0].get("text_config"):
+        config = shape[0] | {"text_config": config | text}
+    (folder / "config.json").write_text(json.dumps(shape[0] | config))
     return folder
 
 
@@ -147,7 +156,8 @@ def recipe_arguments(task, task_folder, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "nodes", "billions"), list(zip(SHAPES, (1, 8, 16), (1.54, 7.62, 30.53), strict=True))
+    ("recipe", "nodes", "billions"),
+    list(zip(SHAPES, (1, 8, 16, 8), (1.54, 7.62, 30.53, 35.11), strict=True)),
 )
 def test_a_recipe_passes_check_without_its_weights(
     cli, recipe_arguments, sglang_python, recipe, nodes, billions

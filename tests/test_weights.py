@@ -10,14 +10,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from asyncrl import RunError
 from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import open_architecture
 from asyncrl.queue.replicas import Replicas
 from asyncrl.weights import shared_files
-from asyncrl.weights.adapters import adapter_bucket
+from asyncrl.weights.adapters import adapter_bucket, merge
 from asyncrl.weights.buckets import as_buckets, tensors_in
 from asyncrl.weights.buffers import Buffers
 from asyncrl.weights.delta import apply_delta, make_delta
@@ -177,6 +177,15 @@ def test_with_lora_only_adapters_travel_and_a_host_merges_once(fleet):
     stored = [bucket for sender in fleet.senders for bucket in sender.stored(fleet.version)]
     final = {name: x for bucket in stored for name, x in tensors_in(bucket).items()}
     assert all(torch.equal(final[name], x.bfloat16()) for name, x in fleet.tensors.items())
+
+
+def test_float32_tensors_stay_so_in_a_bucket_and_in_its_merged_twin():
+    tensors = {"odd": torch.randn(3, 1), "bias": torch.randn(4)}
+    (bucket,) = as_buckets(tensors.items(), "bfloat16", 30_000, in_float32={"bias"})
+    for content in (bucket, merge(bucket, adapter_bucket({}, 1.0, "bfloat16"))):
+        found = load(content.tobytes())
+        assert found["odd"].equal(tensors["odd"].bfloat16())
+        assert (found["bias"].dtype, found["bias"].equal(tensors["bias"])) == (torch.float32, True)
 
 
 def test_deltas_where_they_help_and_full_copies_elsewhere(fleet):

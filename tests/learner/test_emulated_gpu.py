@@ -33,7 +33,7 @@ from tests.learner.pools import Learners
 from tests.learner.test_checkpoint import STORED, STORED_SHAPE, whole_tensors
 from tests.learner.test_new_family import run as run_new_family
 from tests.learner.test_routing import follow, give_routes
-from tests.learner.todays import assert_matches
+from tests.learner.todays import assert_matches, load, told_random_routes
 from tests.support import reference
 from tests.support.tiny import make_model
 
@@ -139,17 +139,20 @@ def test_todays_families_match_transformers_in_float32(gpu, todays, name, layout
     assert_matches(folder, steps, results)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("qwen3_5_text", marks=pytest.mark.extended), "deepseek_v3", "glm4_moe"]
+)
 def test_todays_families_take_every_fast_path_in_bfloat16(gpu, todays, name):
     ((paths, warnings, norm),) = gpu.each(on_ranks.fast_paths_if_broken, todays(name), [], "")
     assert ("attention" in paths, warnings) == (True, [])
     exact = ["learner.dtype=float32"]
     ((_, _, expected),) = gpu.each(on_ranks.fast_paths_if_broken, todays(name), exact, "")
-    print("norms:", norm, expected)
     assert norm == pytest.approx(expected, rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("qwen3_5_moe", marks=pytest.mark.extended), "deepseek_v3"]
+)
 def test_todays_checkpoints_of_torchs_layers_load_into_either_kind(gpu, todays, tmp_path, name):
     steps = [make_step(1)[:1]]
     gpu(todays(name), ["learner.kernels=torch", "learner.dtype=float32"], [], save=tmp_path)
@@ -157,6 +160,7 @@ def test_todays_checkpoints_of_torchs_layers_load_into_either_kind(gpu, todays, 
     assert_matches(todays(name), steps, results)
 
 
+@pytest.mark.extended
 def test_an_offloaded_optimizer_takes_float32_parameters_among_others(gpu, todays, tmp_path):
     folder, steps = todays("qwen3_5_text"), [make_step(seed)[:1] for seed in (1, 2)]
     unbroken = gpu(folder, [DP2, *OFFLOAD], steps)
@@ -222,12 +226,23 @@ def shrunk(recipe):
     return [*sizes, *options, f"learner.replay_routing={learner.replay_routing}"]
 
 
-@pytest.mark.parametrize(("recipe", "family"), RECIPES.items())
-def test_a_recipe_trains_publishes_saves_resumes_and_exports(gpu, models, tmp_path, recipe, family):
-    folder, settings, steps = models[family], shrunk(recipe), [make_step(1), make_step(2)[:1]]
-    plain = reference.load(folder)
+@pytest.mark.parametrize(
+    ("recipe", "family"),
+    [
+        *RECIPES.items(),
+        pytest.param("qwen3.5-35b-a3b-64gpu", "qwen3_5_moe", marks=pytest.mark.extended),
+    ],
+)
+def test_a_recipe_trains_publishes_saves_resumes_and_exports(
+    gpu, models, todays, tmp_path, recipe, family
+):
+    folder = models.get(family) or todays(family)
+    settings, steps = shrunk(recipe), [make_step(1), make_step(2)[:1]]
+    plain, slack = load(folder), 1
     if family == "moe":
         plain = follow(plain, give_routes(steps[0], known_tokens=99))
+    elif family == "qwen3_5_moe":
+        plain, slack = told_random_routes(folder, steps[0], known_tokens=99), 3
     run = RunFolder(tmp_path)
     run.mark({})
     run.config.write_text(dump_config(gpu.config_of(folder, settings)))
@@ -241,8 +256,8 @@ def test_a_recipe_trains_publishes_saves_resumes_and_exports(gpu, models, tmp_pa
     )
     expected = dict(zip(samples, logprobs, strict=True))
     gaps = torch.cat([values - expected[key] for key, values in first["logprobs"].items()])
-    assert 0 < gaps.abs().mean() < 0.03
-    assert first["result"][1]["grad_norm"] == pytest.approx(norm, rel=0.02)
+    assert 0 < gaps.abs().mean() < 0.03 * slack
+    assert first["result"][1]["grad_norm"] == pytest.approx(norm, rel=0.02 * slack)
 
     (resumed,) = gpu(folder, settings, steps[1:], load=saved)
     unbroken = gpu(folder, settings, steps)
@@ -252,5 +267,5 @@ def test_a_recipe_trains_publishes_saves_resumes_and_exports(gpu, models, tmp_pa
     exporting = command("export", tmp_path, tmp_path / "exported")  # with no GPU, and no engine
     assert (exporting.returncode, exporting.stderr) == (0, ""), "not even a warning"
     for name in ("published", "exported"):
-        weights = reference.weights_of(reference.load(tmp_path / name))
+        weights = reference.weights_of(load(tmp_path / name))
         assert reference.largest_difference(weights, first["weights"]) == 0

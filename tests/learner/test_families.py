@@ -67,7 +67,7 @@ def test_the_identity_is_that_of_the_first_release(models, name):
 )
 def test_what_the_learner_would_compute_differently_is_refused(models, name, overrides, feature):
     with pytest.raises(ConfigError, match=f"the model uses {feature}"):
-        open_architecture(ModelSettings(path=str(models[name]), overrides=overrides))
+        open_architecture(ModelSettings(path=str(models[name]), overrides=overrides), "megatron")
 
 
 def test_a_rank_caches_at_least_one_key_value_head(models):
