@@ -99,6 +99,7 @@ def megatron_options(
     if extra.get("optimizer_cpu_offload"):
         extra.setdefault("optimizer_offload_fraction", 1.0)
 
+    shape: dict[str, Any]
     if model.family == GENERAL:  # Megatron builds no layer, so it needs no true sizes.
         shape = {"num_layers": model.layers, "hidden_size": 1, "num_attention_heads": 1}
         extra = {key: value for key, value in extra.items() if not key.startswith("recompute_")}

@@ -113,6 +113,15 @@ def test_the_published_deepseek_v3_has_its_size_and_its_cache(tmp_path):
     assert flops_of(model).pair == 61 * 2 * 128 * (192 + 128)
 
 
+def test_the_published_glm_4_5_air_has_its_size_and_rotates_half_a_head(tmp_path):
+    config = {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True}
+    config |= {"partial_rotary_factor": 0.5, "rope_theta": 1000000, "rope_scaling": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = architecture_in(tmp_path)
+    assert sum(map(math.prod, tensor_shapes(model).values())) == pytest.approx(106e9, rel=0.01)
+    assert model.rope_frequencies == pytest.approx([1e6 ** -(step / 32) for step in range(32)])
+
+
 @pytest.mark.parametrize(
     ("name", "overrides", "feature"),
     [

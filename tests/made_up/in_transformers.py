@@ -2,6 +2,7 @@
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, conversion_mapping
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 
 
@@ -41,6 +42,7 @@ class XyzForCausalLM(qwen.Qwen3MoeForCausalLM):
 
 AutoConfig.register("xyz", XyzConfig)
 AutoModelForCausalLM.register(XyzConfig, XyzForCausalLM)
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["xyz"] = XyzForCausalLM.__name__  # as for a built-in model
 conversion_mapping.register_checkpoint_conversion_mapping(
     "xyz", conversion_mapping.get_checkpoint_conversion_mapping("qwen3_moe")
 )
