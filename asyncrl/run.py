@@ -138,7 +138,7 @@ def lay_out(checked: CheckedRun) -> None:
                 source.images.save(folder.images)
     save_model_files(checked.source, folder.live / "model_files", checked.config.data.image_args)
     replace_folder(folder.live / "model_files", folder.model_files, OPTIONAL_MODEL_FILES)
-    write_case(checked.miniature, checked.source.architecture, folder.parity)
+    write_case(checked.miniature, checked.source.architecture, checked.config, folder.parity)
     # The run's exports must include that adapter.
     if checked.config.lora.rank and checked.source.folders.adapter:
         copy_adapter(checked.source.folders, folder.live / "first_adapter")

@@ -1,7 +1,7 @@
 """With `learner.layers=transformers`, the policy is transformers' own model, taking packs."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import ModelType
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from asyncrl.config import Config
 from asyncrl.learner.logprobs import Head, token_scores
@@ -126,8 +125,3 @@ class GeneralPolicy(torch.nn.Module):
 def _add_adapter(linear: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     adapter = getattr(linear, ADAPTER)
     return output + adapter.scale * (inputs[0] @ adapter.a[0].T @ adapter.b[0].T)
-
-
-def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    call = functools.partial(forward, **options)
-    return checkpoint(call, *arguments, use_reentrant=False, preserve_rng_state=False)

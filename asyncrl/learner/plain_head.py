@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from asyncrl.learner.logprobs import Targets
+from asyncrl.models.recompute import recomputed
 
 
 def plain_scores(hidden: Tensor, logits_of: Callable[[Tensor], Tensor], targets: Targets) -> Tensor:
@@ -20,5 +20,5 @@ def plain_scores(hidden: Tensor, logits_of: Callable[[Tensor], Tensor], targets:
     scores = [hidden[:0, 0].float().expand(2, 0)]  # An empty pack needs a backward pass too.
     for chunk, here in targets.chunks():
         inputs = (hidden[chunk], targets.rows[here] - chunk.start, targets.tokens[here])
-        scores.append(checkpoint(score, *inputs, use_reentrant=False, preserve_rng_state=False))
+        scores.append(recomputed(score, *inputs))
     return torch.cat(scores, dim=1)

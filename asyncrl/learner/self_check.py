@@ -21,9 +21,6 @@ from asyncrl.models.architecture import GENERAL
 from asyncrl.models.parity_files import ParityCase, read_case
 from asyncrl.trajectory import Ints, Trajectory
 
-# These bound the mean difference. A GPU may multiply float32 matrices with only 10 bits.
-CPU_FLOAT32_TOLERANCE, TOLERANCE = 1e-4, 0.1
-
 
 def check_against_transformers(config: Config, folder: Path, fast_paths: Collection[str]) -> float:
     """Return the mean difference in log-probabilities, or refuse the model. All ranks call this."""
@@ -32,12 +29,12 @@ def check_against_transformers(config: Config, folder: Path, fast_paths: Collect
         found = _logprobs_of(case, _for_miniature(config), folder, fast_paths)
     ours = float(np.abs(found[0] - np.concatenate(case.logprobs)).mean()) if found else 0.0
     difference = float(np.max(from_all_ranks(ours)))
-    is_exact = config.run.device == "cpu" and config.learner.dtype == "float32"
-    if not difference <= (CPU_FLOAT32_TOLERANCE if is_exact else TOLERANCE):
+    if not difference <= case.tolerance:
         remedy = "" if case.model.family == GENERAL else " Set learner.layers=transformers."
         raise ConfigError(
             "The learner refuses the model: on a small copy of it, its log-probabilities differ "
-            f"from transformers' by {difference:.2g} on average.{remedy}"
+            f"from transformers' by {difference:.2g} on average, and rounding explains at most "
+            f"{case.tolerance:.2g}.{remedy}"
         )
     return difference
 

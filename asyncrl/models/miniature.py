@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import GENERAL, Architecture, family_of, layers_of
-from asyncrl.models.general.build import build
+from asyncrl.models.general.build import build, vocabulary_of
 from asyncrl.models.general.tensors import own_tensors, views_by_file_name
 
 MOST_PARAMETERS = 500_000_000
+MOST_SENSITIVITY = 25
 VOCABULARY = 256
 INNER_SIZES = r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|lora_rank"
 STATE_SIZES = r"chunk_size|state_size|d_state"
@@ -49,6 +50,8 @@ def make_miniature(hf_config: Any, model: Architecture, shrinking: Shrinking) ->
     """
     layers, text, problems = layers_of(model), _text_of(hf_config.to_dict()), []
     by_layer = [x for x in text.values() if _is_by_layer(x, model)]
+    # A list of the layers' own numbers tells no kinds apart.
+    by_layer = [x for x in by_layer if len(set(map(str, x))) < len(x)]
     kinds = [each.index(kind) + 1 for each in (layers, *by_layer) for kind in each]
     depth = min(model.layers, max(shrinking.layers, *kinds))
     widths = [16 * model.heads, 64 * model.heads, model.hidden_size]
@@ -107,6 +110,7 @@ def _shrunk(
     sizes = {"num_hidden_layers": layers, "hidden_size": width}
     if not shrinking.keeps_vocabulary:
         sizes["vocab_size"] = min(model.vocab_size, VOCABULARY)
+        sizes |= {key: sizes["vocab_size"] for key in text if key.startswith("vocab_size_")}
         for part, key in itertools.product((values, text), {*values, *text}):
             if re.search("token_(id|index)$", key) and isinstance(part.get(key), int | list):
                 part[key] = int(torch.tensor(part[key]).flatten()[0]) % sizes["vocab_size"]
@@ -121,11 +125,20 @@ def _shrunk(
                 "mamba_d_ssm": inside,
             }
             text |= {key: size for key, size in own.items() if key in text}
+    if audio := values.get("audio_config"):
+        audio |= {key: 1 for key in ("num_hidden_layers", "num_blocks") if key in audio}
     if vision := values.get("vision_config"):
         less = {"depth": 1, "num_hidden_layers": 1, "out_hidden_size": width}
         less["deepstack_visual_indexes"] = [0][: len(vision.get("deepstack_visual_indexes", ()))]  # type: ignore[assignment]
         vision |= {key: value for key, value in less.items() if key in vision}
     return values
+
+
+def rebuilt(miniature: Any, dtype: torch.dtype, attention: str) -> Any:
+    """Return the same miniature in another dtype, or with another attention."""
+    module = build(miniature.config, dtype, "cpu", attention)
+    module.load_state_dict(miniature.state_dict())
+    return module
 
 
 @torch.no_grad()
@@ -140,10 +153,28 @@ def _random_model(hf_config: Any) -> Any:
             continue
         tensor.normal_(generator=generator)
         if tensor.ndim > 1:
-            tensor.div_(math.sqrt(tensor.shape[-1]))
+            # Experts get smaller weights, because rounding now and then tips a choice between two.
+            tensor.div_(math.sqrt(tensor.shape[-1]) * (2 if ".experts." in name else 1))
         elif name.endswith("A_log"):  # A recurrent state then lasts for many tokens.
             tensor.mul_(0.2).sub_(2)
         else:
             tensor.mul_(0.2).add_(int(not name.endswith("bias")))
-    module(torch.tensor([[3, 4, 5]]), use_cache=False)
+    for _ in range(4):
+        if _sensitivity_of(module) < MOST_SENSITIVITY:
+            break
+        # Sharp attention in many layers would blow rounding errors up until they look like faults.
+        for name, tensor in module.named_parameters():
+            tensor.mul_(0.5 if tensor.ndim == 1 and "norm" in name else 1)
     return module
+
+
+def _sensitivity_of(module: Any) -> float:
+    """Measure by how much more the logits move than the embeddings, when those move slightly."""
+    tokens, nudge = torch.arange(3, 19)[None] % vocabulary_of(module), 1e-5
+    logits = module(tokens, use_cache=False).logits
+
+    def move(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        return output * (1 + nudge * torch.arange(output.numel()).cos().view(output.shape))
+
+    with module.get_input_embeddings().register_forward_hook(move):
+        return float((module(tokens, use_cache=False).logits - logits).abs().max()) / nudge

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from asyncrl.errors import ConfigError
 from asyncrl.models.general.attention import PACKED
-from asyncrl.models.general.build import build
+from asyncrl.models.general.build import vocabulary_of
 from asyncrl.models.general.forward import HeadTap, hidden_states
-from asyncrl.models.general.tensors import own_tensors
+from asyncrl.models.miniature import rebuilt
 from asyncrl.models.packing.attention import layout_of
 from asyncrl.models.packing.pack import pack
 
@@ -57,7 +57,7 @@ def first_that_agrees(difference_with: Callable[[str], float], what: str) -> tup
 
 def choose_learner_attention(miniature: Any) -> tuple[str, str | None]:
     """Check the general route's log-probabilities and gradient, as `first_that_agrees` says."""
-    sequences = parity_sequences(len(miniature.get_input_embeddings().weight))
+    sequences = parity_sequences(vocabulary_of(miniature))
     expected = [own_logprobs(miniature, tokens) for tokens in sequences]
     if (expected[0][:18] - expected[1][:18]).abs().max() > TOLERANCE:
         raise ConfigError(
@@ -66,15 +66,12 @@ def choose_learner_attention(miniature: Any) -> tuple[str, str | None]:
     gradient = _gradient_of(torch.cat(expected), miniature)
 
     def difference_with(implementation: str) -> float:
-        module = build(miniature.config, torch.float32, "cpu", implementation)
-        given = own_tensors(miniature)
-        for name, tensor in own_tensors(module).items():
-            tensor.data = given[name].data
+        module = rebuilt(miniature, torch.float32, implementation)
         packed = pack(sequences, share=implementation == PACKED)
         layout = layout_of(packed, torch.device("cpu")) if implementation == PACKED else None
         tap = HeadTap(module)
         logits = module.get_output_embeddings()(hidden_states(module, tap, packed, layout))
-        logits = tap.as_the_model_does(logits[:, : len(module.get_input_embeddings().weight)])
+        logits = tap.as_the_model_does(logits[:, : vocabulary_of(module)])
         tokens = torch.from_numpy(packed.tokens)
         found = torch.cat([_picked(logits[path[:-1]], tokens[path[1:]]) for path in packed.paths])
         relative = (_gradient_of(found, module) - gradient).norm() / gradient.norm()

@@ -147,10 +147,10 @@ def as_generate_would(forward, model, ids, length, shown):
         return forward(ids.masked_fill(is_stray, 7), use_cache=False, **shown).logits
 
 
-def write_parity_case(folder, target):
+def write_parity_case(folder, config, target):
     source = open_source(ModelSettings(path=str(folder)))
     miniature = make_miniature(source.hf_config, source.architecture, Shrinking())
-    write_case(miniature, source.architecture, target)
+    write_case(miniature, source.architecture, config, target)
 
 
 def check_at_start(config, model, folder, fast_paths=()):

@@ -15,7 +15,7 @@ from asyncrl.records import checkpoints
 from asyncrl.records.folder import RunFolder
 from tests import emulated_gpu
 from tests.conftest import command, from_test_script
-from tests.learner import on_ranks
+from tests.learner import general, on_ranks
 from tests.learner.common import (
     CP2,
     DISTRIBUTED_OPTIMIZER,
@@ -269,3 +269,28 @@ def test_a_recipe_trains_publishes_saves_resumes_and_exports(
     for name in ("published", "exported"):
         weights = reference.weights_of(load(tmp_path / name))
         assert reference.largest_difference(weights, first["weights"]) == 0
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "gemma2", "qwen3_vl"])
+def test_the_general_route_matches_transformers(gpu, tmp_path_factory, tmp_path, name):
+    folder, steps = general.maker_of_models(tmp_path_factory)(name), [make_step(1)[:1]]
+    model, images = general.load(folder), None
+    if name == "qwen3_vl":
+        groups, model = general.with_images(folder, images := tmp_path)
+        steps = [[groups]]
+    settings = [general.GENERAL, "learner.kernels=torch", DP2, DISTRIBUTED_OPTIMIZER]
+    results = gpu(folder, [*settings, "learner.dtype=float32"], steps, images=images)
+    general.assert_trains_alike(model, steps, results)
+    (rounded,) = gpu(folder, settings, steps, images=images)
+    norms = [result["result"][1]["grad_norm"] for result in (results[0], rounded)]
+    assert norms[1] == pytest.approx(norms[0], rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "deepseek_v3", "qwen3_5"])
+def test_the_check_at_the_start_passes_in_bfloat16(gpu, tmp_path_factory, tmp_path, name):
+    folder = general.maker_of_models(tmp_path_factory)(name)
+    settings = ["learner.kernels=torch"] if name == "gemma3" else [TP2]
+    general.write_parity_case(folder, gpu.config_of(folder, settings), tmp_path / "case")
+    fast_paths = ["attention", "head"]
+    found = gpu.each(general.check_at_start, folder, settings, tmp_path / "case", fast_paths)
+    assert 0 < max(found) < 0.1

@@ -147,10 +147,14 @@ def test_the_same_text_with_another_image_shares_only_what_precedes_it(train, fo
     assert (result["logprobs"][0, 0] - result["logprobs"][1, 0]).abs().max() > 0.01
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["gemma3", "deepseek_v3"])
-def test_the_check_at_the_start_refuses_layers_that_differ(train, folders, tmp_path, name):
+def test_the_check_at_the_start_refuses_layers_that_differ(train, folders, tmp_path, name, dtype):
     folder, layout = folders(name), ["learner.pipeline_parallel=2"] * (name == "deepseek_v3")
-    general.write_parity_case(folder, tmp_path / "case")
-    assert max(train.each(general.check_at_start, folder, layout, tmp_path / "case")) < 1e-5
+    layout.append(f"learner.dtype={dtype}")
+    general.write_parity_case(folder, train.config_of(folder, layout), tmp_path / "case")
+    assert max(train.each(general.check_at_start, folder, layout, tmp_path / "case")) < (
+        1e-5 if dtype == "float32" else 0.1
+    )
     refusals = train.each(general.check_with_flat_positions, folder, layout, tmp_path / "case")
     assert all("The learner refuses the model" in refusal for (refusal,) in refusals)

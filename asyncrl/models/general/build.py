@@ -45,13 +45,20 @@ def build(hf_config: Any, dtype: torch.dtype, device: Any, implementation: str) 
 
 def decoder_layers(module: Any) -> tuple[str, torch.nn.ModuleList]:
     """Return the language model's list of layers, with its name."""
-    inside = set(module.get_decoder().modules())
+    inside = set((module.get_decoder() if module.config.sub_configs else module).modules())
     lists = [
         (name, each)
         for name, each in module.named_modules()
         if isinstance(each, torch.nn.ModuleList) and each in inside
     ]
     return max(lists, key=lambda entry: sum(x.numel() for x in entry[1].parameters()))
+
+
+def vocabulary_of(module: Any) -> int:
+    """Count the tokens that the model can both read and predict."""
+    return min(
+        len(module.get_input_embeddings().weight), module.get_output_embeddings().out_features
+    )
 
 
 def adaptable_layers(module: Any, rules: TensorRules) -> dict[str, torch.nn.Linear]:

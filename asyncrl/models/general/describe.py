@@ -8,7 +8,7 @@ import torch
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import GENERAL, Architecture
 from asyncrl.models.config_file import has_vision_tower
-from asyncrl.models.general.build import adaptable_layers, build, decoder_layers
+from asyncrl.models.general.build import adaptable_layers, build, decoder_layers, vocabulary_of
 from asyncrl.models.general.tensors import own_tensors, tensor_rules
 
 UNLIMITED_CONTEXT = 2**20  # A recurrent model's config states no limit.
@@ -40,7 +40,7 @@ def describe(hf_config: Any) -> Architecture:
         heads=heads,
         kv_heads=size("num_key_value_heads", default=heads),
         head_size=size("qk_head_dim", "head_dim", default=head.in_features // heads),
-        vocab_size=min(head.out_features, len(embedding.weight)),
+        vocab_size=vocabulary_of(module),
         context_length=_context_length(text, size("max_position_embeddings")),
         norm_eps=size("rms_norm_eps", default=0.0),
         rope_theta=0.0,

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 from asyncrl.models.packing.flash import Spans, flash_attention
 from asyncrl.models.packing.pack import Pack
 from asyncrl.models.packing.scores import AttentionOptions, attend_by_scores
+from asyncrl.models.recompute import recomputed
 
 CPU_RUN_TOKENS = 128  # short runs are joined up to this, since a call costs more than they do
 SCORED_QUERIES = 256  # Attention with a window, sinks or a cap holds the scores of so many.
@@ -141,9 +141,7 @@ def _attend_in_blocks(
             if mask is not None:  # Joined runs are short, and their keys are of several sequences.
                 seen = slice(None)
             inputs = (queries[block], keys[seen], values[seen], at[block], keys_at[seen], mask)
-            outputs.append(
-                checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=False)
-            )
+            outputs.append(recomputed(attend, *inputs))
     return torch.cat(outputs)
 
 

@@ -7,6 +7,7 @@ import torch
 from msgspec import structs
 
 from asyncrl.config import Config
+from asyncrl.models.general.build import vocabulary_of
 from asyncrl.models.general.tensors import views_by_file_name
 from asyncrl.models.parity import first_that_agrees, own_logprobs, parity_sequences
 from asyncrl.role import ModelFacts
@@ -22,7 +23,7 @@ def choose_engine_attention(
     """Compare sampled tokens' log-probabilities with transformers', as `first_that_agrees` says."""
     config = config.model_copy(deep=True)
     config.run.device, config.rollout.dtype = "cpu", "float32"
-    prompts = parity_sequences(len(miniature.get_input_embeddings().weight))
+    prompts = parity_sequences(vocabulary_of(miniature))
     prompts.append(prompts[-1])  # These two requests start in one row of the cache.
 
     @torch.no_grad()
