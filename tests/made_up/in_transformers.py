@@ -1,6 +1,7 @@
 """This is the made-up model as transformers would define it, and knows nothing of asyncrl."""
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, conversion_mapping
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
@@ -42,7 +43,9 @@ class XyzForCausalLM(qwen.Qwen3MoeForCausalLM):
 
 AutoConfig.register("xyz", XyzConfig)
 AutoModelForCausalLM.register(XyzConfig, XyzForCausalLM)
-MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["xyz"] = XyzForCausalLM.__name__  # as for a built-in model
+# A built-in model is also known by the name of its class.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["xyz"] = XyzForCausalLM.__name__
+type(transformers).XyzForCausalLM = XyzForCausalLM  # The lazy package has several instances.
 conversion_mapping.register_checkpoint_conversion_mapping(
     "xyz", conversion_mapping.get_checkpoint_conversion_mapping("qwen3_moe")
 )
