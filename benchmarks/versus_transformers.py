@@ -220,8 +220,10 @@ def quickstart_batches(checked: CheckedRun, count: int) -> list[list[list[int]]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=3, help="that are timed")
+    parser.add_argument("--layers", choices=["megatron", "transformers"], default="megatron")
     options = parser.parse_args()
-    checked = preflight(load_config(None, ["run.device=cpu", "eval.every_steps=0"]))
+    settings = ["run.device=cpu", "eval.every_steps=0", f"learner.layers={options.layers}"]
+    checked = preflight(load_config(None, settings))
     show(compare(checked, quickstart_batches(checked, options.batches + 1), micro_batches=[8, 32]))
 
 

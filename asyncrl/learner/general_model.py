@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import ModelType
 from torch import Tensor
+from transformers import GradientCheckpointingLayer
 
 from asyncrl.config import Config
 from asyncrl.learner.logprobs import Head, token_scores
@@ -60,17 +61,9 @@ class GeneralPolicy(torch.nn.Module):
         if config.lora.rank:
             self._add_adapters(config)
         if config.learner.megatron_args.get("recompute_granularity"):
-            blocks = (
-                [
-                    x
-                    for x in tower.modules()
-                    if hasattr(x, "gradient_checkpointing") and not hasattr(x, "config")
-                ]
-                if tower
-                else []
-            )
-            for layer in [*decoder_layers(self.inner)[1], *blocks]:
-                layer.forward = functools.partial(_recomputed, layer.forward)
+            blocks = [x for x in self.inner.modules() if isinstance(x, GradientCheckpointingLayer)]
+            for layer in {*decoder_layers(self.inner)[1], *blocks}:
+                layer.forward = functools.partial(recomputed, layer.forward)
         for parameter in self.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
 

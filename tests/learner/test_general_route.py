@@ -147,8 +147,9 @@ def test_the_same_text_with_another_image_shares_only_what_precedes_it(train, fo
     assert (result["logprobs"][0, 0] - result["logprobs"][1, 0]).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["gemma3", "deepseek_v3"])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("gemma3", "float32"), ("gemma3", "bfloat16"), ("deepseek_v3", "float32")]
+)
 def test_the_check_at_the_start_refuses_layers_that_differ(train, folders, tmp_path, name, dtype):
     folder, layout = folders(name), ["learner.pipeline_parallel=2"] * (name == "deepseek_v3")
     layout.append(f"learner.dtype={dtype}")

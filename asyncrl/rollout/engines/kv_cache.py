@@ -126,11 +126,11 @@ def cache_trial(model: Architecture, dtype: torch.dtype, flash: bool) -> list[Te
     packed = small_pack()
     lengths = np.array([len(path) for path in packed.paths])
 
-    def inputs(rows: int, tokens: int) -> list[Tensor]:
+    def run(attend: Attend, rows: int, tokens: int) -> Tensor:
         heads = (model.heads, model.kv_heads, model.kv_heads)
-        return random_tensors(dtype, *((rows, count, tokens, model.head_size) for count in heads))
+        shapes = [(rows, count, tokens, model.head_size) for count in heads]
+        query, key, value = random_tensors(dtype, *shapes)
+        return attend(0, query, key, value, AttentionOptions())
 
-    prefilled = cache.prefill(packed, first_row=0)(
-        0, *inputs(1, len(packed.tokens)), AttentionOptions()
-    )
-    return [prefilled, cache.decode(lengths)(0, *inputs(len(lengths), 1), AttentionOptions())]
+    prefilled = run(cache.prefill(packed, first_row=0), 1, len(packed.tokens))
+    return [prefilled, run(cache.decode(lengths), len(lengths), 1)]

@@ -1,0 +1,17 @@
+# This run teaches SmolVLM what to do at a traffic light. Draw the images first:
+#   python examples/traffic_lights.py
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+data:
+  train: data/traffic_lights/train.jsonl
+  eval: data/traffic_lights/test.jsonl
+  # One tile of 256 pixels makes 16 tokens, and is cheap enough for a CPU.
+  image_args: {do_image_splitting: false, max_image_size: {longest_edge: 256}}
+reward:
+  fn: examples/traffic_lights.py:compute_score
+batch: {prompts: 6, samples_per_prompt: 8}
+rollout: {max_new_tokens: 4}
+learner: {lr: 5.0e-6, freeze_vision: true}
+staleness: {max_lag: 1}
+run: {steps: 40}
+eval: {every_steps: 20}
