@@ -49,8 +49,7 @@ def test_says_what_would_run(cli, task):
         ("model.overrides.rope_thta=5", "Did you mean rope_theta"),
         ("model.overrides.hidden_size=64", "where the config needs (64, 64)"),
         ("model.overrides.num_hidden_layers=3", "model.layers.2.input_layernorm.weight is missing"),
-        ("model.overrides.hidden_act=gelu", "the activation gelu"),
-        ("model.overrides.rope_scaling={rope_type: dynamic, factor: 2.0}", "dynamic rope scaling"),
+        ("model.overrides.hidden_act=nothing", "cannot build or train a model with this config"),
         ("reward.fn=absent.py:score", "there is no file"),
         ("reward.fn=maths", "Did you mean math"),
         ("reward.fn=env", "env.fn is not set"),
@@ -132,9 +131,21 @@ def test_a_missing_config_file(refused):
     assert "Cannot read the config file absent.yaml" in refused(base=["absent.yaml"])
 
 
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("hidden_act=gelu", "the activation gelu"),
+        ("rope_scaling={rope_type: dynamic, factor: 2.0}", "dynamic rope scaling"),
+    ],
+)
+def test_what_megatrons_layers_cannot_compute(refused, override, words):
+    message = refused(f"model.overrides.{override}", "learner.layers=megatron")
+    assert words in message and "Set learner.layers=transformers" in message
+
+
 def test_an_unsupported_architecture(refused, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    assert "architecture gpt2" in refused(f"model.path={tmp_path}")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt99"}')
+    assert "architecture gpt99" in refused(f"model.path={tmp_path}")
 
 
 def test_damaged_weights(refused, task_folder, tmp_path):

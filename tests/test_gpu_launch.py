@@ -233,7 +233,7 @@ def test_the_image_has_infiniband_one_cudnn_and_wandb_and_ends_with_imports():
     lines = (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines()
     first, *middle, last = [line for line in lines if line and not line.startswith("#")]
     assert "cudnn" not in first
-    for word in ("libibverbs1", "ibverbs-providers", "librdmacm1", "CUDNN_HOME=", "wandb]"):
+    for word in ("libibverbs1", "ibverbs-providers", "librdmacm1", "CUDNN_HOME=", ",wandb"):
         assert word in " ".join(middle)
     program = subprocess.check_output(["sh", "-c", last.replace("RUN python -c", "printf %s")])
     assert {"transformer_engine.pytorch", "sglang", "wandb"} < set(

@@ -111,7 +111,7 @@ def test_files_of_any_name_load_unless_they_repeat_a_tensor(base, model):
     ("changes", "words"),
     [
         ({"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
-        ({"is_causal": False}, "attention that is not causal"),
+        ({"is_causal": False}, "the model is not causal"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"rope_theta": 500.0}, "has rope_theta and rope_parameters"),
         ({"rope_scaling": YARN, "rope_parameters": {"rope_theta": 5.0}}, "has rope_scaling and"),

@@ -31,6 +31,7 @@ from asyncrl.models.general.family import attention_of
 from asyncrl.models.general.forward import HeadTap, PackImages, hidden_states
 from asyncrl.models.general.tensors import own_tensors, tensor_rules
 from asyncrl.models.images import ImageReader
+from asyncrl.models.recompute import recomputed
 
 INNER = "inner."  # The model's own names come after this.
 

@@ -1,15 +1,18 @@
 """A miniature is a small random model with a real one's heads, experts and kinds of layer."""
 
+import contextlib
 import copy
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers import logging
 
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import GENERAL, Architecture, family_of, layers_of
@@ -43,6 +46,18 @@ class Shrinking:
     keeps_vocabulary: bool = False
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """On a miniature on the CPU, transformers warns of slow kernels that the run may never use."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+@quietly()
 def make_miniature(hf_config: Any, model: Architecture, shrinking: Shrinking) -> Any:
     """Return the smallest copy that transformers can run, in float32 and with eager attention.
 

@@ -14,7 +14,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.models.general.attention import PACKED
 from asyncrl.models.general.build import vocabulary_of
 from asyncrl.models.general.forward import HeadTap, hidden_states
-from asyncrl.models.miniature import rebuilt
+from asyncrl.models.miniature import quietly, rebuilt
 from asyncrl.models.packing.attention import layout_of
 from asyncrl.models.packing.pack import pack
 
@@ -39,6 +39,7 @@ def own_logprobs(module: Any, tokens: np.ndarray) -> Tensor:
     return _picked(module(ids[None], use_cache=False).logits[0, :-1], ids[1:])
 
 
+@quietly()
 def first_that_agrees(difference_with: Callable[[str], float], what: str) -> tuple[str, str | None]:
     """Return the fastest attention that agrees with transformers, and why a faster one does not."""
     problems = []

@@ -21,10 +21,10 @@ LARGE_FILES = (".distcp", ".safetensors")
 
 
 def new_learner(config, model, root, attempt=0, resume_step=None, unscored=()):
-    """Make a learner whose queue, replicas and heartbeat are mocks."""
+    """Make a learner whose queue, replicas, heartbeat and parity check are mocks."""
     from asyncrl.learner import loop, versions
 
-    facts = SimpleNamespace(stored=Path(config.model.path), architecture=model)
+    facts = SimpleNamespace(stored=Path(config.model.path), architecture=model, has_images=False)
     spec = SimpleNamespace(index=dist.get_rank(), model=facts, queue=None, attempt=attempt)
     spec.ip, spec.staging_dir = "", root
     spec.resume_step, spec.unscored = resume_step, list(unscored)
@@ -32,6 +32,7 @@ def new_learner(config, model, root, attempt=0, resume_step=None, unscored=()):
     sender.buffers = Buffers()
     with (
         mock.patch.object(loop, "Connection"),
+        mock.patch.object(loop, "check_against_transformers"),
         mock.patch.object(versions, "WeightSender", return_value=sender),
     ):
         return loop.Learner(Role(spec, config, RunFolder(root), b"key", mock.Mock()))

@@ -81,6 +81,17 @@ def test_an_untrained_export_is_the_input(train, folders, tmp_path, name):
     assert all(exported[x].numpy().tobytes() == given[x].numpy().tobytes() for x in given)
 
 
+def test_a_routers_bias_stays_in_float32_in_a_bfloat16_export(train, folders, tmp_path):
+    folder, name = folders("deepseek_v3"), "model.layers.1.mlp.gate.e_score_correction_bias"
+    save_model_files(open_source(ModelSettings(path=str(folder))), tmp_path / "model_files")
+    train(
+        folder, [GENERAL, "learner.dtype=bfloat16"], [make_step(1)[:1]], export=tmp_path / "model"
+    )
+    exported = load_file(*tmp_path.glob("model/*.safetensors"))
+    assert torch.equal(exported[name], load_file(folder / "model.safetensors")[name])
+    assert exported["lm_head.weight"].dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_next"])
 def test_lora_trains_and_exports_as_peft_does(train, folders, tmp_path, name):
     folder, steps = folders(name), [make_step(1), make_step(2)[:1]]

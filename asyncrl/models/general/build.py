@@ -37,10 +37,15 @@ def build(hf_config: Any, dtype: torch.dtype, device: Any, implementation: str) 
     module.tie_weights()
     if implementation == attention.PACKED:
         attention.follow_packs_in_linear_attention(module)
-    for name, buffer in module.named_buffers():
-        if any(part in name for part in module._keep_in_fp32_modules_strict or ()):
-            buffer.data = buffer.data.float()
+    for name in float32_buffers(module):
+        module.get_buffer(name).data = module.get_buffer(name).float()
     return module.eval()
+
+
+def float32_buffers(module: Any) -> list[str]:
+    """Name the buffers that transformers keeps in float32, such as a router's bias."""
+    parts = module._keep_in_fp32_modules_strict or ()
+    return [name for name, _ in module.named_buffers() if any(part in name for part in parts)]
 
 
 def decoder_layers(module: Any) -> tuple[str, torch.nn.ModuleList]:

@@ -8,7 +8,13 @@ import torch
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import GENERAL, Architecture
 from asyncrl.models.config_file import has_vision_tower
-from asyncrl.models.general.build import adaptable_layers, build, decoder_layers, vocabulary_of
+from asyncrl.models.general.build import (
+    adaptable_layers,
+    build,
+    decoder_layers,
+    float32_buffers,
+    vocabulary_of,
+)
 from asyncrl.models.general.tensors import own_tensors, tensor_rules
 
 UNLIMITED_CONTEXT = 2**20  # A recurrent model's config states no limit.
@@ -92,6 +98,7 @@ def _tensors_of(module: Any) -> dict[str, Any]:
         "layer_prefix": prefix,
         "kinds": kinds,
         "layer_kinds": layer_kinds,
+        "float32": sorted({x.rpartition(".")[2] for x in float32_buffers(module)}),
         "takes_adapters": bool(adaptable_layers(module, rules)),
         "base_prefix": module.base_model_prefix,
     }

@@ -68,4 +68,8 @@ def _layer_tensors(model: Architecture, layer: Layer) -> TensorRules:
         return "experts" if layer.router and ".experts." in name else "rows"
 
     shapes = model.details["kinds"][layer.kind]
-    return {name: TensorRule({name: tuple(x)}, split_of(name)) for name, x in shapes.items()}
+    in_float32 = tuple(model.details["float32"])
+    return {
+        name: TensorRule({name: tuple(x)}, split_of(name), is_float32=name.endswith(in_float32))
+        for name, x in shapes.items()
+    }
