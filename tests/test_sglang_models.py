@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -43,32 +44,26 @@ YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
-CHANGES = {
-    "deepseek_v3": {"rope_parameters": YARN},
-    "qwen3_next": {"rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5}},
+
+
+def changed(name, **changes):
+    return CONFIGS[name][0], CONFIGS[name][1] | changes
+
+
+# These configs have what published models have, and the usual tiny ones lack.
+VARIANTS = {
+    "deepseek_v3": changed("deepseek_v3", rope_parameters=YARN),
+    "qwen3_next": changed("qwen3_next", rope_parameters={"rope_theta": 100.0}),
+    "qwen3_5": changed("qwen3_5", tie_word_embeddings=True),
 }
 # Each key gives a width and a height in pixels. The first two images take the same placeholders.
 IMAGE_SIZES = {1: (24, 32), 2: (24, 32), 3: (40, 16)}
 
 
-def cases(*in_ci, extended):
-    return [*in_ci, *(pytest.param(name, marks=pytest.mark.extended) for name in extended)]
-
-
-MODELS = cases(
-    "qwen3_5_moe",
-    "qwen3_vl",
-    "deepseek_v3",
-    extended=[
-        "qwen3_5",
-        "qwen3_5_text",
-        "qwen3_5_moe_text",
-        "moonlight",
-        "glm4_moe",
-        "qwen3_next",
-        "gemma3",
-    ],
-)
+IN_CI = ["qwen3_5_moe", "qwen3_vl", "deepseek_v3"]
+EXTENDED = ["qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+EXTENDED += ["moonlight", "glm4_moe", "gemma3"]
+MODELS = IN_CI + [pytest.param(name, marks=pytest.mark.extended) for name in EXTENDED]
 
 
 class Replica:
@@ -78,7 +73,7 @@ class Replica:
         self.version, self.has_vision = -1, "vision_config" in CONFIGS[name][1]
         self.has_experts = "num_experts_per_tok" in str(CONFIGS[name])
         make = make_vision_model if self.has_vision else make_todays_model
-        self.folders = [make(folder / f"{x}", name, x, **CHANGES.get(name, {})) for x in (1, 2)]
+        self.folders = [make(folder / f"{x}", name, x) for x in (1, 2)]
         kind = "ImageTextToText" if self.has_vision else "CausalLM"
         load = getattr(transformers, f"AutoModelFor{kind}").from_pretrained
         self.references = [load(x).eval() for x in self.folders]
@@ -167,7 +162,9 @@ class Replica:
 @pytest.fixture(scope="module", params=MODELS)
 def replica(request, task, tmp_path_factory, sglang_python):
     with ExitStack() as stack:
-        yield Replica(request.param, task, tmp_path_factory.mktemp(request.param), stack)
+        with mock.patch.dict(CONFIGS, VARIANTS):
+            replica = Replica(request.param, task, tmp_path_factory.mktemp(request.param), stack)
+        yield replica
 
 
 @pytest.mark.parametrize("transport", ["staged", "collective"])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from tests.conftest import ROWS, assert_sound, finish
 from tests.support import reference
@@ -26,7 +27,9 @@ def assert_the_server_followed(folder):
     assert max(row["mismatch/abs_logprob_gap"] for row in rows) < 1e-4
     # A server that had kept its first weights would be far off by now.
     first = next(sample for sample in read_samples(folder) if not sample.get("images"))
-    trained = reference.load(folder / "model")
+    has_vision = "vision_config" in (folder / "model" / "config.json").read_text()
+    load = AutoModelForImageTextToText.from_pretrained if has_vision else reference.load
+    trained = load(folder / "model")
     moved = reference.logprobs_of(trained, first["prompt_tokens"], first["tokens"])
     assert (moved - torch.tensor(first["logprobs"])).abs().mean() > 0.05
 

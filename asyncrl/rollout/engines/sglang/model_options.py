@@ -7,7 +7,7 @@ from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 
 # `boot/processed_images.py` gives an image's tokens the positions that these models expect.
-TAKE_IMAGES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+TAKE_IMAGES = ("qwen3_vl", "qwen3_5", "qwen3_5_moe")
 HYBRIDS = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
 STATES_PER_REQUEST = 4  # SGLang reserves at most so many recurrent states for a running request.
 USE_EMBEDDED = "Set rollout.engine=embedded."
@@ -46,6 +46,11 @@ def check_model(
         raise ConfigError(
             f"SGLang cannot run a {kind} model on a CPU, where its attention has no sinks. "
             + USE_EMBEDDED
+        )
+    if kind == "qwen3_vl_moe":
+        raise ConfigError(
+            f"SGLang expects the experts of a {kind} model transposed, and the learner does not "
+            f"publish them so. {USE_EMBEDDED}"
         )
     if kind in HYBRIDS and text.get("layer_types"):
         is_full = [name == "full_attention" for name in text["layer_types"]]

@@ -94,6 +94,8 @@ def server_options(
         options |= {
             "attention_backend": "torch_native",
             "sampling_backend": "pytorch",
+            # The torch attention would misread a separate cache for layers with a window.
+            "disable_hybrid_swa_memory": True,
             # If this were unset, the cache would take most of the machine's memory.
             "max_total_tokens": max(2 * longest, min(rollout.max_running * longest, 32768)),
         }

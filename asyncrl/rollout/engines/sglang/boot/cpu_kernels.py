@@ -1,4 +1,4 @@
-"""These torch functions stand in for kernels that Qwen3.5 needs, and that have no CPU build.
+"""These torch functions stand in for kernels of Qwen3.5 and Qwen3-Next that have no CPU build.
 
 SGLang passes most arguments by name, so the names are its own. Requests lie end to end in a batch,
 and each has a slot in the pools of convolution states and of recurrent states.
@@ -18,7 +18,6 @@ def install() -> None:
     """Put the stand-ins where SGLang looks for its kernels. This imports nothing of SGLang."""
     vars(torch.ops.sgl_kernel).update(
         fused_qkvzba_split_reshape_cat_contiguous_cpu=split_projections,
-        fused_qkvzba_split_reshape_cat_cpu=split_projections_by_head,
         fused_gdn_gating_cpu=decays_and_rates,
         fused_sigmoid_gating_delta_rule_update_cpu=decode_delta_rule,
         fused_qk_gemma_rmsnorm_cpu=norm_heads,
@@ -40,21 +39,6 @@ def split_projections(
     edge = qkvz.shape[1] - value_heads * value_size
     gate = qkvz[:, edge:].unflatten(1, (value_heads, value_size))
     return qkvz[:, :edge], gate, ba[:, :value_heads], ba[:, value_heads:]
-
-
-def split_projections_by_head(
-    qkvz: Tensor, ba: Tensor, key_heads: int, value_heads: int, key_size: int, value_size: int
-) -> tuple[Tensor, ...]:
-    """Do the same for Qwen3-Next, which stores the parts of each key head side by side."""
-    group = value_heads // key_heads
-
-    def by_part(rows: Tensor, sizes: list[int]) -> Tensor:
-        parts = rows.unflatten(1, (key_heads, -1)).split(sizes, 2)
-        return torch.cat([part.flatten(1) for part in parts], 1)
-
-    qkvz = by_part(qkvz, [key_size] * 2 + [group * value_size] * 2)
-    ba = by_part(ba, [group] * 2)
-    return split_projections(qkvz, ba, key_heads, value_heads, key_size, value_size)
 
 
 def prefill_convolution(
@@ -152,6 +136,12 @@ def norm_gated_heads(
     """Normalise the heads, and also return the gate that follows each head's query."""
     pairs = queries_and_gates.reshape(-1, 2, size)
     return *norm_heads(pairs[:, 0], keys, query_norm, key_norm, eps, size), pairs[:, 1].contiguous()
+
+
+def norm_and_gate(
+    outputs: Tensor, gates: Tensor, weight: Tensor, *_: object, eps: float, **__: object
+) -> Tensor:
+    return functional.rms_norm(outputs, weight.shape, weight, eps) * functional.silu(gates)
 
 
 def apply_gate(outputs: Tensor, gates: Tensor) -> None:

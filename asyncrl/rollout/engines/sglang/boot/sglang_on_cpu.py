@@ -61,6 +61,8 @@ def import_model(folder: str) -> None:
     importlib.import_module("sglang.srt.models.registry")
     if qwen_experts := sys.modules.get("sglang.srt.models.qwen2_moe"):
         vars(qwen_experts)["fused_gate_sigmoid_mul_add"] = cpu_kernels.add_shared_expert
+    if gated_norm := sys.modules.get("sglang.kernels.ops.attention.fla.fused_norm_gate"):
+        vars(gated_norm)["rms_norm_gated"] = cpu_kernels.norm_and_gate
     if "sglang.srt.models.deepseek_v2" in sys.modules:
         _patch_latent_attention()
 
