@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from asyncrl import ConfigError, load_config
@@ -13,6 +14,7 @@ from asyncrl.models.images import ImageReader
 from asyncrl.models.packing import attention
 from asyncrl.models.packing.pack import pack
 from asyncrl.models.packing.recurrent import Branches, causal_convolution, scan
+from asyncrl.models.tensors import read_model
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
 from tests.conftest import assert_sound, command, finish
@@ -21,6 +23,7 @@ from tests.learner.common import make_step
 from tests.learner.general import ON_THE_TREE, PLAIN
 from tests.support import reference
 from tests.support.audit import read_jsonl
+from tests.support.images import VISION_MODELS, make_image_task
 from tests.support.tiny import make_model
 from tests.support.todays_models import make_todays_model
 
@@ -119,7 +122,7 @@ def test_the_embedded_engine_matches_transformers(check, folders, name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "smolvlm"])
+@pytest.mark.parametrize("name", VISION_MODELS)
 def test_the_embedded_engine_sees_each_prompt_with_its_own_images(check, folders, tmp_path, name):
     groups, model = general.with_images(folders(name), tmp_path)
     prompts, reader = [group.prompt for group in groups], ImageReader(folders(name), tmp_path)
@@ -182,6 +185,54 @@ def test_gpt2_loads_as_it_was_published(check, tmp_path):
     assert check(file.parent).model.stored.is_tied
     with pytest.raises(ConfigError, match="no plain linear layer"):
         check(file.parent, "lora.rank=2")
+
+
+@slow
+@pytest.mark.parametrize(
+    "prefix", ["vision_tower.vision_model.", "vision_tower.", "model.vision_tower."]
+)
+def test_a_tensor_loads_under_each_name_that_transformers_has_had(check, tmp_path, prefix):
+    """Gemma 3 was published with the first of these, which its exports get."""
+    folder = make_todays_model(tmp_path / "model", "gemma3_with_vision")
+    given = load_file(folder / "model.safetensors")
+    save_file(
+        {x.replace("vision_tower.", prefix): given[x] for x in given}, folder / "model.safetensors"
+    )
+    checked = check(folder)
+    read = dict(read_model(checked.model.stored, checked.model.architecture))
+    published = {x.replace("vision_tower.", "vision_tower.vision_model."): given[x] for x in given}
+    assert reference.largest_difference(read, published) == 0
+
+
+@slow
+def test_an_adapter_applies_where_the_files_have_other_names_than_peft(check, folders, tmp_path):
+    options = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    adapted = get_peft_model(general.load(folders("qwen2_5_vl")), options)
+    adapted.save_pretrained(tmp_path / "adapter")
+    checked, merged = check(tmp_path / "adapter"), adapted.merge_and_unload()
+    read = dict(read_model(checked.model.stored, checked.model.architecture))
+    assert (
+        reference.largest_difference(read, general.in_files(merged, merged.named_parameters()))
+        < 1e-6
+    )
+
+
+@slow
+def test_images_are_refused_for_a_model_that_was_not_compared_on_them(check, tmp_path):
+    settings = make_image_task(tmp_path, "smolvlm")
+    config = tmp_path / "model" / "config.json"
+    config.write_text(config.read_text().replace('"idefics3"', '"smolvlm"'))
+    with pytest.raises(ConfigError, match="a smolvlm model can be trained on text only"):
+        check(tmp_path / "model", *settings)
+
+
+@slow
+def test_images_take_a_family_to_the_general_route(check, tmp_path):
+    settings = make_image_task(tmp_path, "qwen3_5")
+    assert check(tmp_path / "model").config.learner.layers == "megatron"
+    assert check(tmp_path / "model", *settings).config.learner.layers == "transformers"
+    with pytest.raises(ConfigError, match="Megatron's layers take only text"):
+        check(tmp_path / "model", *settings, "learner.layers=megatron")
 
 
 @slow

@@ -34,6 +34,7 @@ class StoredWeights(Struct, frozen=True):
     files: list[str] = []  # The names are relative to the folder.
     is_tied: bool = False  # Before any adapter, the embedding is also the output matrix.
     adapter: str | None = None  # This folder holds a PEFT adapter to merge into the weights.
+    aliases: dict[str, str] = {}  # The files and the adapter may have other names than the model.
 
     @property
     def paths(self) -> list[Path]:

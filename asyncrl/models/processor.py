@@ -19,6 +19,9 @@ from asyncrl.errors import ConfigError
 IMAGE_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (IMAGE_CONFIG, PROCESSOR_CONFIG, "video_preprocessor_config.json")
 PROCESSOR_TEMPLATE = "chat_template.json"
+# The parity check has no images, so these are the models that tests compare with transformers.
+# Others may need more, as Gemma 3 does, where an image's tokens attend to each other both ways.
+TAKE_IMAGES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "idefics3")
 EDGE_NAMES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # in Qwen's `size`
 # The model's weights or its code fix these.
 NOT_OPTIONS = {
@@ -87,7 +90,7 @@ class ImageLayouts:
         self, folder: Path, hf_config: Any, tokenizer: Any, token: int, args: Mapping[str, Any]
     ) -> None:
         self.token = token  # The vision tower's output replaces each of these ids.
-        self.placeholder: str = tokenizer.convert_ids_to_tokens(token)
+        self.placeholder: str = tokenizer.convert_ids_to_tokens(token) or f"<token {token}>"
         self._folder, self._hf_config, self._tokenizer = folder, hf_config, tokenizer
         self._args = args
         self._known: dict[Hashable, str] = {}
@@ -117,6 +120,11 @@ class ImageLayouts:
         """Raise `ConfigError` unless Pillow is installed and the processor works as it is set."""
         if self._known:
             return
+        if self._hf_config.model_type not in TAKE_IMAGES:
+            raise ConfigError(
+                f"model.path: a {self._hf_config.model_type} model can be trained on text only. "
+                f"Images work with {', '.join(TAKE_IMAGES)}."
+            )
         try:
             import PIL.Image  # noqa: F401
         except ImportError:

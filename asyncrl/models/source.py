@@ -12,7 +12,8 @@ from msgspec import structs
 from asyncrl.config.schema import ModelSettings
 from asyncrl.errors import ConfigError
 from asyncrl.models import export_files, fit
-from asyncrl.models.architecture import Architecture, output_name
+from asyncrl.models.adapter import read_adapter
+from asyncrl.models.architecture import GENERAL, Architecture, output_name
 from asyncrl.models.config_file import class_name_of, read_config
 from asyncrl.models.export_files import GENERATION_CONFIG
 from asyncrl.models.folder import (
@@ -20,6 +21,7 @@ from asyncrl.models.folder import (
     FOR_EXPORT,
     StoredWeights,
     first_release_weight_files,
+    stored_tensors,
     weight_files,
     weights_in,
 )
@@ -173,6 +175,8 @@ def save_model_files(
 
 def _with_weights(source: ModelSource, weights: StoredWeights, drops_layers: bool) -> ModelSource:
     model, hf_config, adapter = source.architecture, source.hf_config, source.folders.adapter
+    if model.family == GENERAL:
+        weights = _with_aliases(weights, model, adapter)
     fit.check_storage(weights, model)
     is_tied = model.tied_embeddings and not fit.has_own_head(weights, model)
     weights = structs.replace(weights, is_tied=is_tied, adapter=str(adapter) if adapter else None)
@@ -205,6 +209,18 @@ def _with_weights(source: ModelSource, weights: StoredWeights, drops_layers: boo
     return replace(
         source, hf_config=hf_config, architecture=model, weights=weights, warnings=tuple(warnings)
     )
+
+
+def _with_aliases(
+    weights: StoredWeights, model: Architecture, adapter: Path | None
+) -> StoredWeights:
+    from asyncrl.models.general.aliases import aliases_among
+
+    names = [tensor.name for tensor in stored_tensors(weights.paths)]
+    if adapter:
+        found = read_adapter(adapter)
+        names += [*found.overwritten, *found.saved, *found.factors]
+    return structs.replace(weights, aliases=aliases_among(names, model))
 
 
 def _with_first_release_weights(

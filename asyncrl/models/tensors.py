@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
@@ -37,19 +37,24 @@ class TensorOrigin:
 def find_tensors(weights: StoredWeights, model: Architecture) -> dict[str, TensorOrigin]:
     """Return all that the files hold, under the model's names wherever it has one for them."""
     needed = tensor_shapes(model)
-    stored, base = stored_tensors(weights.paths), model.details.get("base_prefix", "model")
-    origins = dict(part for x in stored for part in _parts_of(x, is_whole=x.name in needed))
+    stored, aliases = stored_tensors(weights.paths), weights.aliases
+    origins = dict(
+        part for x in stored for part in _parts_of(x, aliases.get(x.name, x.name) in needed)
+    )
+    for name in origins.keys() & aliases.keys():
+        if aliases[name] not in origins:
+            origins[aliases[name]] = origins.pop(name)
     for name in list(origins):
         # A model that was saved without its head has no prefix. One that was saved without its
         # vision tower may still have the prefix that set the text model apart.
-        for other in (f"{base}.{name}", name.replace("model.language_model.", "model.")):
+        for other in (f"model.{name}", name.replace("model.language_model.", "model.")):
             if other in needed and other not in origins and name in origins:
                 origins[other] = origins.pop(name)
     tied = [embedding_name(model), output_name(model)] if weights.is_tied else []
     if present := [origins[name] for name in tied if name in origins]:
         origins |= dict.fromkeys(tied, present[0])
     if weights.adapter:
-        _apply(read_adapter(Path(weights.adapter)), origins, tied)
+        _apply(_renamed(read_adapter(Path(weights.adapter)), aliases), origins, tied)
     return origins
 
 
@@ -100,6 +105,18 @@ def _parts_of(stored: StoredTensor, is_whole: bool) -> Iterator[tuple[str, Tenso
         for place, part in enumerate(parts):
             origin = TensorOrigin(stored, shape, expert, first_row=place * shape[0])
             yield f"{fused[1]}.{expert}.{part}.weight", origin
+
+
+def _renamed(adapter: PeftAdapter, aliases: dict[str, str]) -> PeftAdapter:
+    def rename(by_name: dict[str, Any]) -> Any:
+        return {aliases.get(name, name): value for name, value in by_name.items()}
+
+    return replace(
+        adapter,
+        overwritten=rename(adapter.overwritten),
+        saved=rename(adapter.saved),
+        factors=rename(adapter.factors),
+    )
 
 
 def _apply(adapter: PeftAdapter, origins: dict[str, TensorOrigin], tied: list[str]) -> None:

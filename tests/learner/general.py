@@ -22,7 +22,7 @@ from asyncrl.models.source import open_source
 from asyncrl.trajectory import Group, Image, Ints, Prompt, Trajectory
 from tests.learner.common import ADAM, TEMPERATURE, as_samples
 from tests.support import reference
-from tests.support.images import draw, make_vision_model
+from tests.support.images import VISION_MODELS, draw, make_vision_model
 from tests.support.todays_models import make_todays_model
 
 GENERAL = "learner.layers=transformers"
@@ -47,7 +47,7 @@ def maker_of_models(tmp_path_factory):
     @functools.cache
     def make(name):
         folder = tmp_path_factory.mktemp(name)
-        if name in ("qwen3_vl", "qwen3_5", "smolvlm"):
+        if name in VISION_MODELS:
             return make_vision_model(folder, name)
         return make_todays_model(folder, name, **(ON_THE_TREE | PLAIN)[name])
 

@@ -125,6 +125,9 @@ def test_lora_trains_and_exports_as_peft_does(train, folders, tmp_path, name):
         ("qwen3_vl", []),
         ("qwen3_vl", ["learner.share_prefixes=false", "learner.freeze_vision=true"]),
         ("qwen3_5", [RECOMPUTE]),
+        ("qwen2_5_vl", []),
+        ("qwen3_vl_moe", []),
+        ("qwen3_5_moe", []),
         ("smolvlm", [DP2, RECOMPUTE]),
     ],
 )

@@ -10,7 +10,7 @@ import numpy as np
 from tests.support.tiny import REWARD, WORDS, make_tokenizer, task_settings
 from tests.support.todays_models import DENSE, VOCABULARY, make_todays_model
 
-VISION_MODELS = ("qwen3_vl", "qwen3_5", "qwen3_5_moe", "smolvlm")
+VISION_MODELS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm")
 PARTS = (
     "{% for part in m.content %}{% if part.type == 'image' %}IMAGE"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}"

@@ -91,6 +91,21 @@ CONFIGS = {
             deepstack_visual_indexes=[0],
         ),
     ),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe",
+        with_vision(
+            DENSE | QWEN_EXPERTS | {"rope_parameters": THREE_AXES | {"mrope_section": [4, 2, 2]}},
+            deepstack_visual_indexes=[0],
+        ),
+    ),
+    "qwen2_5_vl": (
+        "qwen2_5_vl",
+        with_vision(
+            DENSE | {"head_dim": 8, "rope_parameters": THREE_AXES | {"mrope_section": [2, 1, 1]}},
+            window_size=16,
+            fullatt_block_indexes=[1],
+        ),
+    ),
     "deepseek_v3": ("deepseek_v3", LATENT | BIASED_EXPERTS | {"q_lora_rank": 24, "n_group": 2}),
     "moonlight": ("deepseek_v3", LATENT | BIASED_EXPERTS | {"q_lora_rank": None}),
     "glm4_moe": (
@@ -101,6 +116,15 @@ CONFIGS = {
     "gemma3": (
         "gemma3_text",
         DENSE | WINDOWS | {"query_pre_attn_scalar": 9, "tie_word_embeddings": True},
+    ),
+    "gemma3_with_vision": (
+        "gemma3",
+        {
+            "text_config": DENSE | WINDOWS,
+            "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+            | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+            "mm_tokens_per_image": 4,
+        },
     ),
     "gpt_oss": (
         "gpt_oss",

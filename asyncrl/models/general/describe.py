@@ -91,7 +91,6 @@ def _tensors_of(module: Any) -> dict[str, Any]:
     (embedding_name,) = rules[names[id(embedding.weight)]].shapes
     (output_name,) = [f"{head_name}.weight"] if is_tied else rules[names[id(head.weight)]].shapes
     return {
-        "model_type": module.config.model_type,
         "embedding": embedding_name,
         "output": output_name,
         "outer": outer,
@@ -100,7 +99,6 @@ def _tensors_of(module: Any) -> dict[str, Any]:
         "layer_kinds": layer_kinds,
         "float32": sorted({x.rpartition(".")[2] for x in float32_buffers(module)}),
         "takes_adapters": bool(adaptable_layers(module, rules)),
-        "base_prefix": module.base_model_prefix,
     }
 
 

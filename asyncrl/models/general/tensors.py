@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from asyncrl.errors import ConfigError
 from asyncrl.models.family import TensorRule, TensorRules
@@ -30,6 +31,7 @@ def tensor_rules(module: Any) -> TensorRules:
     """Return, for each of `own_tensors`, the tensors of the files that it holds."""
     tensors = own_tensors(module)
     empty = {name: torch.empty(x.shape, device="meta") for name, x in tensors.items()}
+    module._weight_conversions = _published_conversions(module)
     with _WithoutCopies():
         in_files = revert_weight_conversion(module, dict(empty))
     owners = {id(tensor): name for name, tensor in empty.items()}
@@ -51,6 +53,15 @@ def tensor_rules(module: Any) -> TensorRules:
             views=tuple((view.stride(), int(view.storage_offset())) for view in views),
         )
     return rules
+
+
+def _published_conversions(module: Any) -> list[Any]:
+    """Most changes of a prefix only let a part be loaded alone. SigLIP's is in published files."""
+    return [
+        each
+        for each in get_model_conversion_mapping(module, add_legacy=False)
+        if not isinstance(each, PrefixChange) or each.prefix_to_remove == "vision_model"
+    ]
 
 
 def is_stored_as_it_is(rule: TensorRule, tensor: Tensor) -> bool:
