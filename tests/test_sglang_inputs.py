@@ -15,6 +15,7 @@ from asyncrl.rollout.engines.sglang.model_options import (
     check_takes_images,
     model_options,
 )
+from asyncrl.rollout.engines.sglang.options import check_sglang
 from asyncrl.trajectory import Image
 from tests.support.images import draw, make_image_task, make_vision_model
 from tests.support.todays_models import make_todays_model
@@ -63,6 +64,12 @@ def test_attention_sinks_are_refused_on_a_cpu(cli, task, tmp_path, sglang_python
     model = make_todays_model(tmp_path / "model", "gpt_oss")
     code, _, errors = cli("check", *task, f"model.path={model}", SGLANG)
     assert code == 2 and "no sinks" in errors and "=embedded" in errors
+
+
+def test_options_of_sglangs_own_image_processor_are_refused():
+    config = load_config(None, [SGLANG, "rollout.sglang_args.mm_process_config={image: {}}"])
+    with pytest.raises(ConfigError, match=r"use data\.image_args"):
+        check_sglang(config)
 
 
 def test_transposed_experts_are_refused():

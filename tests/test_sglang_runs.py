@@ -64,3 +64,16 @@ def test_sglang_follows_a_learner_on_images_and_text(
     run = finish(start(*make_image_task(tmp_path / "task", name, ROWS), *IN_STEP, *settings))
     assert_the_server_followed(run.folder)
     assert {len(sample["images"]) for sample in read_samples(run.folder)} == {0, 1, 2}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3"])
+def test_a_server_in_bfloat16_stays_close(start, sglang_python, tmp_path, name):
+    """The pixels are cast too, and a broadcast has float32 tensors among the others."""
+    if name == "qwen3_5":
+        task = make_image_task(tmp_path / "task", name, ROWS)
+    else:
+        task = [f"model.path={make_todays_model(tmp_path / 'model', name)}", REPLAY]
+    run = finish(start(*task, *IN_STEP, COLLECTIVE, "rollout.dtype=bfloat16"))
+    gaps = [row["mismatch/abs_logprob_gap"] for row in read_jsonl(run.folder / "metrics.jsonl")]
+    assert min(gaps) > 1e-4 and max(gaps) < 0.05

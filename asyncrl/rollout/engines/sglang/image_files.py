@@ -21,7 +21,7 @@ class ImageFiles:
         """Return the request's `image_data`, which `boot/processed_images.py` reads."""
         self._needed[request.id] = {image.key for image in request.images}
         # Any placeholders after those of the images were sampled, and are ordinary tokens.
-        places = np.flatnonzero(np.equal(request.context, placeholder))
+        places = np.flatnonzero(np.array(request.context) == placeholder)
         entries = []
         for image in request.images:
             if image.key not in self._written:

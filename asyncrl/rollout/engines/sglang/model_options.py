@@ -21,6 +21,7 @@ def model_options(config: Config, hf_config: dict[str, Any]) -> dict[str, Any]:
     if hf_config["model_type"] in TAKE_IMAGES:
         # Or some of SGLang's paths would interpolate the vision tower's positions differently.
         options["enable_precise_embedding_interpolation"] = True
+        options["mm_feature_transport"] = "cpu"  # The others reserve GPU memory for no use.
     if config.run.device == "cpu" and hf_config["model_type"] in HYBRIDS:
         options |= {
             "mamba_radix_cache_strategy": "no_buffer",  # The other strategies need a GPU.

@@ -41,6 +41,10 @@ REFUSED = {
         "preferred_sampling_params allow_auto_truncate quantization speculative enable_lora lora "
         "is_embedding"
     ),
+    "asyncrl processes the images itself; use data.image_args": (
+        "mm_process mm_processor mm_preprocess mm_feature_transport image_processor "
+        "disable_fast_image_processor"
+    ),
 }
 
 
