@@ -25,7 +25,7 @@ from tests.support import reference
 from tests.support.audit import read_jsonl
 from tests.support.images import VISION_MODELS, make_image_task
 from tests.support.tiny import make_model
-from tests.support.todays_models import make_todays_model
+from tests.support.todays_models import CONFIGS, make_todays_model
 
 slow = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -202,6 +202,28 @@ def test_a_tensor_loads_under_each_name_that_transformers_has_had(check, tmp_pat
     read = dict(read_model(checked.model.stored, checked.model.architecture))
     published = {x.replace("vision_tower.", "vision_tower.vision_model."): given[x] for x in given}
     assert reference.largest_difference(read, published) == 0
+
+
+@slow
+def test_experts_load_transposed_as_qwen3_vl_moe_was_published(check, tmp_path):
+    folder = make_todays_model(
+        tmp_path / "model",
+        "qwen3_vl_moe",
+        text_config=CONFIGS["qwen3_vl_moe"][1]["text_config"] | {"moe_intermediate_size": 12},
+    )
+    checked = check(folder)
+    expected = dict(read_model(checked.model.stored, checked.model.architecture))
+    turned = {x: y.mT.contiguous() if ".experts." in x else y.clone() for x, y in expected.items()}
+    (folder / "model.safetensors").unlink()
+    save_file(turned, folder / "model.safetensors")
+    model, checked = general.load(folder), check(folder)
+    assert reference.largest_difference(model.state_dict(), expected) == 0
+    assert (
+        reference.largest_difference(
+            read_model(checked.model.stored, checked.model.architecture), expected
+        )
+        == 0
+    )
 
 
 @slow

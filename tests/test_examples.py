@@ -119,20 +119,20 @@ def test_judge_with_a_real_sglang_server(run_example, sglang_python, tmp_path):
     assert row["reward/errors"] == 0
 
 
-def test_the_traffic_lights_are_drawn_scored_and_trained_on(tmp_path, monkeypatch):
+def test_the_circles_are_drawn_scored_and_trained_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    example = runpy.run_path("examples/traffic_lights.py")
+    example = runpy.run_path("examples/count_circles.py")
     example["ROWS"].update(train=6, test=3)
-    example["write_data"](Path("data/traffic_lights"))
-    replies = ["Stop.", " stop", "Go.", "stop or go", "unstoppable"]
-    assert [example["compute_score"](reply, "stop") for reply in replies] == [1, 1, 0, 0, 0]
-    rows = read_jsonl(tmp_path / "data/traffic_lights/train.jsonl")
+    example["write_data"](Path("data/count_circles"))
+    replies = ["3", " There are 3.", "2", "2 or 3", "33"]
+    assert [example["compute_score"](reply, "3") for reply in replies] == [1, 1, 0, 0, 0]
+    rows = read_jsonl(tmp_path / "data/count_circles/train.jsonl")
     assert len({row["problem"] for row in rows}) == 1
-    assert len({row["answer"] for row in rows}) == 3
+    assert len({row["answer"] for row in rows}) == 5
 
     model = make_vision_model(tmp_path / "model", "smolvlm")
     small = [f"model.path={model}", "data.image_args.max_image_size.longest_edge=16", "run.steps=1"]
-    result = command("train", "examples/traffic_lights.yaml", *small, "run.dir=run")
+    result = command("train", "examples/count_circles.yaml", *small, "run.dir=run")
     assert result.returncode == 0, result.stderr
     assert len({str(sample["images"]) for sample in read_samples(tmp_path / "run")}) == 6

@@ -32,6 +32,7 @@ class TensorOrigin:
     expert: int | None = None  # If experts are stored fused, this says which one it is.
     first_row: int = 0
     factors: LoraFactors | None = None
+    is_transposed: bool = False  # The file has the last two of three axes the other way round.
 
 
 def find_tensors(weights: StoredWeights, model: Architecture) -> dict[str, TensorOrigin]:
@@ -50,6 +51,15 @@ def find_tensors(weights: StoredWeights, model: Architecture) -> dict[str, Tenso
         for other in (f"model.{name}", name.replace("model.language_model.", "model.")):
             if other in needed and other not in origins and name in origins:
                 origins[other] = origins.pop(name)
+    for name, origin in origins.items():
+        # Qwen3-VL-MoE was published so, and transformers too tells that only by the shape.
+        shape = needed.get(name, origin.shape)
+        if (
+            ".experts." in name
+            and len(shape) == 3
+            and shape != origin.shape == (shape[0], shape[2], shape[1])
+        ):
+            origins[name] = replace(origin, shape=shape, is_transposed=True)
     tied = [embedding_name(model), output_name(model)] if weights.is_tied else []
     if present := [origins[name] for name in tied if name in origins]:
         origins |= dict.fromkeys(tied, present[0])
@@ -62,6 +72,8 @@ def read_tensor(origin: TensorOrigin, rows: slice = ALL, columns: slice = ALL) -
     """Read these rows of a tensor, and these columns if it is a matrix."""
     if not origin.shape:
         return read_stored(origin.stored)
+    if origin.is_transposed:
+        return read_stored(origin.stored, rows).mT[:, columns]
     start, stop, _ = rows.indices(origin.shape[0])
     within = (slice(origin.first_row + start, origin.first_row + stop), columns)
     expert = () if origin.expert is None else (origin.expert,)

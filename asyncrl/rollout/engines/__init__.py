@@ -24,8 +24,8 @@ def start_engine(role: Role) -> Engine:
 
     from asyncrl.rollout.engines.embedded import EmbeddedEngine
 
-    files, reader = role.folder.model_files, role.open_images()
-    engine = EmbeddedEngine(role.config, role.spec.model, files, _seed(role), reader)
+    files = role.folder.model_files
+    engine = EmbeddedEngine(role.config, role.spec.model, files, _seed(role), role.open_images())
     for warning in engine.warnings:
         role.heartbeat.say(warning)
     return engine

@@ -1,17 +1,17 @@
-# This run teaches SmolVLM what to do at a traffic light. Draw the images first:
-#   python examples/traffic_lights.py
+# This run teaches SmolVLM to count circles. Draw the images first:
+#   python examples/count_circles.py
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
 data:
-  train: data/traffic_lights/train.jsonl
-  eval: data/traffic_lights/test.jsonl
+  train: data/count_circles/train.jsonl
+  eval: data/count_circles/test.jsonl
   # One tile of 256 pixels makes 16 tokens, and is cheap enough for a CPU.
   image_args: {do_image_splitting: false, max_image_size: {longest_edge: 256}}
 reward:
-  fn: examples/traffic_lights.py:compute_score
+  fn: examples/count_circles.py:compute_score
 batch: {prompts: 6, samples_per_prompt: 8}
 rollout: {max_new_tokens: 4}
 learner: {lr: 5.0e-6, freeze_vision: true}
 staleness: {max_lag: 1}
-run: {steps: 40}
-eval: {every_steps: 20}
+run: {steps: 60}
+eval: {every_steps: 30}
