@@ -27,6 +27,7 @@ class ModelFacts(Struct, frozen=True):
     tools: list[dict[str, Any]]  # the tools' JSON schemas
     stored: StoredWeights = StoredWeights()  # the weights that training or evaluation starts from
     has_images: bool = False  # Some prompts have images.
+    trains_on_images: bool = False  # Some of those are for training, and not only for evaluation.
     # The parity check chose this attention for the embedded engine, by transformers' name for it.
     engine_attention: str = "asyncrl"
 

@@ -7,13 +7,16 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from asyncrl import ConfigError, load_config
 from asyncrl.launch.preflight import preflight
 from asyncrl.models.images import ImageReader
+from asyncrl.models.miniature import Shrinking, make_miniature
 from asyncrl.models.packing import attention
 from asyncrl.models.packing.pack import pack
 from asyncrl.models.packing.recurrent import Branches, causal_convolution, scan
+from asyncrl.models.route import choose_route
 from asyncrl.models.tensors import read_model
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
@@ -25,7 +28,7 @@ from tests.support import reference
 from tests.support.audit import read_jsonl
 from tests.support.images import VISION_MODELS, make_image_task
 from tests.support.tiny import make_model
-from tests.support.todays_models import CONFIGS, make_todays_model
+from tests.support.todays_models import make_todays_model
 
 slow = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -205,25 +208,18 @@ def test_a_tensor_loads_under_each_name_that_transformers_has_had(check, tmp_pat
 
 
 @slow
-def test_experts_load_transposed_as_qwen3_vl_moe_was_published(check, tmp_path):
-    folder = make_todays_model(
-        tmp_path / "model",
-        "qwen3_vl_moe",
-        text_config=CONFIGS["qwen3_vl_moe"][1]["text_config"] | {"moe_intermediate_size": 12},
-    )
-    checked = check(folder)
-    expected = dict(read_model(checked.model.stored, checked.model.architecture))
-    turned = {x: y.mT.contiguous() if ".experts." in x else y.clone() for x, y in expected.items()}
-    (folder / "model.safetensors").unlink()
-    save_file(turned, folder / "model.safetensors")
-    model, checked = general.load(folder), check(folder)
-    assert reference.largest_difference(model.state_dict(), expected) == 0
-    assert (
-        reference.largest_difference(
-            read_model(checked.model.stored, checked.model.architecture), expected
+def test_experts_load_either_way_round_and_leave_as_they_were_published(check, tmp_path):
+    folder = make_todays_model(tmp_path / "model", "qwen3_vl_moe")
+    in_memory = {name: x.clone() for name, x in general.load(folder).state_dict().items()}
+    published = {x: y.mT.contiguous() if ".experts." in x else y for x, y in in_memory.items()}
+    for stored in (in_memory, published):
+        save_file(stored, folder / "model.safetensors")
+        assert reference.largest_difference(general.load(folder).state_dict(), in_memory) == 0
+        facts = check(folder).model
+        assert (
+            reference.largest_difference(read_model(facts.stored, facts.architecture), published)
+            == 0
         )
-        == 0
-    )
 
 
 @slow
@@ -255,6 +251,37 @@ def test_images_take_a_family_to_the_general_route(check, tmp_path):
     assert check(tmp_path / "model", *settings).config.learner.layers == "transformers"
     with pytest.raises(ConfigError, match="Megatron's layers take only text"):
         check(tmp_path / "model", *settings, "learner.layers=megatron")
+
+
+@slow
+def test_images_that_are_only_evaluated_leave_the_vision_tower_frozen(check, tmp_path):
+    make_image_task(tmp_path, "smolvlm")
+    facts = check(tmp_path / "model", f"data.eval={tmp_path / 'data.jsonl'}").model
+    assert facts.has_images and not facts.trains_on_images
+
+
+@slow
+def test_a_stop_token_may_be_added_on_resume_but_the_rope_may_not_change(check, folders):
+    def shape_with(*overrides):
+        return check(folders("smolvlm"), *overrides).identity["model.architecture"]
+
+    assert shape_with() == shape_with("model.overrides.eos_token_id=[1,0]")
+    assert shape_with() != shape_with("model.overrides.rope_theta=77")
+
+
+@slow
+def test_a_model_whose_rope_needs_whole_heads_is_shrunk_to_fewer_of_them():
+    rope = {"rope_type": "longrope", "long_factor": [2.0] * 64, "short_factor": [1.0] * 64}
+    hf_config = AutoConfig.for_model(
+        "phi3",
+        hidden_size=3072,
+        num_attention_heads=24,
+        rope_parameters=rope,
+        max_position_embeddings=8192,
+    )
+    model, _ = choose_route(hf_config, "auto")
+    assert model.context_length == 4096
+    assert make_miniature(hf_config, model, Shrinking()).config.hidden_size == 256
 
 
 @slow

@@ -74,7 +74,11 @@ def test_options_of_sglangs_own_image_processor_are_refused():
 
 def test_transposed_experts_are_refused():
     with pytest.raises(ConfigError, match=r"transposed.*=embedded"):
-        check_model(load_config(None, []), {"model_type": "qwen3_vl_moe"}, None)
+        check_model(
+            load_config(None, []),
+            {"model_type": "qwen3_vl_moe", "hidden_size": 32, "moe_intermediate_size": 16},
+            None,
+        )
 
 
 def test_a_hybrid_needs_full_attention_at_even_intervals():

@@ -56,7 +56,8 @@ def test_sglang_follows_megatrons_layers(start, sglang_python, tmp_path, name, s
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [case("qwen3_5", in_ci=True), case("qwen3_vl", COLLECTIVE)]
+    ("name", "settings"),
+    [case("qwen3_5", in_ci=True), case("qwen3_vl", COLLECTIVE), case("qwen3_vl_moe")],
 )
 def test_sglang_follows_a_learner_on_images_and_text(
     start, sglang_python, tmp_path, name, settings

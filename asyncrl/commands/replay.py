@@ -75,9 +75,8 @@ def _choose_steps(
         raise ConfigError(f"--start is 0 or the step of a checkpoint: {saved}, not {start}.")
     files = _files(folder, start, stop)
     source = open_source(config.model, is_of_first_release(folder), config.learner.layers)
-    if _uses_images(folder, files):
+    if takes_images := _uses_images(folder, files):
         source = for_images(config, source)
-    takes_images = source.architecture.image_token is not None and folder.images.is_dir()
     config = with_route(config, source, given)
     check_learner(config, source.architecture)
     source = fetch_weights(config.model, source)

@@ -15,7 +15,7 @@ from asyncrl.learner.disk import Progress, ignore_progress, write_file
 from asyncrl.learner.lora import adapter_tensors
 from asyncrl.learner.mapping import export_weights, speaks_for_stage
 from asyncrl.learner.model import Policy
-from asyncrl.models.architecture import Architecture, float32_names
+from asyncrl.models.architecture import GENERAL, Architecture, float32_names
 from asyncrl.models.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, complete_folder
 from asyncrl.models.stacked_adapter import copy_own_tokenizer, stack_adapters
 from asyncrl.records.files import replace_folder, sync
@@ -112,5 +112,7 @@ def _join_adapter(
 
 def _target_of(factor: str, model: Architecture) -> str:
     """PEFT would take the bare name of an MLP's projection to mean the routed experts' too."""
+    if model.family == GENERAL:  # A vision tower's layers may have the same short names.
+        return factor.removeprefix("base_model.model.").rsplit(".", 2)[0]
     *_, parent, module, _, _ = factor.split(".")
     return f"{parent}.{module}" if model.experts and ".mlp." in factor else module

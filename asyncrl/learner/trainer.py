@@ -62,7 +62,7 @@ class Trainer:
         # The weights are None if a checkpoint is loaded next, and no reference is needed.
         weights: StoredWeights | Path | None,
         on_progress: Callable[[], None] = lambda: None,
-        images: ImageReader | None = None,  # None if no prompt has an image
+        images: ImageReader | None = None,  # Without images, a vision tower is not trained.
     ) -> None:
         self.config = config
         self.live = LiveSettings.of(config)  # the loop replaces it between two steps

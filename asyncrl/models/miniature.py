@@ -69,19 +69,27 @@ def make_miniature(hf_config: Any, model: Architecture, shrinking: Shrinking) ->
     by_layer = [x for x in by_layer if len(set(map(str, x))) < len(x)]
     kinds = [each.index(kind) + 1 for each in (layers, *by_layer) for kind in each]
     depth = min(model.layers, max(shrinking.layers, *kinds))
-    widths = [16 * model.heads, 64 * model.heads, model.hidden_size]
+    # Each attempt has a width and a number of heads.
+    attempts = [(16 * model.heads, model.heads), (64 * model.heads, model.heads)]
     if model.family != GENERAL or any(text.get(key) for key in ("head_dim", "qk_nope_head_dim")):
         # The heads keep their size in a narrower model.
-        widths.insert(0, math.lcm(model.heads, max(32, shrinking.alignment)))
-    for width, count in itertools.product(widths, dict.fromkeys((depth, model.layers))):
+        attempts.insert(0, (math.lcm(model.heads, max(32, shrinking.alignment)), model.heads))
+    if model.family == GENERAL:  # Its rope may need heads of their full size, so take fewer.
+        attempts.append((2 * shrinking.ranks * model.head_size, 2 * shrinking.ranks))
+    attempts.append((model.hidden_size, model.heads))
+    for (width, heads), count in itertools.product(attempts, dict.fromkeys((depth, model.layers))):
+        sizes = {"num_hidden_layers": count, "hidden_size": min(width, model.hidden_size)}
+        if heads != model.heads:
+            sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 2}
         try:
-            values = _shrunk(hf_config, model, shrinking, count, min(width, model.hidden_size))
-            return _random_model(type(hf_config).from_dict(values))
+            return _random_model(
+                type(hf_config).from_dict(_shrunk(hf_config, model, shrinking, sizes))
+            )
         except Exception as error:
             problems.append(f"{type(error).__name__}: {str(error).strip()[:300]}")
     raise ConfigError(
         "model.path: the model cannot be checked against transformers, which fails to run a small "
-        f"copy of it ({problems[0]})."
+        f"copy of it. The smallest gave {problems[0]}, and the largest {problems[-1]}."
     )
 
 
@@ -102,11 +110,12 @@ def _is_by_layer(value: Any, model: Architecture) -> bool:
 
 
 def _shrunk(
-    hf_config: Any, model: Architecture, shrinking: Shrinking, layers: int, width: int
+    hf_config: Any, model: Architecture, shrinking: Shrinking, sizes: dict[str, int]
 ) -> dict[str, Any]:
     values = copy.deepcopy(hf_config.to_dict())
     text, names = _text_of(values), hf_config.get_text_config().attribute_map
-    inner = max(32, 2 * shrinking.alignment) * shrinking.ranks
+    layers, width = sizes["num_hidden_layers"], sizes["hidden_size"]
+    inner = shrinking.alignment * math.lcm(4, shrinking.ranks)
     for key, value in text.items():
         if _is_by_layer(value, model):
             text[key] = value[:layers]
@@ -122,7 +131,6 @@ def _shrunk(
             text[key] = min(value, CAP)
     if model.family != GENERAL:
         text.setdefault("head_dim", model.head_size)
-    sizes = {"num_hidden_layers": layers, "hidden_size": width}
     if not shrinking.keeps_vocabulary:
         sizes["vocab_size"] = min(model.vocab_size, VOCABULARY)
         sizes |= {key: sizes["vocab_size"] for key in text if key.startswith("vocab_size_")}

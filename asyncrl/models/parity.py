@@ -1,6 +1,6 @@
 """The parity check compares a small pack with single sequences in transformers' own forward pass.
 
-It runs on a miniature of the model, so it takes the same second or two for a model of any size.
+It runs on a miniature of the model, so it takes seconds even for a very large one.
 """
 
 from collections.abc import Callable

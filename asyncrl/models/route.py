@@ -43,7 +43,7 @@ def choose_route(hf_config: Any, layers: str) -> tuple[Architecture, tuple[str, 
     if problem:
         notes.append(
             "The learner gives each sequence a pass of its own and shares no prefix, which is "
-            f"slower. It tried the model on a pack, and {problem}."
+            f"slower but exact. Its packed path does not suit the model: {problem}."
         )
     return structs.replace(model, details=model.details | {"attention": attention}), tuple(notes)
 

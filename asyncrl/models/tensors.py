@@ -52,7 +52,7 @@ def find_tensors(weights: StoredWeights, model: Architecture) -> dict[str, Tenso
             if other in needed and other not in origins and name in origins:
                 origins[other] = origins.pop(name)
     for name, origin in origins.items():
-        # Qwen3-VL-MoE was published so, and transformers too tells that only by the shape.
+        # Qwen3-VL-MoE's experts are stored either way round, which only their shape tells.
         shape = needed.get(name, origin.shape)
         if (
             ".experts." in name

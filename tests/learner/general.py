@@ -62,7 +62,10 @@ def load(folder):
 
 
 def in_files(model, tensors):
-    return revert_weight_conversion(model, {name: x.detach().clone() for name, x in tensors})
+    tensors = revert_weight_conversion(model, {name: x.detach().clone() for name, x in tensors})
+    if model.config.model_type == "qwen3_vl_moe":  # The learner keeps to the published layout.
+        tensors = {name: x.mT if ".experts." in name else x for name, x in tensors.items()}
+    return tensors
 
 
 def assert_trains_alike(model, steps, results):

@@ -24,7 +24,9 @@ def new_learner(config, model, root, attempt=0, resume_step=None, unscored=()):
     """Make a learner whose queue, replicas, heartbeat and parity check are mocks."""
     from asyncrl.learner import loop, versions
 
-    facts = SimpleNamespace(stored=Path(config.model.path), architecture=model, has_images=False)
+    facts = SimpleNamespace(
+        stored=Path(config.model.path), architecture=model, trains_on_images=False
+    )
     spec = SimpleNamespace(index=dist.get_rank(), model=facts, queue=None, attempt=attempt)
     spec.ip, spec.staging_dir = "", root
     spec.resume_step, spec.unscored = resume_step, list(unscored)

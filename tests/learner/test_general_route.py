@@ -81,18 +81,30 @@ def test_an_untrained_export_is_the_input(train, folders, tmp_path, name):
     assert all(exported[x].numpy().tobytes() == given[x].numpy().tobytes() for x in given)
 
 
-def test_a_routers_bias_stays_in_float32_in_a_bfloat16_export(train, folders, tmp_path):
-    folder, name = folders("deepseek_v3"), "model.layers.1.mlp.gate.e_score_correction_bias"
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("deepseek_v3", "model.layers.1.mlp.gate.e_score_correction_bias"),
+        ("qwen3_5", "model.language_model.layers.0.linear_attn.A_log"),
+        ("qwen3_5", "model.language_model.layers.0.linear_attn.norm.weight"),
+    ],
+)
+def test_float32_tensors_are_not_rounded_in_bfloat16(train, folders, tmp_path, model, name):
+    folder = folders(model)
     save_model_files(open_source(ModelSettings(path=str(folder))), tmp_path / "model_files")
     train(
-        folder, [GENERAL, "learner.dtype=bfloat16"], [make_step(1)[:1]], export=tmp_path / "model"
+        folder,
+        [GENERAL, "learner.dtype=bfloat16", "learner.lr=0"],
+        [make_step(1)[:1]],
+        export=tmp_path / "model",
     )
     exported = load_file(*tmp_path.glob("model/*.safetensors"))
     assert torch.equal(exported[name], load_file(folder / "model.safetensors")[name])
     assert exported["lm_head.weight"].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_next"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_next", "smolvlm"])
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
 def test_lora_trains_and_exports_as_peft_does(train, folders, tmp_path, name):
     folder, steps = folders(name), [make_step(1), make_step(2)[:1]]
     save_model_files(open_source(ModelSettings(path=str(folder))), tmp_path / "model_files")

@@ -94,7 +94,12 @@ CONFIGS = {
     "qwen3_vl_moe": (
         "qwen3_vl_moe",
         with_vision(
-            DENSE | QWEN_EXPERTS | {"rope_parameters": THREE_AXES | {"mrope_section": [4, 2, 2]}},
+            DENSE
+            | QWEN_EXPERTS
+            | {
+                "moe_intermediate_size": 12,
+                "rope_parameters": THREE_AXES | {"mrope_section": [4, 2, 2]},
+            },
             deepstack_visual_indexes=[0],
         ),
     ),

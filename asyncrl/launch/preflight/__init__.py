@@ -87,7 +87,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
     task = None
     if source.architecture.image_token is not None:  # Its route depends on the data.
         task = prepare_task(config, source, rules, parameters)
-        if any(prepared.image_rows for prepared in task.train):
+        if task.trains_on_images:
             source = for_images(config, source)
     config = with_route(config, source, given)
     warnings += source.notes
@@ -126,6 +126,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
         architecture=source.architecture,
         stored=source.weights,
         has_images=task.has_images,
+        trains_on_images=task.trains_on_images,
     )
     parity = check_parity(config, source, model)
     model = structs.replace(model, engine_attention=parity.engine_attention)

@@ -33,6 +33,10 @@ class PreparedTask:
         """Some prompt, for training or for evaluation, has an image."""
         return any(prepared.image_rows for prepared in self.train + self.eval)
 
+    @property
+    def trains_on_images(self) -> bool:
+        return any(prepared.image_rows for prepared in self.train)
+
 
 def prepare_task(
     config: Config, source: ModelSource, column_rules: int, parameters: set[str]

@@ -77,7 +77,7 @@ def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
         shape.pop(computed, None)
     if shape["family"] == GENERAL:
         # transformers' defaults and the parity check's choice may change between its releases.
-        given = {k: x for k, x in source.config_values.items() if k not in NOT_THE_SHAPE}
+        given = _shape_in(source.config_values)
         shape = {"family": GENERAL, "config": _hash(given), "tied": shape["tied_embeddings"]}
     return {
         "learner.dtype": config.learner.dtype,
@@ -89,6 +89,11 @@ def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:
         "model.architecture": shape,
         **weights,
     }
+
+
+def _shape_in(values: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if key not in NOT_THE_SHAPE}
+    return {key: _shape_in(x) if isinstance(x, dict) else x for key, x in kept.items()}
 
 
 def _prompt_identity(config: Config, source: ModelSource) -> dict[str, Any]:

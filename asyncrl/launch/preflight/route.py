@@ -86,8 +86,8 @@ def check_parity(config: Config, source: ModelSource, facts: ModelFacts) -> Pari
 
     attention, problem = choose_engine_attention(config, facts, miniature)
     warning = (
-        "The embedded engine gives each sequence a pass of its own, which is slower. It tried the "
-        f"model on a batch, and {problem}."
+        "The embedded engine gives each sequence a pass of its own, which is slower but exact. Its "
+        f"batched path does not suit the model, as with any that has a recurrent state: {problem}."
     )
     return Parity(miniature, attention, [warning] if problem else [])
 

@@ -14,6 +14,8 @@ from asyncrl.models.family import TensorRules
 from asyncrl.models.general import attention
 from asyncrl.models.general.tensors import is_stored_as_it_is
 
+QWEN3_5_FLOAT32 = ("linear_attn.A_log", "linear_attn.norm.weight")  # They were published so.
+
 
 def config_of(model: Architecture) -> Any:
     """Return the config of a model that takes the general route."""
@@ -37,15 +39,19 @@ def build(hf_config: Any, dtype: torch.dtype, device: Any, implementation: str) 
     module.tie_weights()
     if implementation == attention.PACKED:
         attention.follow_packs_in_linear_attention(module)
-    for name in float32_buffers(module):
-        module.get_buffer(name).data = module.get_buffer(name).float()
+    kept = float32_suffixes(module)
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if name.endswith(kept):
+            tensor.data = tensor.data.float()
     return module.eval()
 
 
-def float32_buffers(module: Any) -> list[str]:
-    """Name the buffers that transformers keeps in float32, such as a router's bias."""
-    parts = module._keep_in_fp32_modules_strict or ()
-    return [name for name, _ in module.named_buffers() if any(part in name for part in parts)]
+def float32_suffixes(module: Any) -> tuple[str, ...]:
+    """Say how the names of the tensors end that stay in float32, such as a router's bias."""
+    parts = tuple(module._keep_in_fp32_modules_strict or ())
+    buffers = [name for name, _ in module.named_buffers() if name.endswith(parts)]
+    is_qwen3_5 = module.config.model_type.startswith("qwen3_5")
+    return (*sorted({name.rpartition(".")[2] for name in buffers}), *QWEN3_5_FLOAT32 * is_qwen3_5)
 
 
 def decoder_layers(module: Any) -> tuple[str, torch.nn.ModuleList]:

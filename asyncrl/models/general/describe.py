@@ -12,7 +12,7 @@ from asyncrl.models.general.build import (
     adaptable_layers,
     build,
     decoder_layers,
-    float32_buffers,
+    float32_suffixes,
     vocabulary_of,
 )
 from asyncrl.models.general.tensors import own_tensors, tensor_rules
@@ -97,7 +97,7 @@ def _tensors_of(module: Any) -> dict[str, Any]:
         "layer_prefix": prefix,
         "kinds": kinds,
         "layer_kinds": layer_kinds,
-        "float32": sorted({x.rpartition(".")[2] for x in float32_buffers(module)}),
+        "float32": list(float32_suffixes(module)),
         "takes_adapters": bool(adaptable_layers(module, rules)),
     }
 

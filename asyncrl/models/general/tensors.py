@@ -37,6 +37,10 @@ def tensor_rules(module: Any) -> TensorRules:
     owners = {id(tensor): name for name, tensor in empty.items()}
     parts: dict[str | None, dict[str, Tensor]] = {name: {} for name in tensors}
     for name, view in in_files.items():
+        # These were published transposed. transformers tells that by their shape, unless square.
+        is_turned = module.config.model_type == "qwen3_vl_moe" and ".experts." in name
+        if is_turned and view.shape == empty[name].shape != view.mT.shape:
+            view = view.mT
         owner = owners.get(id(view if view._base is None else view._base))
         parts.setdefault(owner, {})[name] = view
     rules = {}

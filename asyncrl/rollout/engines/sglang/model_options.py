@@ -7,7 +7,7 @@ from asyncrl.config import Config
 from asyncrl.errors import ConfigError
 
 # `boot/processed_images.py` gives an image's tokens the positions that these models expect.
-TAKE_IMAGES = ("qwen3_vl", "qwen3_5", "qwen3_5_moe")
+SGLANG_TAKES_IMAGES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 HYBRIDS = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
 STATES_PER_REQUEST = 4  # SGLang reserves at most so many recurrent states for a running request.
 USE_EMBEDDED = "Set rollout.engine=embedded."
@@ -18,7 +18,7 @@ def model_options(config: Config, hf_config: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if overrides := _config_overrides(hf_config):
         options["json_model_override_args"] = overrides
-    if hf_config["model_type"] in TAKE_IMAGES:
+    if hf_config["model_type"] in SGLANG_TAKES_IMAGES:
         # Or some of SGLang's paths would interpolate the vision tower's positions differently.
         options["enable_precise_embedding_interpolation"] = True
         options["mm_feature_transport"] = "cpu"  # The others reserve GPU memory for no use.
@@ -48,10 +48,10 @@ def check_model(
             f"SGLang cannot run a {kind} model on a CPU, where its attention has no sinks. "
             + USE_EMBEDDED
         )
-    if kind == "qwen3_vl_moe":
+    if kind == "qwen3_vl_moe" and text["hidden_size"] / text["moe_intermediate_size"] in (1, 2):
         raise ConfigError(
             f"SGLang expects the experts of a {kind} model transposed, and the learner does not "
-            f"publish them so. {USE_EMBEDDED}"
+            f"transpose a square matrix. {USE_EMBEDDED}"
         )
     if kind in HYBRIDS and text.get("layer_types"):
         is_full = [name == "full_attention" for name in text["layer_types"]]
@@ -65,10 +65,10 @@ def check_model(
 
 def check_takes_images(model_type: str) -> None:
     """Raise `ConfigError` unless the engine can send images to such a model."""
-    if model_type not in TAKE_IMAGES:
+    if model_type not in SGLANG_TAKES_IMAGES:
         raise ConfigError(
             f"The prompts have images, which rollout.engine=sglang cannot give to a {model_type} "
-            f"model. It takes images for {', '.join(TAKE_IMAGES)}. {USE_EMBEDDED}"
+            f"model. It takes images for {', '.join(SGLANG_TAKES_IMAGES)}. {USE_EMBEDDED}"
         )
 
 
