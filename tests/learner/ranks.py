@@ -218,7 +218,7 @@ def train_step(trainer, rounds, poison):
     update = type(trainer.optimizer).step_with_ready_grads
 
     def look_then_update():
-        if not (trainer.config.lora.rank or trainer.config.learner.freeze_vision):
+        if all(parameter.requires_grad for parameter in trainer.policy.parameters()):
             gradients.update(export(lambda parameter: parameter.main_grad))
         return update(trainer.optimizer)
 

@@ -71,7 +71,7 @@ def test_a_sharded_optimizer_recomputes_and_resumes_on_fewer_ranks(train, folder
     assert_trains_alike(load(folders(name)), steps, results)
 
 
-@pytest.mark.parametrize("name", [*ON_THE_TREE, "qwen3_vl", "smolvlm"])
+@pytest.mark.parametrize("name", [*ON_THE_TREE, "qwen3_vl_moe", "smolvlm"])
 def test_an_untrained_export_is_the_input(train, folders, tmp_path, name):
     save_model_files(open_source(ModelSettings(path=str(folders(name)))), tmp_path / "model_files")
     train(folders(name), [GENERAL], [], export=tmp_path / "model")

@@ -100,7 +100,8 @@ CONFIGS = {
                 "moe_intermediate_size": 12,
                 "rope_parameters": THREE_AXES | {"mrope_section": [4, 2, 2]},
             },
-            deepstack_visual_indexes=[0],
+            depth=3,
+            deepstack_visual_indexes=[0, 1, 2],  # SGLang takes three for granted.
         ),
     ),
     "qwen2_5_vl": (
@@ -143,6 +144,7 @@ CONFIGS = {
 def make_todays_model(folder: Path, name: str, seed: int = 0, **changes: object) -> Path:
     """Write a random model and its tokenizer into the folder. `changes` go into its config."""
     import torch
+    from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     model_type, values = CONFIGS.get(name, (name, DENSE))
@@ -165,4 +167,10 @@ def make_todays_model(folder: Path, name: str, seed: int = 0, **changes: object)
             elif tensor.ndim > 1:
                 tensor.normal_(0, 0.15)
     model.save_pretrained(folder)
+    if name == "qwen3_vl_moe":  # Its experts were published transposed.
+        tensors = {
+            key: x.mT.contiguous() if ".experts." in key else x
+            for key, x in model.state_dict().items()
+        }
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
