@@ -10,8 +10,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from asyncrl import ConfigError, load_config
 from asyncrl.models.general.attention import PACKED
 from asyncrl.models.general.family import attention_of
-from asyncrl.models.miniature import Shrinking, make_miniature
+from asyncrl.models.miniature import make_miniature
 from asyncrl.models.route import choose_route
+from asyncrl.models.shrinking import Shrinking
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.embedded_check import choose_engine_attention
 

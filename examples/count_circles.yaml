@@ -9,9 +9,9 @@ data:
   image_args: {do_image_splitting: false, max_image_size: {longest_edge: 256}}
 reward:
   fn: examples/count_circles.py:compute_score
-batch: {prompts: 6, samples_per_prompt: 8}
+batch: {prompts: 10, samples_per_prompt: 8}
 rollout: {max_new_tokens: 4}
-learner: {lr: 5.0e-6, freeze_vision: true}
+learner: {lr: 4.0e-6, lr_schedule: linear, freeze_vision: true}
 staleness: {max_lag: 1}
-run: {steps: 60}
-eval: {every_steps: 30}
+run: {steps: 40}
+eval: {every_steps: 20}

@@ -12,11 +12,12 @@ from transformers import AutoConfig
 from asyncrl import ConfigError, load_config
 from asyncrl.launch.preflight import preflight
 from asyncrl.models.images import ImageReader
-from asyncrl.models.miniature import Shrinking, make_miniature
+from asyncrl.models.miniature import make_miniature
 from asyncrl.models.packing import attention
 from asyncrl.models.packing.pack import pack
 from asyncrl.models.packing.recurrent import Branches, causal_convolution, scan
 from asyncrl.models.route import choose_route
+from asyncrl.models.shrinking import Shrinking
 from asyncrl.models.tensors import read_model
 from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request

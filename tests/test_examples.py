@@ -133,6 +133,8 @@ def test_the_circles_are_drawn_scored_and_trained_on(tmp_path, monkeypatch):
 
     model = make_vision_model(tmp_path / "model", "smolvlm")
     small = [f"model.path={model}", "data.image_args.max_image_size.longest_edge=16", "run.steps=1"]
-    result = command("train", "examples/count_circles.yaml", *small, "run.dir=run")
+    result = command(
+        "train", "examples/count_circles.yaml", *small, "batch.prompts=6", "run.dir=run"
+    )
     assert result.returncode == 0, result.stderr
     assert len({str(sample["images"]) for sample in read_samples(tmp_path / "run")}) == 6

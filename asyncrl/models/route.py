@@ -26,8 +26,9 @@ def choose_route(hf_config: Any, layers: str) -> tuple[Architecture, tuple[str, 
             notes.append(f"The learner takes transformers' layers: {reason} on Megatron's.")
     # These import torch and transformers' models, which takes seconds.
     from asyncrl.models.general.describe import describe
-    from asyncrl.models.miniature import Shrinking, make_miniature
+    from asyncrl.models.miniature import make_miniature
     from asyncrl.models.parity import choose_learner_attention
+    from asyncrl.models.shrinking import Shrinking
 
     try:
         model = describe(hf_config)

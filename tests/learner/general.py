@@ -16,8 +16,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from asyncrl import ConfigError
 from asyncrl.config.schema import ModelSettings
 from asyncrl.models.images import image_path
-from asyncrl.models.miniature import Shrinking, make_miniature
+from asyncrl.models.miniature import make_miniature
 from asyncrl.models.parity_files import write_case
+from asyncrl.models.shrinking import Shrinking
 from asyncrl.models.source import open_source
 from asyncrl.trajectory import Group, Image, Ints, Prompt, Trajectory
 from tests.learner.common import ADAM, TEMPERATURE, as_samples

@@ -10,7 +10,7 @@ import torch
 from asyncrl.commands.doctor import reward
 from asyncrl.config import Config, load_config
 from asyncrl.models import miniature
-from asyncrl.models.miniature import Shrinking
+from asyncrl.models.shrinking import Shrinking
 from asyncrl.models.source import ModelSource, save_model_files
 
 KEPT_SECTIONS = {"run", "rollout", "learner", "lora", "algo", "weights", "faults", "cluster"}

@@ -75,7 +75,8 @@ def with_route(config: Config, source: ModelSource, given: Config) -> Config:
 
 def check_parity(config: Config, source: ModelSource, facts: ModelFacts) -> Parity:
     """Make the model's miniature, and with it choose how the embedded engine runs the model."""
-    from asyncrl.models.miniature import Shrinking, make_miniature
+    from asyncrl.models.miniature import make_miniature
+    from asyncrl.models.shrinking import Shrinking
 
     learner = config.learner
     shrinking = Shrinking(max(2, learner.pipeline_parallel), learner.tensor_parallel)
