@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import logging
 
 from asyncrl.errors import ConfigError
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import GENERAL, Architecture
 from asyncrl.models.general.build import build, vocabulary_of
 from asyncrl.models.general.tensors import own_tensors, views_by_file_name
 from asyncrl.models.shrinking import Shrinking, shrunk_configs
@@ -34,10 +34,12 @@ def quietly() -> Iterator[None]:
 @quietly()
 def make_miniature(hf_config: Any, model: Architecture, shrinking: Shrinking) -> Any:
     """Return the smallest copy that transformers can run, in float32 and with eager attention."""
-    problems = []
+    problems: list[str] = []
     for values in shrunk_configs(hf_config, model, shrinking):
+        # A family's first copy is as small as the run's layout allows, so any size will do.
+        limit = MOST_PARAMETERS if problems or model.family == GENERAL else math.inf
         try:
-            return _random_model(type(hf_config).from_dict(values))
+            return _random_model(type(hf_config).from_dict(values), limit)
         except Exception as error:
             problems.append(f"{type(error).__name__}: {str(error).strip()[:300]}")
     raise ConfigError(
@@ -63,9 +65,9 @@ def rebuilt(miniature: Any, dtype: torch.dtype, attention: str) -> Any:
 
 
 @torch.no_grad()
-def _random_model(hf_config: Any) -> Any:
+def _random_model(hf_config: Any, most_parameters: float) -> Any:
     count = sum(x.numel() for x in build(hf_config, torch.float32, "meta", "eager").parameters())
-    if count > MOST_PARAMETERS:
+    if count > most_parameters:
         raise ValueError(f"the copy has {count:,} parameters")
     module = build(hf_config, torch.float32, "cpu", "eager")
     generator = torch.Generator().manual_seed(0)

@@ -12,6 +12,7 @@ from asyncrl.models.architecture import GENERAL, Architecture, family_of, layers
 
 VOCABULARY = 256
 INNER_SIZES = r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|lora_rank"
+OTHER_WIDTHS = ("attention_hidden_size", "embedding_dim")
 STATE_SIZES = r"chunk_size|state_size|d_state"
 # A Mamba layer's heads must add up to a multiple of the width. Models name them in these ways.
 MAMBA_KEYS = (
@@ -81,6 +82,10 @@ def _shrunk(
     for key, value in text.items():
         if _is_by_layer(value, model):
             text[key] = value[:layers]
+        elif key == "per_layer_config" and value:
+            text[key] = {index: own for index, own in value.items() if int(index) < layers}
+        elif key in OTHER_WIDTHS and value:
+            text[key] = value * width // model.hidden_size
         elif isinstance(value, bool) or not isinstance(value, int | float):
             continue
         elif re.search(INNER_SIZES, key) or key in family_of(model).mlp_size_keys:

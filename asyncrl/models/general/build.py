@@ -80,6 +80,7 @@ def adaptable_layers(module: Any, rules: TensorRules) -> dict[str, torch.nn.Line
         for name, linear in layers.named_modules(prefix=start)
         if type(linear) is torch.nn.Linear
         and not name.endswith(("gate", "router"))
+        and f"{name}.weight" in rules  # A weight that is tied to another has no rule.
         and is_stored_as_it_is(rules[f"{name}.weight"], linear.weight)
     }
 
