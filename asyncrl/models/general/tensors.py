@@ -48,8 +48,8 @@ def tensor_rules(module: Any) -> TensorRules:
         views = parts[name].values()
         if sum(view.numel() for view in views) != tensor.numel():
             raise ConfigError(
-                f"model.path: transformers computes the model's {name} from the files as it loads "
-                "them, which is not supported."
+                f"model.path: transformers cuts up or reorders stored tensors to make the model's "
+                f"{name}, which is not supported."
             )
         rules[name] = TensorRule(
             {part: tuple(view.shape) for part, view in parts[name].items()},
