@@ -46,6 +46,7 @@ class EmbeddedEngine:
         hf_config: Any,  # This may also be the folder that holds the config.
         seed: int,
         images: ImageReader | None = None,
+        packs_linears: bool = True,
     ) -> None:
         self._device = torch.device(config.run.device)
         dtype, shape = getattr(torch, config.rollout.dtype), model.architecture
@@ -57,7 +58,7 @@ class EmbeddedEngine:
         self._stepper: Stepper = PlainStepper(self._model)
         self._packed, self.warnings = {}, []
         if model.engine_attention == PACKED:
-            self._packed = pack_linears(self._model, self._places)
+            self._packed = pack_linears(self._model, self._places) if packs_linears else {}
             trial = functools.partial(cache_trial, shape, dtype)
             problems = try_fast_paths(
                 config, {} if dtype == torch.float32 else {"attention": trial}

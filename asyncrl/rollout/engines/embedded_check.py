@@ -21,6 +21,7 @@ def choose_engine_attention(
     config: Config, model: ModelFacts, miniature: Any
 ) -> tuple[str, str | None]:
     """Compare sampled tokens' log-probabilities with transformers', as `first_that_agrees` says."""
+    is_for_cpu = config.run.device != "cuda"  # On a GPU, the engine keeps plain linear layers.
     config = config.model_copy(deep=True)
     config.run.device, config.rollout.dtype = "cpu", "float32"
     prompts = parity_sequences(vocabulary_of(miniature))
@@ -29,7 +30,7 @@ def choose_engine_attention(
     @torch.no_grad()
     def difference_with(implementation: str) -> float:
         facts = structs.replace(model, engine_attention=implementation, stop_tokens=[])
-        engine = EmbeddedEngine(config, facts, miniature.config, seed=0)
+        engine = EmbeddedEngine(config, facts, miniature.config, seed=0, packs_linears=is_for_cpu)
         engine.load_tensors(views_by_file_name(miniature))
         requests = [Request(n, x.tolist(), NEW_TOKENS, 1.0) for n, x in enumerate(prompts)]
         found: list[list[float]] = [[] for _ in requests]
