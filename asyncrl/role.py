@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from asyncrl.config import Config
 from asyncrl.config.schema import Mode
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import PACKED, Architecture
 from asyncrl.models.folder import StoredWeights
 from asyncrl.models.images import ImageReader
 from asyncrl.records.folder import RunFolder
@@ -29,7 +29,7 @@ class ModelFacts(Struct, frozen=True):
     has_images: bool = False  # Some prompts have images.
     trains_on_images: bool = False  # Some of those are for training, and not only for evaluation.
     # The parity check chose this attention for the embedded engine, by transformers' name for it.
-    engine_attention: str = "asyncrl"
+    engine_attention: str = PACKED
 
 
 class RoleSpec(Struct, frozen=True):

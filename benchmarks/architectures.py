@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from asyncrl import ConfigError, load_config
-from asyncrl.models.general.attention import PACKED
+from asyncrl.models.architecture import PACKED
 from asyncrl.models.general.family import attention_of
 from asyncrl.models.miniature import make_miniature
 from asyncrl.models.route import choose_route

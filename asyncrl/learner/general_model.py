@@ -17,9 +17,8 @@ from asyncrl.learner.logprobs import Head, token_scores
 from asyncrl.learner.lora import ADAPTER, Adapter
 from asyncrl.learner.microbatch import MicroBatch
 from asyncrl.learner.plain_head import plain_scores
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import PACKED, Architecture
 from asyncrl.models.family import TensorRule
-from asyncrl.models.general.attention import PACKED
 from asyncrl.models.general.build import (
     adaptable_layers,
     build,
@@ -89,11 +88,8 @@ class GeneralPolicy(torch.nn.Module):
         layout = batch.layout if attention_of(self.architecture) == PACKED else None
         images = PackImages(self.images, batch.image_tokens)
         hidden = hidden_states(self.inner, self._tap, batch.pack, layout, images)
-        hidden, linear = (
-            hidden.index_select(0, batch.predictors),
-            self.inner.get_output_embeddings(),
-        )
-        hidden, vocabulary = hidden.to(linear.weight.dtype), self.architecture.vocab_size
+        linear, vocabulary = self.inner.get_output_embeddings(), self.architecture.vocab_size
+        hidden = hidden.index_select(0, batch.predictors).to(linear.weight.dtype)
         if linear.bias is None and self._tap.cap is None:
             temperature = self.temperature / self._tap.scale
             head = Head(linear.weight, vocabulary, temperature, self.fuses_head)

@@ -14,6 +14,7 @@ from asyncrl.models.families import all_families
 from asyncrl.models.family import EMBEDDING, OUTPUT, Family, Layer, TensorRules
 
 GENERAL = "transformers"  # This stands for the family of every model on the general route.
+PACKED = "asyncrl"  # transformers knows our attention over packs by this name.
 
 
 class Architecture(Struct, frozen=True, omit_defaults=True):

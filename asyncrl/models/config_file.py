@@ -62,6 +62,11 @@ def class_name_of(hf_config: Any) -> str:
     return name
 
 
+def text_part(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the language model's values, which a model with a vision tower keeps apart."""
+    return values.get("text_config") or values
+
+
 def has_vision_tower(hf_config: Any) -> bool:
     return getattr(hf_config, "vision_config", None) is not None
 

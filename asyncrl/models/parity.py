@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.errors import ConfigError
-from asyncrl.models.general.attention import PACKED
+from asyncrl.models.architecture import PACKED
 from asyncrl.models.general.build import vocabulary_of
 from asyncrl.models.general.forward import HeadTap, hidden_states
 from asyncrl.models.miniature import quietly, rebuilt

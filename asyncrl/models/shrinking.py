@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.models.architecture import GENERAL, Architecture, family_of, layers_of
+from asyncrl.models.config_file import text_part
 
 VOCABULARY = 256
 INNER_SIZES = r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|lora_rank"
@@ -43,7 +44,7 @@ def shrunk_configs(
 
     Each architecture has sizes that must fit each other, so some of these will not work.
     """
-    layers, text = layers_of(model), _text_of(hf_config.to_dict())
+    layers, text = layers_of(model), text_part(hf_config.to_dict())
     by_layer = [x for x in text.values() if _is_by_layer(x, model)]
     # A list of the layers' own numbers tells no kinds apart.
     by_layer = [x for x in by_layer if len(set(map(str, x))) < len(x)]
@@ -64,10 +65,6 @@ def shrunk_configs(
         yield _shrunk(hf_config, model, shrinking, sizes)
 
 
-def _text_of(values: dict[str, Any]) -> dict[str, Any]:
-    return values.get("text_config") or values
-
-
 def _is_by_layer(value: Any, model: Architecture) -> bool:
     return isinstance(value, list | tuple) and len(value) == model.layers > 2
 
@@ -76,7 +73,7 @@ def _shrunk(
     hf_config: Any, model: Architecture, shrinking: Shrinking, sizes: dict[str, int]
 ) -> dict[str, Any]:
     values = copy.deepcopy(hf_config.to_dict())
-    text, names = _text_of(values), hf_config.get_text_config().attribute_map
+    text, names = text_part(values), hf_config.get_text_config().attribute_map
     layers, width = sizes["num_hidden_layers"], sizes["hidden_size"]
     inner = shrinking.alignment * math.lcm(4, shrinking.ranks)
     for key, value in text.items():

@@ -104,3 +104,13 @@ def assert_matches_reference(folder, steps, results, compare_gradients=True, mod
         assert reference.largest_difference(before, reference.weights_of(model)) > 5e-4
         after = reference.weights_of(model)
         assert reference.largest_difference(ours["weights"], after) < 3e-6 * slack
+
+
+def follow_with_peft(model, steps, results):
+    """Train a PEFT model on the same steps. After each, compare the norms and yield our result."""
+    optimizer = reference.adamw(model, **ADAM)
+    for rounds, ours in zip(steps, results, strict=True):
+        samples = list(as_samples(rounds).values())
+        norm = reference.train_step(model, optimizer, samples, TEMPERATURE, max_norm=0.5)[2]
+        assert ours["result"][1]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+        yield ours

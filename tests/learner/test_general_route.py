@@ -13,11 +13,10 @@ from asyncrl.models.general.family import attention_of
 from asyncrl.models.source import open_architecture, open_source, save_model_files
 from tests.learner import general
 from tests.learner.common import (
-    ADAM,
     DISTRIBUTED_OPTIMIZER,
     DP2,
-    TEMPERATURE,
     as_samples,
+    follow_with_peft,
     make_step,
 )
 from tests.learner.general import GENERAL, ON_THE_TREE, assert_trains_alike, in_files, load
@@ -121,11 +120,7 @@ def test_lora_trains_and_exports_as_peft_does(train, folders, tmp_path, name):
         return in_files(plain, plain.named_parameters())
 
     model = adapted("start")
-    optimizer = reference.adamw(model, **ADAM)
-    for rounds, ours in zip(steps, results, strict=True):
-        samples = list(as_samples(rounds).values())
-        norm = reference.train_step(model, optimizer, samples, TEMPERATURE, max_norm=0.5)[2]
-        assert ours["result"][1]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    for ours in follow_with_peft(model, steps, results):
         assert reference.largest_difference(ours["weights"], merged(model)) < 5e-5
     assert reference.largest_difference(merged(adapted("end")), merged(model)) < 5e-5
     assert reference.largest_difference(merged(adapted("start")), merged(model)) > 1e-2

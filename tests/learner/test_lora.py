@@ -8,16 +8,14 @@ from peft import PeftModel
 from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import open_source, save_model_files
 from tests.learner.common import (
-    ADAM,
     DISTRIBUTED_OPTIMIZER,
     DP2,
     EP2,
     PP2,
     RECOMPUTE,
     SEQUENCE_PARALLEL,
-    TEMPERATURE,
     TP2,
-    as_samples,
+    follow_with_peft,
     make_step,
 )
 from tests.support import reference
@@ -56,11 +54,7 @@ def test_trains_resumes_merges_and_exports_as_peft_does(
         return PeftModel.from_pretrained(reference.load(folder), adapter, is_trainable=True).eval()
 
     model = load("start")
-    optimizer = reference.adamw(model, **ADAM)
-    for rounds, ours in zip(steps, results, strict=True):
-        samples = list(as_samples(rounds).values())
-        norm = reference.train_step(model, optimizer, samples, TEMPERATURE, max_norm=0.5)[2]
-        assert ours["result"][1]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    for ours in follow_with_peft(model, steps, results):
         assert reference.largest_difference(ours["weights"], merged(model)) < 2e-5
     assert reference.largest_difference(merged(load("end")), merged(model)) < 2e-5
     assert reference.largest_difference(merged(load("start")), merged(model)) > 1e-2

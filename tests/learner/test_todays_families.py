@@ -11,7 +11,6 @@ from asyncrl.config.schema import ModelSettings
 from asyncrl.models.source import open_source, save_model_files
 from tests.learner import on_ranks
 from tests.learner.common import (
-    ADAM,
     CP2,
     DISTRIBUTED_OPTIMIZER,
     DP2,
@@ -19,9 +18,8 @@ from tests.learner.common import (
     PP2,
     RECOMPUTE,
     SEQUENCE_PARALLEL,
-    TEMPERATURE,
     TP2,
-    as_samples,
+    follow_with_peft,
     make_step,
 )
 from tests.learner.test_parity import short
@@ -209,11 +207,7 @@ def test_lora_trains_and_exports_as_peft_does(train, todays, tmp_path, name, lay
         return reference.weights_of(copy.deepcopy(model).merge_and_unload())
 
     model = adapted("start")
-    optimizer = reference.adamw(model, **ADAM)
-    for rounds, ours in zip(steps, results, strict=True):
-        samples = list(as_samples(rounds).values())
-        norm = reference.train_step(model, optimizer, samples, TEMPERATURE, max_norm=0.5)[2]
-        assert ours["result"][1]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert len(list(follow_with_peft(model, steps, results))) == len(steps)
     expected = merged(model)
     assert reference.largest_difference(merged(adapted("end")), expected) < 5e-5
     assert (

@@ -121,11 +121,16 @@ def _hash(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
+def stored_identity(folder: RunFolder) -> dict[str, Any]:
+    """Return the identity with which the folder's run was last started."""
+    return json.loads(folder.marker.read_text()).get("identity", {})
+
+
 def is_of_first_release(folder: RunFolder) -> bool:
     """Say whether the folder's run reads its model and its data as the first release did."""
     if not folder.marker.exists():
         return False
-    return "model.adapter" not in json.loads(folder.marker.read_text()).get("identity", {})
+    return "model.adapter" not in stored_identity(folder)
 
 
 def resumes_first_release(folder: RunFolder) -> bool:

@@ -1,12 +1,12 @@
 """This module settles how the learner and the embedded engine will run the model."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
+from asyncrl.launch.preflight.resume import stored_identity
 from asyncrl.models.architecture import GENERAL, family_of
 from asyncrl.models.route import choose_route
 from asyncrl.models.source import ModelSource
@@ -37,8 +37,8 @@ class Parity:
 def layers_wanted(config: Config, folder: RunFolder) -> str:
     """A run that took the general route stays on it, even once its model has gained a family."""
     if config.learner.layers == "auto" and folder.marker.exists() and latest_step(folder):
-        stored = json.loads(folder.marker.read_text()).get("identity", {})
-        if stored.get("model.architecture", {}).get("family") == GENERAL:
+        stored = stored_identity(folder)
+        if stored.get("learner.layers") == "transformers":
             return "transformers"
     return config.learner.layers
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.activations import ACT2FN
 
+from asyncrl.models.architecture import PACKED
 from asyncrl.models.packing.attention import Layout, packed_attention
 from asyncrl.models.packing.recurrent import Branches, causal_convolution, scan
 from asyncrl.models.packing.scores import AttentionOptions
 
-PACKED = "asyncrl"  # transformers knows this module's attention by this name.
 # A model may hand these arguments to attention, and they do not change its result.
 HARMLESS = {
     *("position_ids", "cache_position", "use_cache", "dropout", "branches", "return_dict"),

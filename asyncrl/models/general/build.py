@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from asyncrl.models.architecture import Architecture
+from asyncrl.models.architecture import PACKED, Architecture
 from asyncrl.models.config_file import class_name_of, has_vision_tower
 from asyncrl.models.family import TensorRules
 from asyncrl.models.general import attention
@@ -31,13 +31,13 @@ def build(hf_config: Any, dtype: torch.dtype, device: Any, implementation: str) 
     """
     hf_config = copy.deepcopy(hf_config)  # transformers writes its choices into it.
     chosen: str | dict[str, str] = implementation
-    if implementation == attention.PACKED and "text_config" in hf_config.sub_configs:
+    if implementation == PACKED and "text_config" in hf_config.sub_configs:
         chosen = {"text_config": implementation}
     kind = getattr(transformers, class_name_of(hf_config))
     with no_init_weights(), torch.device(device):
         module = kind._from_config(hf_config, dtype=dtype, attn_implementation=chosen)
     module.tie_weights()
-    if implementation == attention.PACKED:
+    if implementation == PACKED:
         attention.follow_packs_in_linear_attention(module)
     kept = float32_suffixes(module)
     for name, tensor in module.state_dict(keep_vars=True).items():

@@ -8,6 +8,7 @@ import torch
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import GENERAL, Architecture
 from asyncrl.models.config_file import has_vision_tower
+from asyncrl.models.families.shared.rope import longest_context
 from asyncrl.models.general.build import (
     adaptable_layers,
     build,
@@ -68,7 +69,7 @@ def _context_length(text: Any, stated: int) -> int:
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
+        return longest_context(text)
     return stated if stated > 0 else UNLIMITED_CONTEXT
 
 

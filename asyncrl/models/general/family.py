@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asyncrl.models.architecture import GENERAL, Architecture
+from asyncrl.models.architecture import GENERAL, PACKED, Architecture
 from asyncrl.models.families.shared import llama_style
 from asyncrl.models.family import EMBEDDING, OUTPUT, Family, Layer, Split, TensorRule, TensorRules
 
@@ -15,7 +15,7 @@ class GeneralLayer(Layer):
 
 def attention_of(model: Architecture) -> str:
     """Name the attention that passed the parity check, as transformers knows it."""
-    return model.details.get("attention", "asyncrl")
+    return model.details.get("attention", PACKED)
 
 
 def general_family(model: Architecture) -> Family:
@@ -29,7 +29,7 @@ def general_family(model: Architecture) -> Family:
         pair_flops=llama_style.pair_flops,
         cached_numbers=llama_style.cached_numbers,
         mlp_size_keys=(),
-        shares_prefixes=attention_of(model) == "asyncrl",
+        shares_prefixes=attention_of(model) == PACKED,
     )
 
 

@@ -14,10 +14,9 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from asyncrl.config import Config
-from asyncrl.models.architecture import family_of
+from asyncrl.models.architecture import PACKED, family_of
 from asyncrl.models.fast_paths import try_fast_paths, warnings_about
 from asyncrl.models.folder import weight_files
-from asyncrl.models.general.attention import PACKED
 from asyncrl.models.general.build import build
 from asyncrl.models.general.forward import PackImages
 from asyncrl.models.general.tensors import views_by_file_name

@@ -5,6 +5,7 @@ from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
+from asyncrl.models.config_file import text_part
 
 # `boot/processed_images.py` gives an image's tokens the positions that these models expect.
 SGLANG_TAKES_IMAGES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -39,7 +40,7 @@ def check_model(
 
     `implemented` has the architectures that SGLang has code for, unless any will do.
     """
-    kind, text = hf_config["model_type"], _text_part(hf_config)
+    kind, text = hf_config["model_type"], text_part(hf_config)
     names = hf_config.get("architectures") or []
     if implemented is not None and names and not any(name in implemented for name in names):
         raise ConfigError(f"SGLang has no implementation of {names[0]}. {USE_EMBEDDED}")
@@ -74,7 +75,7 @@ def check_takes_images(model_type: str) -> None:
 
 def _config_overrides(hf_config: dict[str, Any]) -> dict[str, Any]:
     """Return the keys that SGLang reads, and that transformers does not write."""
-    kind, text = hf_config["model_type"], _text_part(hf_config)
+    kind, text = hf_config["model_type"], text_part(hf_config)
     # Some of SGLang's models look for these outside `rope_parameters`, and else take a default.
     rope = text.get("rope_parameters") or {}
     keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -93,7 +94,3 @@ def _full_attention_interval(text: dict[str, Any]) -> int:
     if not text.get("layer_types"):
         return text.get("full_attention_interval", 4)
     return [*text["layer_types"], "full_attention"].index("full_attention") + 1
-
-
-def _text_part(hf_config: dict[str, Any]) -> dict[str, Any]:
-    return hf_config.get("text_config") or hf_config
