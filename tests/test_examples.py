@@ -133,8 +133,10 @@ def test_the_circles_are_drawn_scored_and_trained_on(tmp_path, monkeypatch):
 
     model = make_vision_model(tmp_path / "model", "smolvlm")
     small = [f"model.path={model}", "data.image_args.max_image_size.longest_edge=16", "run.steps=1"]
+    small.append("algo.entropy_coef=0.01")  # A random model counts nothing, and would get no pass.
     result = command(
         "train", "examples/count_circles.yaml", *small, "batch.prompts=6", "run.dir=run"
     )
     assert result.returncode == 0, result.stderr
     assert len({str(sample["images"]) for sample in read_samples(tmp_path / "run")}) == 6
+    assert read_jsonl(tmp_path / "run" / "metrics.jsonl")[0]["grad_norm"] > 0
