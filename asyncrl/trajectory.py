@@ -7,8 +7,10 @@ from typing import Self
 
 import numpy as np
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 TOKEN_BYTES = 12  # an id, a log-probability and a version
+OF_A_SEQUENCE = ("prompt", "tokens", "logprobs", "versions", "observations", "streams", "too_old")
 
 
 class Ints(array):
@@ -44,12 +46,14 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
     tokens: Ints
     reference: str  # JSON: what the reward needs to know about the row
     images: tuple[Image, ...] = ()  # in the order of their placeholders
+    source_number: int = 0  # The training sources are counted first, and then the evaluation sets.
 
 
 class Trajectory(Struct):
     """A trajectory is one response or episode, whole or partial.
 
-    Its three arrays always have the same length. Checkpoints store its fields by name.
+    Its three arrays always have the same length. They hold an episode's first sequence, and
+    `further` holds any others. Checkpoints store its fields by name.
     """
 
     tokens: Ints = field(default_factory=Ints)
@@ -68,6 +72,24 @@ class Trajectory(Struct):
     straggler: bool = False  # it was still running when its group was split
     # This many of a straggler's first tokens are beyond the bound, and have no loss.
     too_old: int = 0
+    # Each of these has its own prompt, tokens and streams. All else is the whole episode's.
+    further: list["Trajectory"] = []
+    last_sequence: int = 0  # This sequence had the episode's last turn.
+    chat: str = ""  # This JSON holds an episode's messages, until the episode has its advantage.
+    figures: dict[str, float] = {}  # An episode's tools and environment report these metrics.
+
+    @property
+    def sequences(self) -> list["Trajectory"]:
+        return [self, *self.further]
+
+    def one_for_each_sequence(self) -> list["Trajectory"]:
+        """Return each sequence as a trajectory by itself, with the episode's reward and so on."""
+        if not self.further:
+            return [self]
+        return [
+            replace(self, further=[], **{name: getattr(each, name) for name in OF_A_SEQUENCE})
+            for each in self.sequences
+        ]
 
     def extend(
         self, tokens: Iterable[int], logprobs: Iterable[float], version: int, observed: bool = False
@@ -90,13 +112,20 @@ class Trajectory(Struct):
 
     @property
     def sampled(self) -> int:
-        """The model sampled this many of the tokens, and the rest were observed."""
-        return len(self.tokens) - sum(end - start for start, end in self.observations)
+        """The model sampled this many of the tokens of all sequences. The rest were observed."""
+        observed = sum(end - start for start, end in self.observations)
+        return len(self.tokens) - observed + sum(each.sampled for each in self.further)
+
+    @property
+    def trained(self) -> int:
+        """This many of the tokens of all sequences are in the loss."""
+        return sum(int(each.loss_mask.sum()) for each in self.sequences)
 
     @property
     def size(self) -> int:
-        """The tokens and their values take this many bytes."""
-        return TOKEN_BYTES * len(self.tokens) + sum(map(len, self.streams.values()))
+        """The tokens of all sequences and their values take this many bytes."""
+        own = TOKEN_BYTES * len(self.tokens) + sum(map(len, self.streams.values()))
+        return own + sum(each.size for each in self.further)
 
     @property
     def loss_mask(self) -> np.ndarray:

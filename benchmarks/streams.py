@@ -21,7 +21,7 @@ from asyncrl.models.source import save_model_files
 from asyncrl.rollout import running_task
 from asyncrl.rollout.engines.sglang.engine import SglangEngine
 from asyncrl.rollout.engines.sglang.server import Server
-from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.rollout.rollouter import Rollouter, SourceRunners
 from asyncrl.trajectory import Ints, Prompt, Trajectory
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
@@ -76,7 +76,7 @@ def main() -> None:
                 heartbeat=SimpleNamespace(advance=lambda: None),
             )
             weights: Any = SimpleNamespace(relay="", is_fetching=False, poll=lambda: None)
-            rollouter = Rollouter(role, engine, weights, Rewards(), None)
+            rollouter = Rollouter(role, engine, weights, [SourceRunners(Rewards())])
             http = psutil.Process(server._process.pid)
             sample(rollouter, queue, http, 8)  # to warm up
             print("| Tokens an event | HTTP process, us a token | Rollouter | Share of the first |")

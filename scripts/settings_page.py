@@ -8,8 +8,9 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from asyncrl.config.live import LIVE_KEYS
+from asyncrl.config.reward import Term
 from asyncrl.config.schema import Config
-from asyncrl.config.task import EvalSet, Term, TrainSource
+from asyncrl.config.task import EvalSet, TrainSource
 
 INTRODUCTION = """\
 # Settings

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from asyncrl import load_config
-from asyncrl.config.task import EnvSettings
+from asyncrl.config.env import EnvSettings
 from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.tasks.data.render import PROBE_TOOL
+from asyncrl.tasks.envs.episode import Budget
 from asyncrl.tasks.envs.episodes import Ended, Episodes
-from asyncrl.tasks.envs.generate import Budget
 from asyncrl.trajectory import Image, Ints, Prompt
 from asyncrl.wire import messages as m
 from tests.conftest import assert_sound, finish
@@ -27,7 +28,7 @@ def play(tmp_path, source, replies, new_tokens=1000, images=(), **settings):
     (tmp_path / "env.py").write_text("import asyncio, sqlite3, sys, time\n" + source)
     name = f"{tmp_path / 'env.py'}:it"
     chosen = {"tools": [name]} if settings.pop("as_tool", False) else {"fn": name}
-    renderer = renderer_with(TURNS)
+    renderer = renderer_with(TURNS, tools=[PROBE_TOOL] if "tools" in chosen else [])
     tokenizer, replies, added = renderer.tokenizer, iter(replies), []
     episodes = Episodes(EnvSettings(**chosen, **settings), renderer, start_s=120)
     prompt = Prompt("test", 0, Ints(tokenizer.encode("Go")), json.dumps({"row": {"n": 2}}), images)
@@ -88,7 +89,6 @@ ROLLOUT = "async def it(row, generate):\n    turn = await generate(generate.prom
         (GAME, "x", "invalid literal for int"),
         (GAME, "hang", "env.timeout_s=0.5"),
         (ROLLOUT + "await asyncio.sleep(600)", "x", "env.timeout_s=0.5"),
-        (ROLLOUT + "await generate(generate.prompt + [9])", "x", "must start with the last"),
         (ROLLOUT + "await generate(generate.prompt + turn.tokens + [9999])", "x", "vocabulary"),
         (ROLLOUT + "while 1: await generate(generate.prompt + turn.tokens)", "x", "called again"),
         ("async def it(row, generate): await generate([9] * 51)", "x", "from 1 to 50"),

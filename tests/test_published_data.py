@@ -12,7 +12,7 @@ from asyncrl import ConfigError, load_config
 from asyncrl.launch.preflight import preflight
 from asyncrl.tasks.data import prepare
 from asyncrl.tasks.data.table import PromptTable, save_table
-from asyncrl.tasks.envs.tools import check_call_format
+from asyncrl.tasks.envs.dialect import check_call_format
 from tests.support.tiny import make_model
 from tests.test_render import TURNS, WITH_TOOLS, renderer_with
 

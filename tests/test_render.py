@@ -4,9 +4,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from asyncrl.config.env import EnvSettings
 from asyncrl.config.task import DataSettings
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.envs.tools import ToolCall, parse_calls, tool_schemas, uses_tags
+from asyncrl.tasks.envs.dialect import ToolCall, parse_calls, uses_tags
+from asyncrl.tasks.envs.tools import tool_schemas
 
 TURNS = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content.split('</think>')[-1] }}<|end|>\n"
@@ -83,7 +85,7 @@ def tools(tmp_path):
         "def add(a: int, b=1):\n    return a + b\n"
         'def shout(text: str):\n    """Shout.\n\n    Args:\n        text: What to.\n    """\n'
     )
-    return tool_schemas([f"{tmp_path / 't.py'}:{name}" for name in ("add", "shout")])
+    return tool_schemas(EnvSettings(tools=[f"{tmp_path / 't.py'}:{x}" for x in ("add", "shout")]))
 
 
 def test_tools_are_described_by_the_template_or_else_by_us(tools):

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import unittest.mock
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -24,6 +23,7 @@ from asyncrl.wire import messages as m
 from tests.made_up import LOSSES_FILE, made_up_streams_visible
 from tests.made_up.rollouts import fingerprints, new_queue, restarted, run_replica
 from tests.support.tiny import make_model
+from tests.test_render import TURNS, renderer_with
 
 MODEL = SimpleNamespace(layers=2, experts_per_token=3)
 EPISODE = """
@@ -84,7 +84,7 @@ def test_a_response_that_lacks_only_its_score_keeps_its_streams(config):
 def test_an_episode_that_begins_again_has_only_its_new_streams(config, tmp_path):
     (tmp_path / "episode.py").write_text(EPISODE)
     config.env.fn, queue = f"{tmp_path / 'episode.py'}:play", new_queue(config)
-    with closing(Episodes(config.env, unittest.mock.Mock(), start_s=30)) as episodes:
+    with closing(Episodes(config.env, renderer_with(TURNS), start_s=30)) as episodes:
         run_replica(config, queue, [[20, 21, 22], [23, 24]], episodes, is_lost_at=is_last_chunk)
         assert queue.by_id[0].trajectories[0].streams.keys() == {"fingerprint", "routes"}
         run_replica(config, queue, [[30], [31]], episodes)
@@ -104,7 +104,7 @@ def test_a_turn_that_is_cut_at_a_stop_string_keeps_its_routes(config, tmp_path, 
     config.env.fn, queue = f"{tmp_path / 'episode.py'}:play", new_queue(config)
     one_byte_a_token = {"num_hidden_layers": 1, "num_experts_per_tok": 1}
     config.model.path = str(make_model(tmp_path / "model", "qwen3_moe", **one_byte_a_token))
-    with closing(Episodes(config.env, unittest.mock.Mock(), start_s=30)) as episodes:
+    with closing(Episodes(config.env, renderer_with(TURNS), start_s=30)) as episodes:
         run_replica(config, queue, [[20, 21, *surplus], [30, 31, *surplus]], episodes)
     assert_has_streams_of(queue, [20, 21, 50, 30, 31])
 

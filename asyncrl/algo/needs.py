@@ -15,6 +15,7 @@ class Needs:
     streams: tuple[Stream, ...]
     passes_every_response: bool  # even a response without an advantage can have a gradient
     keeps_groups_together: bool  # a group's responses are all in one micro-batch
+    keeps_episodes_together: bool  # and so are an episode's sequences, which count as one response
     shares_prefixes: bool
     loss_may_read_layers: bool  # if so, the last stage gets the values of every layer
 
@@ -44,7 +45,21 @@ def needs_of(config: Config) -> Needs:
         streams=streams,
         passes_every_response=is_regularised or declared.every_response or declared.whole_groups,
         keeps_groups_together=declared.whole_groups,
+        keeps_episodes_together=_sees_whole_responses(config),
         shares_prefixes=config.learner.share_prefixes and can_share,
         loss_may_read_layers=algo.method.loss not in LOSSES
         or any(known[name].is_by_layer for name in declared.streams),
+    )
+
+
+def _sees_whole_responses(config: Config) -> bool:
+    """Say whether the update depends on sums over responses. A user's loss may take such sums."""
+    algo, loss = config.algo, config.algo.method.loss
+    return (
+        loss == "gspo"
+        or loss not in LOSSES
+        or algo.method.aggregation == "sequence_mean"
+        or algo.correction == "sequence"
+        or algo.reject_beyond is not None
+        or algo.ess_scaled_lr
     )

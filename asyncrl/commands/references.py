@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.config import Config
-from asyncrl.config.task import RewardSettings
+from asyncrl.config.reward import RewardSettings
 from asyncrl.launch.preflight import CheckedRun
 from asyncrl.tasks.data.prepare import Prepared
 from asyncrl.tasks.data.table import reference_of

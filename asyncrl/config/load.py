@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from asyncrl.config.lists import UNION_TAGS
 from asyncrl.config.relocate import in_its_folder, is_a_runs_config
 from asyncrl.config.schema import Config, all_settings
-from asyncrl.config.task import UNION_TAGS
 from asyncrl.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")

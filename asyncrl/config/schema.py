@@ -15,14 +15,10 @@ from pydantic import (
 
 from asyncrl.config.algo import AlgoSettings
 from asyncrl.config.cluster import ClusterSettings, SlurmSettings
+from asyncrl.config.env import EnvSettings
+from asyncrl.config.reward import RewardSettings
 from asyncrl.config.section import Section, setting
-from asyncrl.config.task import (
-    DataSettings,
-    EnvSettings,
-    EvalSettings,
-    FilterSettings,
-    RewardSettings,
-)
+from asyncrl.config.task import DataSettings, EvalSettings, FilterSettings
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Overdue = Literal["wait", "split", "drop", "allow"]

@@ -1,29 +1,15 @@
-"""These settings make up a task: its data, reward, environment, filter and evaluation."""
+"""These settings choose the prompts: the data, its sources, the filter and evaluation."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import JsonValue, Tag, model_validator
 
+from asyncrl.config.env import EnvSettings
+from asyncrl.config.lists import TEXT_OR_LIST, Text, entries
+from asyncrl.config.reward import RewardSettings
 from asyncrl.config.section import Section, setting
 
 COLUMN_KEYS = ("prompt_key", "answer_key", "image_key")
-UNION_TAGS = ("<text>", "<list>")  # pydantic puts them into the place of an error
-Text = Annotated[str, Field(min_length=1), Tag("<text>")]
-TEXT_OR_LIST = Discriminator(lambda value: "<text>" if isinstance(value, str) else "<list>")
-
-
-def _entries(main_key: str) -> BeforeValidator:
-    """Make a validator that takes one mapping as a list of one, and text as an entry's main key."""
-
-    def normalise(value: Any) -> Any:
-        value = [value] if isinstance(value, dict) else value
-        if not isinstance(value, list):
-            return value
-        if not value:
-            raise ValueError("the list is empty")
-        return [{main_key: entry} if isinstance(entry, str) else entry for entry in value]
-
-    return BeforeValidator(normalise)
 
 
 class DataSource(Section):
@@ -55,6 +41,18 @@ class DataSource(Section):
         None,
         "column",
         "This column holds the source's images. If unset, `data.image_key` applies.",
+    )
+    reward: RewardSettings | None = setting(
+        None,
+        "section",
+        "This section replaces the run's `reward` section for this source, and has the same "
+        "settings. If unset, the run's section applies.",
+    )
+    env: EnvSettings | None = setting(
+        None,
+        "section",
+        "This section replaces the run's `env` section for this source, and has the same "
+        "settings. If unset, the run's section applies.",
     )
 
     @property
@@ -106,49 +104,10 @@ class EvalSet(DataSource):
     )
 
 
-class Term(Section):
-    """A term is one entry of `reward.fn`. The reward is the weighted sum of its terms."""
-
-    fn: str = setting(
-        ...,
-        "name",
-        "The function is the name of a built-in, `file.py:function`, `package.module:function` or "
-        "a URL.",
-        min_length=1,
-    )
-    name: str | None = setting(
-        None,
-        "name",
-        "With several entries, this entry's score is logged as the sub-score `scores/NAME`. If "
-        "unset, the name is that of the function, or `service` for a URL.",
-    )
-    weight: float = setting(
-        1.0,
-        "number",
-        "The entry's score is multiplied by this weight in the sum that makes the reward.",
-    )
-    args: dict[str, JsonValue] = setting(
-        {}, "mapping", "These keyword arguments are passed to the function."
-    )
-    batch: Literal["response", "group"] = setting(
-        "response",
-        "choice",
-        "With `response`, each call of your function scores one response. With `group`, one call "
-        "gets all responses to a prompt, so that the function can compare them.",
-    )
-    chat: bool = setting(
-        False,
-        "switch",
-        "A function written for TRL gets its prompts and completions as chat messages, even if "
-        "the data's prompts are plain text.",
-    )
-
-
 TrainSources = Annotated[
-    Text | Annotated[list[TrainSource], _entries("path"), Tag("<list>")], TEXT_OR_LIST
+    Text | Annotated[list[TrainSource], entries("path"), Tag("<list>")], TEXT_OR_LIST
 ]
-EvalSets = Annotated[Text | Annotated[list[EvalSet], _entries("path"), Tag("<list>")], TEXT_OR_LIST]
-Terms = Annotated[Text | Annotated[list[Term], _entries("fn"), Tag("<list>")], TEXT_OR_LIST]
+EvalSets = Annotated[Text | Annotated[list[EvalSet], entries("path"), Tag("<list>")], TEXT_OR_LIST]
 
 
 class EvalSettings(Section):
@@ -292,143 +251,6 @@ class DataSettings(Section):
 def _filled(entry: Any, defaults: Section, *names: str) -> Any:
     unset = [name for name in names if getattr(entry, name) is None]
     return entry.model_copy(update={name: getattr(defaults, name) for name in unset})
-
-
-class RewardSettings(Section):
-    fn: Terms | None = setting(
-        None,
-        "name or list",
-        "The reward is the name of a built-in, `file.py:function`, `package.module:function` or a "
-        "URL. A list gives a weighted sum of several. If unset, the reward is `math`, or the "
-        "environment's own reward (`env`) when `env.fn` is set.",
-    )
-    args: dict[str, JsonValue] = setting(
-        {},
-        "mapping",
-        "These keyword arguments are passed to the reward function. If `reward.fn` is a list, "
-        "each entry has its own `args` instead.",
-    )
-    timeout_s: float = setting(
-        30.0,
-        "seconds",
-        "A call of the reward function, or one request to a reward service, fails if it takes "
-        "longer than this.",
-        gt=0,
-    )
-    retries: int = setting(
-        1,
-        "calls",
-        "A failed reward call is repeated up to this many times. If it still fails, its group is "
-        "set aside and not trained on.",
-        ge=0,
-    )
-    workers: int = setting(
-        1,
-        "processes",
-        "Each replica starts with this many worker processes for computing rewards.",
-        ge=1,
-    )
-    max_workers: int | None = setting(
-        None,
-        "processes",
-        "While reward calls are slow, each replica adds worker processes up to this number. If "
-        "unset, the limit is 16, except that the `model` reward stays at `reward.workers`, "
-        "because each worker loads the model.",
-        ge=1,
-    )
-    max_requests: int | None = setting(
-        None,
-        "requests",
-        "Each replica has at most this many requests in flight to each reward URL or judge. If "
-        "unset, the limit is `reward.max_workers` if that is set, and 64 otherwise.",
-        ge=1,
-    )
-    outage_s: float = setting(
-        600.0,
-        "seconds",
-        "When a reward service that has answered before returns 408, 429 or 5xx, or loses the "
-        "connection, the request is repeated for up to this long without using up "
-        "`reward.retries`.",
-        ge=0,
-    )
-
-    def request_limit(self) -> int:
-        """Return the most requests that may be in flight to one service."""
-        return self.max_requests or (
-            max(self.max_workers, self.workers) if self.max_workers else 64
-        )
-
-    @property
-    def scores_groups(self) -> bool:
-        """A reward that scores groups is called only when all responses to a prompt have ended."""
-        return any(term.batch == "group" for term in self.terms())
-
-    def terms(self) -> list[Term]:
-        """List the reward's terms. A single `fn`, or none, gives one term."""
-        if isinstance(self.fn, list):
-            return self.fn
-        return [Term(fn=self.fn or "math", args=self.args)]
-
-    @model_validator(mode="after")
-    def _args_have_one_owner(self) -> Self:
-        if self.args and isinstance(self.fn, list):
-            raise ValueError("with a list in fn, each entry has its own args")
-        return self
-
-
-class EnvSettings(Section):
-    fn: str | None = setting(
-        None,
-        "file.py:name",
-        "The environment is a class with `reset` and `step` methods, or a function `async def "
-        "f(row, generate)` that drives the episode itself. If neither this nor `env.tools` is "
-        "set, each response is a single turn.",
-    )
-    args: dict[str, JsonValue] = setting(
-        {}, "mapping", "These keyword arguments are passed to `env.fn`."
-    )
-    tools: list[str] = setting(
-        [],
-        "file.py:function",
-        "The model may call these Python functions as tools. Set either `env.tools` or `env.fn`, "
-        "not both.",
-    )
-    max_turns: int = setting(
-        8, "turns", "An episode ends after the model has taken this many turns.", ge=1
-    )
-    max_concurrent: int = setting(
-        8,
-        "calls",
-        "Each replica runs at most this many tool calls, or calls of an environment's `reset` and "
-        "`step`, at once.",
-        ge=1,
-    )
-    timeout_s: float = setting(
-        60.0,
-        "seconds",
-        "A tool call, or an environment's work between two turns, may take this long. The model "
-        "sees a tool's timeout as an observation, and an environment's timeout sets the group "
-        "aside.",
-        gt=0,
-    )
-    max_observation_tokens: int = setting(
-        1024,
-        "tokens",
-        "An observation from a tool or an environment is truncated to this many tokens.",
-        ge=1,
-    )
-
-    @property
-    def has_episodes(self) -> bool:
-        return self.fn is not None or bool(self.tools)
-
-    @model_validator(mode="after")
-    def _has_one_driver(self) -> Self:
-        if self.fn and self.tools:
-            raise ValueError("set fn or tools, not both")
-        if self.args and not self.fn:
-            raise ValueError("args are for fn, which is not set")
-        return self
 
 
 class FilterSettings(Section):

@@ -9,8 +9,8 @@ from asyncrl.trajectory import Group
 def check_bound(groups: list[Group], version: int) -> None:
     """Raise if training `version` on these groups would take a token of a lag out of bounds."""
     for group in groups:
-        for response in group.trajectories:
-            lags = version - np.asarray(response.versions)[response.loss_mask]
+        for sequence in (x for response in group.trajectories for x in response.sequences):
+            lags = version - np.asarray(sequence.versions)[sequence.loss_mask]
             is_wrong = (lags < 0) if group.excused else (lags < 0) | (lags > group.max_lag)
             if is_wrong.any():
                 raise RunError(

@@ -13,7 +13,7 @@ from asyncrl.algo.needs import Needs
 from asyncrl.algo.streams import Stream
 from asyncrl.config import Config
 from asyncrl.learner.logprobs import Targets
-from asyncrl.learner.shares import RoundShare, TrainingSequence, stream_in
+from asyncrl.learner.shares import RoundShare, TrainingSequence, response_numbers, stream_in
 from asyncrl.models.architecture import Architecture
 from asyncrl.models.packing.attention import Layout, layout_of, places_of
 from asyncrl.models.packing.pack import Pack, pack
@@ -98,7 +98,7 @@ def _build(
     _, group_numbers = np.unique([sequence.group for sequence in sequences], return_inverse=True)
     # These go in one copy, because the host waits for the device at each.
     target_ids, target_responses, target_groups = on_device(
-        np.stack([ids, sampled(range(len(responses))), sampled(group_numbers.tolist())])
+        np.stack([ids, sampled(response_numbers(sequences)), sampled(group_numbers.tolist())])
     )
     streams = [stream_in(share, stream) for stream in needs.streams if stream.travels]
     for_loss = [x for x in streams if needs.loss_may_read_layers or not x.is_by_layer]

@@ -16,12 +16,14 @@ from asyncrl.trajectory import Group, Image, Ints, Prompt, Trajectory
 
 
 class TrainingSequence(Struct, array_like=True):
-    """A training sequence is one response that gets a pass, with its prompt."""
+    """A training sequence is a response, or one of its sequences, that gets a pass."""
 
     response: Trajectory
     group: int  # the position of the response's group in the round
     prompt: Ints
     images: tuple[Image, ...] = ()
+    # An episode's sequences have one number here if the loss is to see them as one response.
+    episode: int | None = None
 
     def inputs(self, model: Architecture) -> np.ndarray:
         """The model is given both, less the last token, which predicts nothing."""
@@ -42,18 +44,22 @@ def deal_round(
 ) -> list[RoundShare]:
     """Return a share for each data-parallel copy, which holds the streams of all layers."""
     responses = [(number, x) for number, group in enumerate(groups) for x in group.trajectories]
-    lengths = [int(response.loss_mask.sum()) for _, response in responses]
+    lengths = [response.trained for _, response in responses]
     sequences = [
-        _sequence_of(response, number, groups[number].prompt)
-        for (number, response), length in zip(responses, lengths, strict=True)
-        if length and needs.needs_pass(response.advantage)
+        _sequence_of(
+            each, group, groups[group].prompt, number if needs.keeps_episodes_together else None
+        )
+        for number, (group, response) in enumerate(responses)
+        if needs.needs_pass(response.advantage)
+        for each in response.one_for_each_sequence()
+        if each.trained
     ]
     packs_by_copy = deal(
         [sequence.inputs(model) for sequence in sequences],
         config.learner.micro_batch_tokens,
         needs.shares_prefixes,
         config.learner.data_parallel,
-        [sequence.group for sequence in sequences] if needs.keeps_groups_together else None,
+        _kept_together(sequences, needs),
     )
     return [
         RoundShare([[sequences[x] for x in chosen] for chosen in packs], lengths, (0, model.layers))
@@ -61,8 +67,24 @@ def deal_round(
     ]
 
 
-def _sequence_of(response: Trajectory, group: int, prompt: Prompt) -> TrainingSequence:
-    return TrainingSequence(response, group, response.prompt_in(prompt), prompt.images)
+def _sequence_of(
+    response: Trajectory, group: int, prompt: Prompt, episode: int | None
+) -> TrainingSequence:
+    return TrainingSequence(response, group, response.prompt_in(prompt), prompt.images, episode)
+
+
+def _kept_together(sequences: list[TrainingSequence], needs: Needs) -> list[int] | None:
+    """Give one number to the sequences that must be in one micro-batch."""
+    if needs.keeps_groups_together:
+        return [sequence.group for sequence in sequences]
+    return response_numbers(sequences) if needs.keeps_episodes_together else None
+
+
+def response_numbers(sequences: list[TrainingSequence]) -> list[int]:
+    """Number the responses from 0, as the loss sees them."""
+    numbers: dict[int, int] = {}
+    keys = (-1 - place if x.episode is None else x.episode for place, x in enumerate(sequences))
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def cut_to_layers(

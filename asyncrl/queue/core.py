@@ -48,7 +48,9 @@ MAX_UNWRITTEN_STEPS = 5
 MOST_NAMED = 8  # the queue names at most this many replicas when it says what it waits for
 GROUP_BYTES_PER_PASS = 2**24  # a whole step takes seconds to send, and replicas must not wait
 
-FromReplica = m.Chunks | m.Scored | m.GroupScored | m.Begin | m.StreamPart | m.Serving
+FromReplica = (
+    m.Chunks | m.Scored | m.GroupScored | m.Begin | m.Branch | m.Outcome | m.StreamPart | m.Serving
+)
 
 
 class QueueCore:
@@ -188,12 +190,14 @@ class QueueCore:
             case m.Scored() | m.GroupScored() if self.failure is not None:
                 pass  # a resume scores the response again, when the cause may have been mended
             case m.StreamPart():
-                self.groups.add_stream_part(message)
+                self.groups.add_part(message)
             case _ if self._evaluator.holds(message.lease):
                 if result := self._evaluator.hear(message):
                     self._evaluation_ended(result)
             case m.Begin():
                 self.groups.begin(message)
+            case m.Branch() | m.Outcome():
+                self.groups.add_part(message)
             case m.Scored():
                 self._pacing.response_scored(message)
                 if finished := self.groups.add_score(message):

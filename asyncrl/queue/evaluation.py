@@ -10,7 +10,17 @@ from asyncrl.config import Config
 from asyncrl.queue.scheduler import Scheduler
 from asyncrl.records.metrics.scores import eval_metrics
 from asyncrl.trajectory import Prompt, Trajectory
-from asyncrl.wire.messages import Begin, Chunk, GroupScored, Sampling, Scored, ScoreGroup, Task
+from asyncrl.wire.messages import (
+    Begin,
+    Branch,
+    Chunk,
+    GroupScored,
+    Outcome,
+    Sampling,
+    Scored,
+    ScoreGroup,
+    Task,
+)
 
 EvalSample = tuple[int, int, int]  # the set, the place in it, and which of that prompt's samples
 
@@ -71,19 +81,21 @@ class Evaluator:
     def holds(self, lease: int) -> bool:
         return lease in self._running
 
-    def hear(self, message: Begin | Chunk | Scored | GroupScored) -> Evaluated | None:
+    def hear(
+        self, message: Begin | Branch | Outcome | Chunk | Scored | GroupScored
+    ) -> Evaluated | None:
         """Take in a replica's message, and return the result if it was the version's last score."""
         sample, task = self._running[message.lease]
         if isinstance(message, Begin):
             task.so_far = Trajectory(prompt=message.prompt)
-        elif isinstance(message, Chunk):
+        elif isinstance(message, Branch | Outcome | Chunk):
             message.add_to(task.so_far)
         elif isinstance(message, GroupScored):
             message.add_to(self._whole_group(sample, task))
             self._done[sample] = self._release(task)
         else:
             message.add_to(task.so_far)
-            if not set(task.so_far.versions) <= {self.pending[0]}:
+            if any(set(each.versions) - {self.pending[0]} for each in task.so_far.sequences):
                 self._release(task)  # the replica was fetching a newer version when it was chosen
                 self._todo.append(sample)
             elif self._config.reward.scores_groups and (group := self._whole_group(sample, task)):

@@ -25,7 +25,7 @@ def first_flaw(responses: list[Trajectory], settings: FilterSettings) -> Flaw | 
     # In a group that is scored as a whole, one response's error leaves the others without reward.
     responses = sorted(responses, key=lambda response: response.reward_error is None)
     for response in responses:
-        if not np.isfinite(response.logprobs).all():
+        if not all(np.isfinite(sequence.logprobs).all() for sequence in response.sequences):
             detail = "The engine returned a log-probability that is not finite."
             return Flaw("non_finite_logprob", detail)
         if response.reward is None:

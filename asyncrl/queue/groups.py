@@ -19,7 +19,17 @@ from asyncrl.queue.state import QueueState
 from asyncrl.queue.workload import Workload
 from asyncrl.records.metrics.scores import is_usable
 from asyncrl.trajectory import Group, Trajectory
-from asyncrl.wire.messages import Begin, Chunk, GroupScored, Scored, ScoreGroup, StreamPart, Task
+from asyncrl.wire.messages import (
+    Begin,
+    Branch,
+    Chunk,
+    GroupScored,
+    Outcome,
+    Scored,
+    ScoreGroup,
+    StreamPart,
+    Task,
+)
 
 
 @dataclass(frozen=True)
@@ -101,19 +111,22 @@ class Groups:
         lease = self.scheduler.leases.get(chunk.lease)
         if lease is None:
             return
-        trajectory = self._trajectory(lease)
-        if chunk.offset < len(trajectory.tokens) or trajectory.finish is not None:
+        trajectory = sequence = self._trajectory(lease)
+        newest_version = oldest_version = self.scheduler.oldest_version_for(lease)
+        if trajectory.further:  # Sequences run side by side, so each has its own order of versions.
+            sequence = trajectory.sequences[chunk.sequence]
+            oldest_version = max([self._admitted_at(lease.group), *sequence.versions[-1:]])
+        if chunk.offset < len(sequence.tokens) or trajectory.finish is not None:
             return
-        oldest_version = self.scheduler.oldest_version_for(lease)
-        if chunk.version < oldest_version or chunk.offset > len(trajectory.tokens):
+        if chunk.version < oldest_version or chunk.offset > len(sequence.tokens):
             self.scheduler.revoke(lease.id)  # sample again from the tokens that we do have
             self.void_leases.append(lease)
             return
         chunk.add_to(trajectory)
-        if chunk.version > oldest_version:
+        if chunk.version > newest_version:
             self.scheduler.tokens_sampled(lease.id, chunk.version)
 
-    def add_stream_part(self, part: StreamPart) -> None:
+    def add_part(self, part: Branch | Outcome | StreamPart) -> None:
         if lease := self.scheduler.leases.get(part.lease):
             part.add_to(self._trajectory(lease))
 
@@ -208,6 +221,9 @@ class Groups:
     def _trajectory(self, lease: Lease) -> Trajectory:
         return self.by_id[lease.group].trajectories[lease.index]
 
+    def _admitted_at(self, number: int) -> int:
+        return self.scheduler.admission_of(number).deadline - self.by_id[number].max_lag - 1
+
     def _split(self, number: int, stragglers: list[int]) -> bool:
         group = self.by_id[number]
         for index in stragglers:
@@ -237,9 +253,10 @@ class Groups:
         group = self.by_id[number]
         straggler = group.trajectories[index]
         oldest_version = self.scheduler.state.step - 1 - group.max_lag
-        straggler.too_old = bisect.bisect_left(straggler.versions, oldest_version)
+        for sequence in straggler.sequences:
+            sequence.too_old = bisect.bisect_left(sequence.versions, oldest_version)
         self.events["overdue/stragglers"] += 1
-        self.events["overdue/tokens_wasted"] += straggler.sampled - int(straggler.loss_mask.sum())
+        self.events["overdue/tokens_wasted"] += straggler.sampled - straggler.trained
         return replace(group, trajectories=[straggler])
 
     def _set_advantages(
@@ -254,7 +271,7 @@ class Groups:
             self.fatal_error = self.fatal_error or str(error)
             return Flaw("advantage_error", str(error))
         for response, advantage in zip(responses, advantages[len(beside) :], strict=True):
-            response.advantage = advantage
+            response.advantage, response.chat = advantage, ""
         return None
 
 
@@ -267,7 +284,8 @@ def _reopen_failed_responses(state: QueueState) -> None:
         for index, response in enumerate(group.trajectories):
             if index not in admission.unfinished and not is_usable(response.reward):
                 admitted_at = admission.deadline - group.max_lag - 1
-                admission.unfinished[index] = max(response.versions, default=admitted_at)
+                versions = [x.versions[-1] for x in response.sequences if x.versions]
+                admission.unfinished[index] = max(versions, default=admitted_at)
 
 
 def _punctual(group: Group) -> list[Trajectory]:

@@ -38,7 +38,8 @@ class PackedState:
     """This record keeps a state as it was, although trajectories grow while it is written."""
 
     fields: dict[str, msgspec.Raw]  # by their stored names, without the groups
-    groups: list[tuple[Group, list[int]]]  # each with the lengths that its trajectories had
+    # Each group comes with the lengths that the sequences of each of its trajectories had.
+    groups: list[tuple[Group, list[list[int]]]]
 
 
 def pack_state(state: QueueState) -> PackedState:
@@ -47,7 +48,7 @@ def pack_state(state: QueueState) -> PackedState:
     groups = [
         (
             replace(group, trajectories=list(map(_without_later_changes, group.trajectories))),
-            [len(trajectory.tokens) for trajectory in group.trajectories],
+            [[len(x.tokens) for x in trajectory.sequences] for trajectory in group.trajectories],
         )
         for group in state.groups
     ]
@@ -73,15 +74,18 @@ def write_state(
 
 def _without_later_changes(trajectory: Trajectory) -> Trajectory:
     observations, streams = trajectory.observations.copy(), trajectory.streams.copy()
-    return replace(trajectory, observations=observations, streams=streams)
+    further = list(map(_without_later_changes, trajectory.further))
+    return replace(trajectory, observations=observations, streams=streams, further=further)
 
 
-def _as_it_was(group: Group, lengths: list[int]) -> Group:
-    trajectories = [
-        replace(x, tokens=x.tokens[:end], logprobs=x.logprobs[:end], versions=x.versions[:end])
-        for x, end in zip(group.trajectories, lengths, strict=True)
-    ]
-    return replace(group, trajectories=trajectories)
+def _as_it_was(group: Group, lengths: list[list[int]]) -> Group:
+    pairs = zip(group.trajectories, lengths, strict=True)
+    return replace(group, trajectories=[_cut(trajectory, *ends) for trajectory, ends in pairs])
+
+
+def _cut(trajectory: Trajectory, end: int, *further_ends: int) -> Trajectory:
+    arrays = {name: getattr(trajectory, name)[:end] for name in ("tokens", "logprobs", "versions")}
+    return replace(trajectory, **arrays, further=list(map(_cut, trajectory.further, further_ends)))
 
 
 def decode_state(data: bytes) -> QueueState:

@@ -112,8 +112,7 @@ class RecordWriter:
 
     def _write_eval(self, result: Evaluated) -> None:
         path = self._folder.eval_samples / EVAL_SAMPLES.format(result.version)
-        texts = [self._decode(trajectory.tokens) for _, trajectory in result.responses]
-        write_eval_samples(path, result.version, result.responses, texts)
+        write_eval_samples(path, result.version, result.responses, self._decode)
         append_rows(self._folder.evals, result.rows)
 
     def _write_state(self, step: int, state: PackedState) -> None:

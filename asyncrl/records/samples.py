@@ -1,6 +1,9 @@
-"""The responses of a step or of an evaluation are saved in a Parquet file, with a row for each."""
+"""The responses of a step or of an evaluation are saved in a Parquet file.
 
-from collections.abc import Collection, Iterable, Iterator
+A response has one row, except that an episode has a row for each of its sequences.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,7 @@ RESPONSE = {
     "scores": pa.map_(pa.string(), pa.float64()),
     "finish": pa.string(),
     "turns": pa.int64(),
+    "sequence": pa.int64(),  # Each further sequence follows the one before it.
 }
 TRAINED = {
     "step": pa.int64(),
@@ -50,9 +54,9 @@ def write_samples(
         for group in groups:
             shared = {"step": step, "group": group.id, "epoch": group.epoch}
             shared |= {"max_lag": group.max_lag}
-            for trajectory in group.trajectories:
+            for number, trajectory in _sequences_of(group.trajectories):
                 own = {"source": group.prompt.source, "advantage": trajectory.advantage}
-                own |= {"straggler": trajectory.straggler}
+                own |= {"straggler": trajectory.straggler, "sequence": number}
                 own |= {x: trajectory.streams.get(x) for x in streams if x not in left_out}
                 yield shared | own | _response(group.prompt, trajectory), trajectory.size
 
@@ -77,7 +81,8 @@ def read_groups(path: Path) -> list[Group]:
             streams={name: row[name] for name in streams if row.get(name)},
             **{key: row[key] for key in ("finish", "reward", "advantage", "turns")},
         )
-        groups.setdefault(group.id, group).trajectories.append(response)
+        responses = groups.setdefault(group.id, group).trajectories
+        (responses[-1].further if row.get("sequence") else responses).append(response)
     return list(groups.values())
 
 
@@ -90,18 +95,34 @@ def image_names_in(path: Path) -> set[str]:
 
 
 def write_eval_samples(
-    path: Path, version: int, responses: list[tuple[Prompt, Trajectory]], texts: list[str]
+    path: Path,
+    version: int,
+    responses: list[tuple[Prompt, Trajectory]],
+    decode: Callable[[Ints], str],
 ) -> None:
     """Save an evaluation's responses, each with its decoded text."""
     rows = (
         (
-            {"version": version, "set": prompt.source, "text": text, "error": x.reward_error}
+            {
+                "version": version,
+                "set": prompt.source,
+                "text": decode(x.tokens),
+                "error": x.reward_error,
+                "sequence": number,
+            }
             | _response(prompt, x),
             x.size,
         )
-        for (prompt, x), text in zip(responses, texts, strict=True)
+        for prompt, response in responses
+        for number, x in _sequences_of([response])
     )
     _write(path, rows, EVALUATED | RESPONSE)
+
+
+def _sequences_of(responses: list[Trajectory]) -> Iterator[tuple[int, Trajectory]]:
+    """Yield the responses' sequences, each with its number within its response."""
+    for response in responses:
+        yield from enumerate(response.one_for_each_sequence())
 
 
 def _stream_columns() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The rollouter starts here. On a replica's further nodes, it only hosts part of the engine."""
 
+import functools
 import shutil
 from contextlib import closing, nullcontext
 from pathlib import Path
@@ -8,7 +9,7 @@ from asyncrl.errors import RunError
 from asyncrl.models.architecture import weight_bytes
 from asyncrl.role import Role
 from asyncrl.rollout.engines import start_engine, start_sglang_server
-from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.rollout.rollouter import Rollouter, SourceRunners
 from asyncrl.tasks.data.render import load_renderer
 from asyncrl.tasks.envs.episodes import Episodes
 from asyncrl.tasks.rewards.load import group_pool, reward_pool
@@ -34,7 +35,8 @@ def main(role: Role) -> None:
     rewards = reward_pool(config.reward, config.faults.start_s, role.folder.live, heartbeat.say)
     if config.env.has_episodes:
         renderer = load_renderer(role.folder.model_files, config.data, spec.model.tools)
-        episodes = Episodes(config.env, renderer, config.faults.start_s)
+        say_once = functools.partial(heartbeat.say, once=True)
+        episodes = Episodes(config.env, renderer, config.faults.start_s, say_once)
     heartbeat.doing = f"starting its {config.rollout.engine} engine"
     groups = None
     if config.reward.scores_groups:
@@ -44,7 +46,7 @@ def main(role: Role) -> None:
         closing(groups) if groups else nullcontext(),
         closing(start_engine(role)) as engine,
     ):
-        Rollouter(role, engine, _receiver(role), rewards, episodes, groups).serve()
+        Rollouter(role, engine, _receiver(role), [SourceRunners(rewards, episodes, groups)]).serve()
 
 
 def check_room_to_stage(role: Role) -> None:

@@ -20,10 +20,12 @@ class ResponseDecoder:
     def response_of(
         self, trajectory: Trajectory, prompt: Prompt, reference: dict[str, Any], max_new_tokens: int
     ) -> Response:
-        before, tokens = trajectory.prompt_in(prompt).tolist(), trajectory.tokens.tolist()
+        """The text and the tokens are those of the sequence that had the last turn."""
+        last = trajectory.sequences[trajectory.last_sequence]
+        before, tokens = last.prompt_in(prompt).tolist(), last.tokens.tolist()
         last_turn = verbatim_last_turn = None
-        if trajectory.observations:
-            after = tokens[trajectory.observations[-1][1] :]
+        if last.observations:
+            after = tokens[last.observations[-1][1] :]
             last_turn, verbatim_last_turn = self._plain(after), self._verbatim(after)
         return Response(
             text=self._plain(tokens),
@@ -38,6 +40,7 @@ class ResponseDecoder:
             last_turn=last_turn,
             verbatim_text=self._verbatim(tokens),
             verbatim_last_turn=verbatim_last_turn,
+            messages=trajectory.chat,
         )
 
     def _plain(self, tokens: list[int]) -> str:

@@ -4,8 +4,9 @@ import functools
 import itertools
 import json
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
@@ -17,15 +18,25 @@ from asyncrl.rollout.engines.interface import Engine, Output, Request
 from asyncrl.rollout.outbox import Outbox
 from asyncrl.rollout.responses import ResponseDecoder
 from asyncrl.rollout.running_task import RunningTask, tokens_to_prefill
+from asyncrl.tasks.envs.episode import Budget
 from asyncrl.tasks.envs.episodes import Ended, Episodes, LoopBlocked, TurnWanted
-from asyncrl.tasks.envs.generate import Budget
 from asyncrl.tasks.rewards.response import Score
 from asyncrl.tasks.rewards.scorers import GroupScorer, Scorer
 from asyncrl.tasks.workers.process import CallResult
+from asyncrl.trajectory import Prompt
 from asyncrl.weights.collective_receiver import CollectiveReceiver
 from asyncrl.weights.receiver import WeightReceiver
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
+
+
+@dataclass(frozen=True)
+class SourceRunners:
+    """These play and score the responses to one source's prompts. Sources may share them."""
+
+    rewards: Scorer
+    episodes: Episodes | None = None
+    group_rewards: GroupScorer | None = None
 
 
 class Rollouter:
@@ -36,13 +47,11 @@ class Rollouter:
         role: Role,
         engine: Engine,
         weights: WeightReceiver | CollectiveReceiver,
-        rewards: Scorer,
-        episodes: Episodes | None,
-        group_rewards: GroupScorer | None = None,
+        runners: Sequence[SourceRunners],  # by `Prompt.source_number`
     ) -> None:
         self.config, self.model, self.heartbeat = role.config, role.spec.model, role.heartbeat
-        self.engine, self.weights, self.rewards, self.episodes = engine, weights, rewards, episodes
-        self.group_rewards = group_rewards
+        self.engine, self.weights, self.runners = engine, weights, runners
+        self.all_episodes = list(dict.fromkeys(x.episodes for x in runners if x.episodes))
         tokenizer = Tokenizer.from_file(str(role.folder.model_files / "tokenizer.json"))
         self.decoder = ResponseDecoder(tokenizer, self.model.stop_tokens)
         self.streams = needs_of(self.config).streams
@@ -50,7 +59,7 @@ class Rollouter:
         self.request_ids = itertools.count()
         self.sampling: dict[int, RunningTask] = {}  # by request
         self.playing: dict[int, RunningTask] = {}  # episodes, by lease
-        self.last_event_at = 0.0
+        self.patient_until = 0.0  # Until then, waiting for episodes is no stall.
         self.scoring: list[tuple[RunningTask, Future[CallResult]]] = []
         self.scoring_groups: dict[int, tuple[float, Future[CallResult]]] = {}  # by lease
         self.queue = Connection(role.spec.queue, role.key)
@@ -71,7 +80,8 @@ class Rollouter:
     def work_once(self) -> None:
         """Attend once to the queue, the episodes, the weights, the engine and the rewards."""
         self._read_queue()
-        self._serve_episodes()
+        for episodes in self.all_episodes:
+            self._serve_episodes(episodes)
         self._swap_weights()
         self.heartbeat.doing = self._activity()
         self.heartbeat.has_work = bool(self.sampling or self.playing or self._is_scoring())
@@ -129,15 +139,23 @@ class Rollouter:
         """Take up a trajectory, whether it is new, another replica's, or from before a restart."""
         task = running.task
         limit, finish = task.sampling.max_new_tokens, task.so_far.finish
-        if self.episodes is not None and finish in (None, "error"):
+        episodes = self._runners_of(task.prompt).episodes
+        if episodes is not None and finish in (None, "error"):
             # An episode starts over, whatever tokens it has: its environment's state is gone.
             budget = Budget(self.model.prompt_limit, limit, self.model.architecture.vocab_size)
-            self.playing[task.lease], self.last_event_at = running, time.monotonic()
-            self.episodes.start(task.lease, task.prompt, budget)
+            self.playing[task.lease] = running
+            self._allow_time_for(episodes)
+            episodes.start(task.lease, task.prompt, budget)
         elif finish is None and running.sent < limit:
             self._sample(running, limit - running.sent)
         else:
             self._finish(running, finish or "length")
+
+    def _runners_of(self, prompt: Prompt) -> SourceRunners:
+        return self.runners[prompt.source_number]
+
+    def _allow_time_for(self, episodes: Episodes) -> None:
+        self.patient_until = max(self.patient_until, time.monotonic() + episodes.timeout_s)
 
     def _sample(self, running: RunningTask, max_tokens: int) -> None:
         number, sampling = next(self.request_ids), running.task.sampling
@@ -149,15 +167,16 @@ class Rollouter:
         request.report_every = running.report_interval(self.config.rollout.chunk_tokens)
         request.deadline, request.may_stop = running.task.deadline, sampling.may_stop
         request.seed, request.images = sampling.seed, running.task.prompt.images
-        running.count_time_outside()
+        running.outside.count_requests(+1)
         self.engine.submit(request)
         self.sampling[number] = running
         self.uncached.append(running)
 
     def _cancel(self, lease: int) -> None:
         self._stop_sampling(lease)
-        if self.episodes and self.playing.pop(lease, None):
-            self.episodes.cancel(lease)
+        if self.playing.pop(lease, None):
+            for episodes in self.all_episodes:
+                episodes.cancel(lease)
         for running, future in self.scoring:
             if running.task.lease == lease:
                 future.cancel()
@@ -168,24 +187,23 @@ class Rollouter:
     def _stop_sampling(self, lease: int) -> None:
         for number in [number for number, x in self.sampling.items() if x.task.lease == lease]:
             self.engine.cancel(number)
-            del self.sampling[number]
+            self.sampling.pop(number).outside.count_requests(-1)
 
-    def _serve_episodes(self) -> None:
+    def _serve_episodes(self, episodes: Episodes) -> None:
         try:
-            events = self.episodes.events() if self.episodes else []
+            events = episodes.events()
         except LoopBlocked as blocked:
             self._fail_the_blocker(blocked)
             raise
         for event in events:
-            self.last_event_at = time.monotonic()
+            self._allow_time_for(episodes)
             if event.episode not in self.playing:
                 continue  # the episode asked for this turn just as it ended
             if isinstance(event, TurnWanted):
-                self.playing[event.episode].begin_turn(event)
-                self._sample(self.playing[event.episode], event.order.max_tokens)
+                self._sample(self.playing[event.episode].begin_turn(event), event.order.max_tokens)
             else:
                 self._end_episode(self.playing.pop(event.episode), event)
-        if self.playing and time.monotonic() - self.last_event_at < self.config.env.timeout_s:
+        if self.playing and time.monotonic() < self.patient_until:
             self.heartbeat.advance()  # a slow tool is no stall: it has its own deadline
 
     def _fail_the_blocker(self, blocked: LoopBlocked) -> None:
@@ -199,7 +217,7 @@ class Rollouter:
 
     def _end_episode(self, running: RunningTask, ended: Ended) -> None:
         self._stop_sampling(running.task.lease)
-        running.trajectory.turns, running.trajectory.env_reward = ended.turns, ended.reward
+        running.record_end(ended)
         self._finish(running, ended.finish, ended.error)
 
     def _add_output(self, output: Output) -> None:
@@ -213,7 +231,7 @@ class Rollouter:
         if output.finish is None:
             return
         del self.sampling[output.id]
-        running.left_engine_at = time.monotonic()
+        running.outside.count_requests(-1)
         if running.turn is None:
             self._finish(running, output.finish)
         else:
@@ -221,7 +239,8 @@ class Rollouter:
                 self._drop_surplus_values(running)
             running.send(self.version)
             tokens = running.trajectory.tokens[running.turn_start :].tolist()
-            self.last_event_at = time.monotonic()
+            if episodes := self._runners_of(running.task.prompt).episodes:
+                self._allow_time_for(episodes)
             running.turn.answer.set_result((tokens, output.finish))
 
     def _end_at_stop_string(self, running: RunningTask, whole: Output, cut: Output) -> Output:
@@ -243,27 +262,29 @@ class Rollouter:
     def _finish(self, running: RunningTask, reason: str, error: str | None = None) -> None:
         task, trajectory = running.task, running.trajectory
         had_finished, trajectory.finish = trajectory.finish is not None, reason
-        running.adopt_engine_streams()
-        if error is None:
-            self._compute_streams(running, had_finished)
-        # Streams go before the last chunk, so that the queue has them if it has the response's end.
-        running.send_streams()
-        running.send(self.version)
-        if error is not None or self.group_rewards is not None:
-            unscored = m.Scored(task.lease, running.sent, None, error, outside_s=running.outside_s)
-            self.outbox.send(unscored)
+        # The last chunk goes last, so that the queue has everything if it has the response's end.
+        for sequence in [*running.further, running]:
+            sequence.adopt_engine_streams()
+            if error is None:
+                self._compute_streams(sequence, had_finished)
+            sequence.send_streams()
+            sequence.send(self.version)
+        runners, outside_s = self._runners_of(task.prompt), running.outside.seconds
+        if error is not None or runners.group_rewards is not None:
+            self.outbox.send(m.Scored(task.lease, running.sent, None, error, outside_s=outside_s))
             return
         limit = task.sampling.max_new_tokens
         response = self.decoder.response_of(trajectory, task.prompt, running.read_row(), limit)
-        self.scoring.append((running, self.rewards.submit(response, task.group)))
+        self.scoring.append((running, runners.rewards.submit(response, task.group)))
 
     def _score_group(self, message: m.ScoreGroup) -> None:
-        assert self.group_rewards is not None
+        group_rewards = self._runners_of(message.prompt).group_rewards
+        assert group_rewards is not None
         row, limit = json.loads(message.prompt.reference), message.max_new_tokens
         responses = [
             self.decoder.response_of(each, message.prompt, row, limit) for each in message.responses
         ]
-        self.scoring_groups[message.lease] = time.monotonic(), self.group_rewards.submit(responses)
+        self.scoring_groups[message.lease] = time.monotonic(), group_rewards.submit(responses)
 
     def _streams_of(self, task: m.Task) -> tuple[Stream, ...]:
         """An evaluation's responses reach no loss, so they get no streams."""
@@ -290,13 +311,12 @@ class Rollouter:
                 self.watch.count_score(time.monotonic() - running.sent_at)
                 outcome = future.result()
                 score = outcome.value or Score(None)
-                running.count_time_outside()
                 result = (
                     score.reward,
                     outcome.error,
                     score.parts,
                     outcome.retries,
-                    running.outside_s,
+                    running.outside.seconds,
                 )
                 self.outbox.send(m.Scored(running.task.lease, running.sent, *result))
             else:

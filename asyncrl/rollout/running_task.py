@@ -6,16 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from asyncrl.rollout.engines.interface import Output
 from asyncrl.rollout.outbox import Outbox
-from asyncrl.tasks.envs.episodes import TurnWanted
+from asyncrl.tasks.envs.episodes import Ended, TurnWanted
 from asyncrl.trajectory import Ints, Trajectory
 from asyncrl.wire import messages as m
 
 MAX_CHUNK_AGE_S = 2.0  # a chunk is sent at this age, so the queue hears of slow responses too
 STREAM_PART_BYTES = 2**22
+CHAT_PART_CHARACTERS = 2**20
 # An engine gathers this many tokens before it reports them. More would save little CPU time, and
 # would blur the timeline. What it samples after a stop string is wasted, so then it gathers fewer.
 REPORT_EVERY = 64
@@ -23,8 +25,28 @@ REPORT_EVERY_WITH_STOP_STRINGS = 8
 
 
 @dataclass
+class TimeOutside:
+    """This clock adds up the time in which a task waits for tools or for its reward."""
+
+    requests: int = 0  # The engine has this many of the task's requests.
+    since: float = field(default_factory=time.monotonic)
+    earlier_s: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier_s + (0.0 if self.requests else time.monotonic() - self.since)
+
+    def count_requests(self, change: int) -> None:
+        self.earlier_s, self.since = self.seconds, time.monotonic()
+        self.requests += change
+
+
+@dataclass
 class RunningTask:
-    """A running task holds a trajectory as it grows, and knows what the queue lacks of it."""
+    """A running task holds a trajectory as it grows, and knows what the queue lacks of it.
+
+    Each further sequence of an episode is a running task too, under the same lease.
+    """
 
     task: m.Task
     outbox: Outbox
@@ -37,12 +59,9 @@ class RunningTask:
     unsent_streams: set[str] = field(default_factory=set)
     # What the engine has reported. The values that a lost replica left behind may be incomplete.
     engine_streams: dict[str, bytearray] = field(default_factory=dict)
-    left_engine_at: float = field(default_factory=time.monotonic)
-    outside_s: float = 0.0  # the time spent in tools and in the reward
-
-    def count_time_outside(self) -> None:
-        """Call this as the task goes back to the engine, and as it ends."""
-        self.outside_s += time.monotonic() - self.left_engine_at
+    outside: TimeOutside = field(default_factory=TimeOutside)  # An episode's sequences share it.
+    sequence: int = 0
+    further: list["RunningTask"] = field(default_factory=list)
 
     @property
     def trajectory(self) -> Trajectory:
@@ -62,18 +81,43 @@ class RunningTask:
         most = REPORT_EVERY_WITH_STOP_STRINGS if has_stops else REPORT_EVERY
         return math.ceil(chunk_tokens / math.ceil(chunk_tokens / most))
 
-    def begin_turn(self, turn: TurnWanted) -> None:
-        """Add a turn's observation. A first turn voids all tokens and streams from before it."""
-        added = Ints(turn.order.added)
+    def begin_turn(self, turn: TurnWanted) -> "RunningTask":
+        """Add what comes before a turn to the turn's sequence, and return that sequence.
+
+        An episode's first turn voids all tokens and streams from before it.
+        """
+        added, number = Ints(turn.order.added), turn.order.sequence
+        prompt = None if added == self.task.prompt.tokens else added
         if self.turn is None:
-            own_prompt = None if added == self.task.prompt.tokens else added
-            self.task.so_far, self.sent = Trajectory(prompt=own_prompt), 0
-            self.outbox.send(m.Begin(self.task.lease, own_prompt))
-        elif added:
-            version = self.trajectory.versions[-1]
-            self.trajectory.extend(added, [0.0] * len(added), version, observed=True)
-            self.send(version, observed=True)
-        self.turn, self.turn_start = turn, len(self.trajectory.tokens)
+            self.task.so_far, self.sent = Trajectory(prompt=prompt), 0
+            self.outbox.send(m.Begin(self.task.lease, prompt))
+        elif number > len(self.further):
+            self._branch(prompt)
+        running = [self, *self.further][number]
+        if running.turn is not None and added:
+            version = running.trajectory.versions[-1]
+            running.trajectory.extend(added, [0.0] * len(added), version, observed=True)
+            running.send(version, observed=True)
+        running.turn, running.turn_start = turn, len(running.trajectory.tokens)
+        return running
+
+    def _branch(self, prompt: Ints | None) -> None:
+        branch = m.Branch(self.task.lease, prompt)
+        branch.add_to(self.trajectory)
+        self.outbox.send(branch)
+        task = replace(self.task, so_far=self.trajectory.further[-1])
+        running = RunningTask(task, self.outbox, 0, self.read_row, outside=self.outside)
+        running.sequence = len(self.trajectory.further)
+        self.further.append(running)
+
+    def record_end(self, ended: Ended) -> None:
+        """Note how an episode went, and tell the queue what its last chunk has no room for."""
+        self.trajectory.turns, self.trajectory.env_reward = ended.turns, ended.reward
+        for start in range(0, len(ended.chat), CHAT_PART_CHARACTERS):
+            part = ended.chat[start : start + CHAT_PART_CHARACTERS]
+            outcome = m.Outcome(self.task.lease, ended.last_sequence, ended.figures, part)
+            outcome.add_to(self.trajectory)
+            self.outbox.send(outcome)
 
     def cut_at_stop_string(self, output: Output, tokenizer: Tokenizer) -> Output | None:
         """Return the output up to the token that completes a stop string, if any token does."""
@@ -122,7 +166,7 @@ class RunningTask:
             content = self.trajectory.streams[name]
             for start in range(0, len(content), STREAM_PART_BYTES):
                 part = content[start : start + STREAM_PART_BYTES]
-                self.outbox.send(m.StreamPart(self.task.lease, name, start, part))
+                self.outbox.send(m.StreamPart(self.task.lease, name, start, part, self.sequence))
         self.unsent_streams.clear()
 
     def send(self, serving: int, observed: bool = False) -> None:
@@ -131,7 +175,9 @@ class RunningTask:
         tokens, logprobs = trajectory.bytes_since(self.sent)
         version = trajectory.versions[-1] if tokens else serving
         progress = (trajectory.finish, observed, trajectory.turns, trajectory.env_reward)
-        chunk = m.Chunk(self.task.lease, self.sent, version, tokens, logprobs, *progress)
+        chunk = m.Chunk(
+            self.task.lease, self.sent, version, tokens, logprobs, *progress, self.sequence
+        )
         self.outbox.add_chunk(chunk)
         self.sent, self.sent_at = len(trajectory.tokens), time.monotonic()
 

@@ -52,9 +52,9 @@ class HeartbeatSender:
     def report(self, kind: str, row: dict[str, Any]) -> None:
         self._send(Report(kind, row))
 
-    def say(self, text: str) -> None:
-        """Have the driver show this to the user."""
-        self.report("note", {"text": text.encode(errors="backslashreplace").decode()})
+    def say(self, text: str, once: bool = False) -> None:
+        """Have the driver show this to the user. With `once`, no role's repeat of it is shown."""
+        self.report("note", {"text": text.encode(errors="backslashreplace").decode(), "once": once})
 
     def fail(self, summary: str, fatal: bool) -> None:
         self._send(Failed(self._name, self._attempt, summary, fatal))

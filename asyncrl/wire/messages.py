@@ -40,8 +40,31 @@ class Begin(Base):
     prompt: Ints | None  # None means the row's own prompt
 
 
+class Branch(Base):
+    """An episode starts one more sequence."""
+
+    lease: int
+    prompt: Ints | None  # None means the row's own prompt
+
+    def add_to(self, trajectory: Trajectory) -> None:
+        trajectory.further.append(Trajectory(prompt=self.prompt))
+
+
+class Outcome(Base):
+    """This tells how an episode went, before its last chunk. A long chat takes several."""
+
+    lease: int
+    last_sequence: int
+    figures: dict[str, float]
+    chat_part: str
+
+    def add_to(self, trajectory: Trajectory) -> None:
+        trajectory.last_sequence, trajectory.figures = self.last_sequence, self.figures
+        trajectory.chat += self.chat_part
+
+
 class Chunk(Struct, array_like=True, gc=False):
-    """The next tokens of one trajectory, all from one version."""
+    """The next tokens of one sequence of a trajectory, all from one version."""
 
     lease: int
     offset: int
@@ -52,12 +75,15 @@ class Chunk(Struct, array_like=True, gc=False):
     observed: bool = False  # an environment's tokens, which carry no loss
     turns: int = 1  # this field and the next matter only in an episode's last chunk
     env_reward: float | None = None
+    sequence: int = 0  # A trajectory's last chunk always belongs to its first sequence.
 
     @property
     def length(self) -> int:
         return len(self.tokens) // 4
 
     def add_to(self, trajectory: Trajectory) -> None:
+        if self.sequence:
+            trajectory = trajectory.further[self.sequence - 1]
         trajectory.tokens.frombytes(self.tokens)
         trajectory.logprobs.frombytes(self.logprobs)
         trajectory.mark_new_tokens(self.version, self.observed)
@@ -82,12 +108,14 @@ class StreamPart(Base):
     name: str
     offset: int
     content: bytes
+    sequence: int = 0
 
     def add_to(self, trajectory: Trajectory) -> None:
         """A part replaces all that came from its offset on. One that leaves a gap is ignored."""
-        known = trajectory.streams.get(self.name, b"")
+        streams = trajectory.sequences[self.sequence].streams
+        known = streams.get(self.name, b"")
         if self.offset <= len(known):
-            trajectory.streams[self.name] = known[: self.offset] + self.content
+            streams[self.name] = known[: self.offset] + self.content
 
 
 class Scored(Base):
@@ -192,7 +220,11 @@ class ScoreGroup(Base):
 
     @classmethod
     def of(cls, lease: int, prompt: Prompt, responses: list[Trajectory], limit: int) -> Self:
-        return cls(lease, prompt, [replace(each, streams={}) for each in responses], limit)
+        return cls(lease, prompt, list(map(_without_streams, responses)), limit)
+
+
+def _without_streams(response: Trajectory) -> Trajectory:
+    return replace(response, streams={}, further=list(map(_without_streams, response.further)))
 
 
 class Cancel(Base):
@@ -395,6 +427,8 @@ Message = (
     ReplicaHello
     | Serving
     | Begin
+    | Branch
+    | Outcome
     | Chunks
     | StreamPart
     | Scored

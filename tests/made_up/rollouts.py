@@ -14,7 +14,7 @@ from asyncrl.queue.state import QueueState, decode_state, pack_state, write_stat
 from asyncrl.queue.workload import DrawnPrompt
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.interface import Output
-from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.rollout.rollouter import Rollouter, SourceRunners
 from asyncrl.trajectory import Ints, Prompt
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Listener
@@ -95,7 +95,9 @@ def run_replica(config, queue, scripts, episodes=None, is_lost_at=lambda message
             heartbeat=unittest.mock.Mock(),
         )
         weights = SimpleNamespace(relay="", is_fetching=False, poll=lambda: None)
-        rollouter = Rollouter(role, ScriptedEngine(scripts), weights, Rewards(), episodes)
+        rollouter = Rollouter(
+            role, ScriptedEngine(scripts), weights, [SourceRunners(Rewards(), episodes)]
+        )
         rollouter.version = 0
         with closing(rollouter.queue):
             ((peer, _),) = listener.receive(30)
@@ -111,7 +113,9 @@ def _exchange(rollouter, listener, queue, is_lost_at):
     handlers = {
         m.Begin: queue.begin,
         m.Chunk: queue.add_chunk,
-        m.StreamPart: queue.add_stream_part,
+        m.StreamPart: queue.add_part,
+        m.Branch: queue.add_part,
+        m.Outcome: queue.add_part,
         m.Scored: queue.add_score,
     }
     arrived, deadline = [], time.monotonic() + 60

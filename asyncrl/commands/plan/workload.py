@@ -69,7 +69,9 @@ def shapes_of_run(folder: RunFolder, last_steps: int | None = STEPS_READ) -> lis
             shape = shapes.setdefault(
                 group.id, GroupShape(len(group.prompt.tokens), [], has_signal)
             )
-            shape.lengths.extend(len(response.tokens) for response in group.trajectories)
+            shape.lengths.extend(
+                sum(len(x.tokens) for x in each.sequences) for each in group.trajectories
+            )
     if not shapes:
         raise ConfigError(f"--lengths: {folder.root} has no samples yet.")
     return [shapes[number] for number in sorted(shapes)]

@@ -13,8 +13,9 @@ from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT
 from asyncrl.tasks.data.prepare import Prepared, RowRequirements, prepare
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.envs.episodes import load_episode_function
-from asyncrl.tasks.envs.tools import check_call_format, tool_schemas
+from asyncrl.tasks.envs.dialect import check_call_format
+from asyncrl.tasks.envs.drivers import load_driver
+from asyncrl.tasks.envs.tools import tool_schemas
 from asyncrl.tasks.rewards.load import check_reward, needs_answer
 from asyncrl.tasks.rewards.parameters import ANSWER_NAMES
 
@@ -48,9 +49,9 @@ def prepare_task(
     data, model = config.data, source.architecture
     if data.chat_template not in (None, "none"):
         source.tokenizer.chat_template = data.chat_template  # the roles and the export get it too
-    if config.env.fn:
-        load_episode_function(config.env)
-    tools = tool_schemas(config.env.tools)
+    if config.env.driver:
+        load_driver(config.env)
+    tools = tool_schemas(config.env)
     renderer = Renderer(source.tokenizer, data, tools)
     if tools:
         check_call_format(renderer)

@@ -98,7 +98,7 @@ def _shape_in(values: dict[str, Any]) -> dict[str, Any]:
 
 def _prompt_identity(config: Config, source: ModelSource) -> dict[str, Any]:
     """Collect what turns a row into a prompt. Its output will not do, as it may hold the date."""
-    data, tools = config.data, tool_schemas(config.env.tools)
+    data, tools = config.data, tool_schemas(config.env)
     renderer = Renderer(source.tokenizer, data, tools)
     told = ("name", "description", "parameters")  # what else there is depends on transformers
     return {

@@ -28,6 +28,7 @@ class Display:
         self._score_name = score_name
         self._recent_step_s: deque[float] = deque(maxlen=10)
         self._recent_tokens: deque[float] = deque(maxlen=10)
+        self._said_once: set[str] = set()
         self._live = None
         if sys.stdout.isatty():
             waiting = Spinner("dots", "waiting for the first step")
@@ -54,7 +55,10 @@ class Display:
 
     def show(self, kind: str, row: dict[str, Any]) -> None:
         if kind == "note":
-            self.say(row["text"])
+            if row["text"] not in self._said_once:
+                self.say(row["text"])
+            if row.get("once"):
+                self._said_once.add(row["text"])
             return
         for log in self.loggers:
             log(kind, row)

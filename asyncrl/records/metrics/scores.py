@@ -16,12 +16,13 @@ def is_usable(score: float | None) -> TypeGuard[float]:
 
 
 def score_means(responses: list[Trajectory]) -> dict[str, float]:
-    """Return each sub-score's mean, over the responses that have a finite one."""
+    """Return the mean of each sub-score and each episode's figure, wherever it is finite."""
     values = defaultdict(list)
     for response in responses:
-        for name, value in response.scores.items():
+        scores = {f"scores/{name}": value for name, value in response.scores.items()}
+        for name, value in (scores | response.figures).items():
             if is_usable(value):
-                values[f"scores/{name}"].append(value)
+                values[name].append(value)
     return {name: statistics.fmean(values[name]) for name in sorted(values)}
 
 
@@ -43,7 +44,7 @@ def eval_metrics(responses: list[Trajectory], samples: int, pass_score: float) -
         "prompts": len(responses) // samples,
         "samples": samples,
         "reward/errors": len(responses) - sum(map(len, by_prompt)),
-        "tokens/response": statistics.fmean(int(r.loss_mask.sum()) for r in responses),
+        "tokens/response": statistics.fmean(response.sampled for response in responses),
     } | score_means(responses)
 
 

@@ -5,16 +5,17 @@ from collections import defaultdict
 import numpy as np
 
 from asyncrl.records.metrics.scores import score_means
-from asyncrl.trajectory import Group
+from asyncrl.trajectory import Group, Trajectory
 
 
 def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
     """Describe the rewards, lags and lengths of the responses that a step trained on."""
     responses = [trajectory for group in groups for trajectory in group.trajectories]
-    lags = step - 1 - np.concatenate([np.asarray(r.versions)[r.loss_mask] for r in responses])
+    sequences = [sequence for response in responses for sequence in response.sequences]
+    lags = step - 1 - np.concatenate([np.asarray(x.versions)[x.loss_mask] for x in sequences])
     sampled = sum(response.sampled for response in responses)
-    observed = sum(len(response.tokens) for response in responses) - sampled
-    spanning = [r for r in responses if r.versions and r.versions[0] != r.versions[-1]]
+    observed = sum(len(sequence.tokens) for sequence in sequences) - sampled
+    spanning = [r for r in responses if len(_first_and_last_versions(r)) > 1]
     return {
         "reward/mean": sum(r.reward or 0.0 for r in responses) / len(responses),
         "lag/max": int(lags.max()) if len(lags) else None,
@@ -24,8 +25,13 @@ def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
         "responses/multi_version": len(spanning) / len(responses),
         "tokens/observed": observed / len(responses),
         "turns/mean": sum(response.turns for response in responses) / len(responses),
+        "sequences/mean": len(sequences) / len(responses),
         **score_means(responses),
     }
+
+
+def _first_and_last_versions(response: Trajectory) -> set[int]:
+    return {x.versions[end] for x in response.sequences if x.versions for end in (0, -1)}
 
 
 class Meter:

@@ -47,7 +47,7 @@ class Renderer:
     def __init__(self, tokenizer: Any, settings: DataSettings, tools: list[Any]) -> None:
         self.tokenizer = tokenizer
         self._settings = settings
-        self._tools = tools
+        self.tools = tools
         self.template = "" if settings.chat_template == "none" else _template_of(tokenizer, tools)
         self._prompt_template = _compile(settings.prompt_template)
         self.template_columns = columns_in(settings.prompt_template)
@@ -76,8 +76,8 @@ class Renderer:
         if not self.template:
             return MARK
         chat = [{"role": "user", "content": MARK}]
-        self._needs_parts = MARK not in self._apply(chat, self._tools)
-        return self._apply(chat, self._tools)
+        self._needs_parts = MARK not in self._apply(chat, self.tools)
+        return self._apply(chat, self.tools)
 
     def text(
         self, prompt: str | Chat, row: Row, parts: PromptParts = NO_PARTS, images: int = 0
@@ -88,7 +88,7 @@ class Renderer:
         """
         if isinstance(prompt, str):
             if self.is_templated(prompt):
-                if self._settings.system_prompt or self._prompt_template or self._tools:
+                if self._settings.system_prompt or self._prompt_template or self.tools:
                     raise ValueError("it is templated already, so nothing can be added to it")
                 return prompt
             prompt = self._rewrite(prompt, row)
@@ -136,7 +136,7 @@ class Renderer:
 
     def encode_observation(self, text: str, limit: int) -> list[int]:
         """Tokenise an observation without its special tokens, cut to `limit` tokens."""
-        return self._encode([self._as_plain_text(text, limit)])[0]
+        return self._encode([self.as_plain_text(text, limit)])[0]
 
     def between_turns(self, messages: Chat, last_token: int, limit: int) -> list[int]:
         """Return the ids that end the model's turn, say these messages, and open its next turn.
@@ -144,7 +144,7 @@ class Renderer:
         The turns so far are not rendered again: a template may change them, and they would not
         tokenise as they were sampled.
         """
-        messages = [m | {"content": self._as_plain_text(m["content"], limit)} for m in messages]
+        messages = [m | {"content": self.as_plain_text(m["content"], limit)} for m in messages]
         if not self.template:
             return self._encode(["".join(message["content"] for message in messages)])[0]
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
@@ -156,7 +156,7 @@ class Renderer:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, **options)["input_ids"]
 
-    def _as_plain_text(self, text: str, limit: int) -> str:
+    def as_plain_text(self, text: str, limit: int) -> str:
         """Cut text to `limit` tokens, and remove special tokens, which could end a turn."""
         text = text[: 64 * limit].encode(errors="replace").decode()
         while found := [token for token in self._specials if token in text]:
@@ -176,7 +176,7 @@ class Renderer:
 
     @property
     def _known_tools(self) -> list[Any]:
-        return self._tools if self.knows_tools else []
+        return self.tools if self.knows_tools else []
 
     def _first_prompt(self, chat: Chat, parts: PromptParts, images: int) -> str:
         """Render a chat with its system message, and with the tools of the run and of the row."""
@@ -187,9 +187,9 @@ class Renderer:
         if chat[0]["role"] == "system":
             system, chat = chat[0]["content"], chat[1:]
         own = [] if describes(system or "", parts.tools) else parts.tools
-        names = set(map(_name_of, self._tools))
-        tools = self._tools + [tool for tool in own if _name_of(tool) not in names]
-        if tools and not (self.knows_tools if self._tools else self._knows_row_tools):
+        names = set(map(_name_of, self.tools))
+        tools = self.tools + [tool for tool in own if _name_of(tool) not in names]
+        if tools and not (self.knows_tools if self.tools else self._knows_row_tools):
             listed = "\n".join(json.dumps(tool["function"]) for tool in tools)
             system, tools = "\n\n".join(filter(None, [system, TOOL_GUIDE.format(tools=listed)])), []
         opening = [] if system is None else [{"role": "system", "content": system}]

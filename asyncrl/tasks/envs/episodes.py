@@ -1,33 +1,30 @@
 """Episodes run on a thread beside the sampler, and ask it for turns through `Episodes.events`."""
 
 import asyncio
+import contextlib
 import contextvars
-import inspect
 import json
 import queue
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from asyncrl.config.task import EnvSettings
-from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.prompt_parts import PromptParts
+from asyncrl.config.env import EnvSettings
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.data.rows import Row
-from asyncrl.tasks.envs.generate import Budget, Generate, TurnRequest
-from asyncrl.tasks.envs.gym import GymLoop
+from asyncrl.tasks.envs.dialect import Dialect
+from asyncrl.tasks.envs.drivers import load_driver
+from asyncrl.tasks.envs.episode import Budget, Episode, TurnRequest
 from asyncrl.tasks.envs.loop import ON_EXIT, LoopThread
-from asyncrl.tasks.envs.tools import ToolLoop
-from asyncrl.tasks.user_code import import_name
+from asyncrl.tasks.envs.tools import Toolbox
+from asyncrl.tasks.rewards.results import TOTALS, numbers_in
 from asyncrl.tasks.workers.calls import error_text
 from asyncrl.trajectory import Prompt
 
 BLOCKED_GRACE_S = 2  # beyond env.timeout_s, so that a short overrun costs only its own episode
+SYNC_AGENT = "Declare an agent that uses a sync client with a plain def. "
 
 EPISODE: contextvars.ContextVar[int] = contextvars.ContextVar("episode")
-
-EpisodeFunction = Callable[[Row, Generate], Awaitable[float | None]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +45,9 @@ class Ended:
     turns: int = 0
     reward: float | None = None
     error: str | None = None
+    last_sequence: int = 0
+    figures: dict[str, float] = field(default_factory=dict)
+    chat: str = ""  # This JSON holds the episode's messages.
 
 
 class LoopBlocked(RuntimeError):
@@ -58,39 +58,20 @@ class LoopBlocked(RuntimeError):
         self.episode = episode
 
 
-def load_episode_function(settings: EnvSettings) -> EpisodeFunction:
-    """Return what `env.fn` names, as a function of a row and `generate`."""
-    assert settings.fn is not None
-    found = import_name("env.fn", settings.fn)
-    is_class = inspect.isclass(found) and hasattr(found, "reset") and hasattr(found, "step")
-    if not is_class and not inspect.iscoroutinefunction(found):
-        raise ConfigError(
-            f"env.fn: {settings.fn} must be a class with reset and step, or an async function."
-        )
-    try:
-        inspect.signature(found).bind(*([] if is_class else ["row", "generate"]), **settings.args)
-    except TypeError as error:
-        raise ConfigError(f"env.fn, env.args: cannot call {settings.fn}: {error}.") from None
-    if is_class:
-        return GymLoop(found, settings)
-
-    async def drive(row: Row, generate: Generate) -> float | None:
-        async with asyncio.timeout(settings.timeout_s) as generate._clock:
-            return await found(row, generate, **settings.args)
-
-    return drive
-
-
 class Episodes:
-    """This class runs all of a replica's episodes, in one event loop on a thread of its own."""
+    """This class runs a replica's episodes of one `env`, in an event loop on its own thread."""
 
-    def __init__(self, settings: EnvSettings, renderer: Renderer, start_s: float) -> None:
-        self._settings, self._renderer = settings, renderer
-        self._drive = (
-            load_episode_function(settings)
-            if settings.fn
-            else ToolLoop(settings, renderer, start_s)
-        )
+    def __init__(
+        self,
+        settings: EnvSettings,
+        renderer: Renderer,
+        start_s: float,
+        say_once: Callable[[str], None] = print,
+    ) -> None:
+        self.timeout_s = settings.timeout_s
+        self._settings, self._dialect = settings, Dialect(renderer)
+        self._drive = load_driver(settings, say_once)
+        self._toolbox = Toolbox(settings, start_s) if settings.has_tools else None
         self._events: queue.SimpleQueue[TurnWanted | Ended] = queue.SimpleQueue()
         self._running: dict[int, Future[None]] = {}  # asyncio itself does not keep a task alive
         self._thread = LoopThread("episodes")
@@ -123,18 +104,20 @@ class Episodes:
         return events
 
     def close(self) -> None:
-        if isinstance(self._drive, ToolLoop):
-            self._drive.pool.close()
+        if self._toolbox:
+            self._toolbox.close()
         self._thread.close()
 
     def _check(self) -> None:
         failure, timeout_s = self._failure or self._thread.failure, self._settings.timeout_s
-        if isinstance(self._drive, ToolLoop):
-            failure = failure or self._drive.pool.failure
-        elif stack := self._thread.blocked_at(timeout_s + BLOCKED_GRACE_S):
+        failure = failure or (self._toolbox.failure if self._toolbox else None)
+        if self._settings.driver and (
+            stack := self._thread.blocked_at(timeout_s + BLOCKED_GRACE_S)
+        ):
+            key, advice = ("env.agent", SYNC_AGENT) if self._settings.agent else ("env.fn", "")
             raise LoopBlocked(
-                f"env.fn has blocked all episodes for longer than env.timeout_s={timeout_s:g}. "
-                f"Async code must not block, and this does:\n{stack}",
+                f"{key} has blocked all episodes for longer than env.timeout_s={timeout_s:g}. "
+                f"{advice}Async code must not block, and this does:\n{stack}",
                 self._thread.blocker_context().get(EPISODE),
             )
         if failure is not None:
@@ -156,23 +139,36 @@ class Episodes:
         task = asyncio.current_task()
         ON_EXIT.set(end_with)
         EPISODE.set(episode)
-        reference = json.loads(prompt.reference)
-        row, parts = reference["row"], PromptParts(**reference.get("parts", {}))
-        ids, has_images = list(prompt.tokens), bool(prompt.images)
-        generate = Generate(
-            ids, row, budget, self._settings, self._renderer, sample, parts, has_images
-        )
         try:
-            reward: Any = await self._drive(row, generate)
+            playing = Episode(prompt, budget, self._settings, self._dialect, sample)
+            async with contextlib.AsyncExitStack() as stack:
+                if self._toolbox:
+                    tools = self._toolbox.for_episode(playing.row, playing.figures)
+                    playing.run_tool = await stack.enter_async_context(tools)
+                result = await self._drive(playing)
             if exits:  # the user's code has swallowed the cancellation
                 raise exits[0]
-            if generate._finish is None or generate._is_sampling:
-                raise RuntimeError("The episode must await at least one turn, and every turn.")
-            reward = None if reward is None else float(reward)
-            ended = Ended(episode, generate._finish, generate._turns, reward)
+            ended = _end_of(episode, playing, result)
         except BaseException as error:
             text = error_text(exits[0] if exits else error)
             if isinstance(error, TimeoutError) and not error.args:
                 text += f"No answer within env.timeout_s={self._settings.timeout_s:g}."
             ended = Ended(episode, "error", error=text)
         self._events.put(ended)
+
+
+def _end_of(number: int, episode: Episode, result: Any) -> Ended:
+    """Describe an episode whose driver has returned this result."""
+    if episode.finish is None or episode.last_sequence is None:
+        raise RuntimeError("The episode must await at least one turn of the model.")
+    figures = dict(episode.figures)
+    if isinstance(result, dict):
+        total = next((key for key in TOTALS if key in result), None)
+        others = numbers_in({key: value for key, value in result.items() if key != total})
+        figures |= {f"env/{name}": value for name, value in others.items()}
+        result = result.get(total)
+    reward = None if result is None else float(result)
+    chat = json.dumps(episode.messages(), default=str)
+    return Ended(
+        number, episode.finish, episode.turns, reward, None, episode.last_sequence, figures, chat
+    )

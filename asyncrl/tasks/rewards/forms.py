@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
-from asyncrl.config.task import Term
+from asyncrl.config.reward import Term
 from asyncrl.errors import ConfigError
 from asyncrl.tasks.rewards.parameters import (
     CARRIERS,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.load import suggest
-from asyncrl.config.task import RewardSettings, Term
+from asyncrl.config.reward import RewardSettings, Term
 from asyncrl.errors import ConfigError
 from asyncrl.tasks.modules import resolve_module
 from asyncrl.tasks.rewards import oracles, rules

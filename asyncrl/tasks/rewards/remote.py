@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 import xxhash
 
-from asyncrl.config.task import RewardSettings
+from asyncrl.config.reward import RewardSettings
 from asyncrl.errors import RunError
 from asyncrl.tasks.rewards.endpoint import Endpoint, open_session
 from asyncrl.tasks.rewards.oracles import RemoteOracle

@@ -24,6 +24,7 @@ class Response:
     # These two keep special tokens, apart from a last stop token. None: there are no others.
     verbatim_text: str | None = None
     verbatim_last_turn: str | None = None
+    messages: str = ""  # This JSON holds an episode's messages. It is empty for a single turn.
     # The terms with `batch: group` have given this response these scores already, by their names.
     group_scores: dict[str, "Score"] = field(default_factory=dict)
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from asyncrl.config.task import RewardSettings
+from asyncrl.config.reward import RewardSettings
 from asyncrl.tasks.rewards.endpoint import Endpoint, RequestFailed, Unavailable
 from asyncrl.tasks.rewards.oracles import RemoteOracle
 from asyncrl.tasks.rewards.outages import Outages

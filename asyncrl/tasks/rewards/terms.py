@@ -1,6 +1,6 @@
 """A reward is the weighted sum of its terms, some of which may be remote."""
 
-from asyncrl.config.task import Term
+from asyncrl.config.reward import Term
 from asyncrl.tasks.rewards.response import Score
 
 

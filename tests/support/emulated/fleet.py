@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from asyncrl.config.live import LiveSettings
 from asyncrl.role import Role
-from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.rollout.rollouter import Rollouter, SourceRunners
 from asyncrl.wire import messages as m
 from tests.support.emulated import Emulation, read_emulation
 from tests.support.emulated.replica import Engine, Rewards, Weights
@@ -33,7 +33,7 @@ def _rollouter(role: Role, index: int, emulation: Emulation) -> Rollouter:
     engine = Engine(emulation.costs, emulation.speed, role.config)
     weights = Weights(emulation.costs.fetch_s / emulation.speed)
     own_role = dataclasses.replace(role, spec=replace(role.spec, index=index))
-    rollouter = Rollouter(own_role, engine, weights, Rewards(), episodes=None)
+    rollouter = Rollouter(own_role, engine, weights, [SourceRunners(Rewards())])
     # No reward reads the text.
     rollouter.decoder.tokenizer = SimpleNamespace(decode=lambda *_, **__: "")
     queue, receive = rollouter.queue, rollouter.queue.receive
