@@ -32,7 +32,7 @@ def names_read(config: Config, parameters: set[str]) -> set[str]:
         names |= set(columns_in(str(term.args.get("prompt", ""))) if term.fn == "judge" else [])
     arguments = [config.env.args, *(term.args for term in terms)]
     names |= {value for args in arguments for value in args.values() if isinstance(value, str)}
-    for code in filter(None, [config.env.fn, *(term.fn for term in terms if is_own(term))]):
+    for code in filter(None, [config.env.driver, *(term.fn for term in terms if is_own(term))]):
         for source in sources_behind(code).values():
             with contextlib.suppress(SyntaxError, ValueError):  # in a module that never runs
                 constants = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Constant))

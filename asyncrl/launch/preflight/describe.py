@@ -45,7 +45,7 @@ def describe(
     topics.append(("reward", " + ".join(term.fn for term in config.reward.terms())))
     topics += [("reward", _reference_reward(**each)) for each in references if each["rows"]]
     if config.env.has_episodes:
-        topics.append(("env", config.env.fn or ", ".join(config.env.tools)))
+        topics.append(("env", config.env.driver or ", ".join(config.env.tools)))
     topics += _layout(config)
     if in_detail:
         topics += _placement(config) + _memory(checked)

@@ -57,7 +57,7 @@ def prepare_task(
         check_call_format(renderer)
 
     columns = {"answer"} if needs_answer(config.reward) else set()
-    columns |= set() if config.env.fn else {"prompt"}
+    columns |= set() if config.env.driver else {"prompt"}
     is_math = any(term.fn == "math" for term in config.reward.terms())
     needs = RowRequirements(
         columns,
@@ -77,6 +77,8 @@ def prepare_task(
     for prepared in train + held_out:
         check_reward(config.reward, list(prepared.first_row))
         warnings += prepared.warnings
+        if config.env.agent:
+            warnings += _check_agent(config, prepared)
         if prepared.info.columns.answer is None and parameters & ANSWER_NAMES:
             warnings.append(
                 f"The reward takes an answer, and {prepared.info.label} has no column for one, so "
@@ -91,10 +93,22 @@ def prepare_task(
     with_longest = max(train + held_out, key=lambda prepared: prepared.longest)
     longest = with_longest.longest
     limit = _prompt_limit(config, model.context_length, with_longest)
-    if config.env.fn or any(prepared.untokenised for prepared in train):
-        longest = limit if config.env.fn else min(limit, 2 * longest)
+    if config.env.driver or any(prepared.untokenised for prepared in train):
+        longest = limit if config.env.driver else min(limit, 2 * longest)
     facts = ModelFacts(str(source.folder), model, source.stop_tokens, longest, limit, tools)
     return PreparedTask(train, held_out, facts, list(dict.fromkeys(warnings)))
+
+
+def _check_agent(config: Config, prepared: Prepared) -> list[str]:
+    """An agent writes its own messages, so what the run would add to a prompt is lost."""
+    if prepared.image_rows:
+        raise ConfigError(
+            f"env.agent: {prepared.info.label} has images, and an agent can send only text. Use "
+            "env.fn, or list the images' column in data.ignore_columns."
+        )
+    if config.data.prompt_template:
+        return ["data.prompt_template does not reach the messages that env.agent sends."]
+    return []
 
 
 def _endless_turns(renderer: Renderer, stop_tokens: list[int]) -> list[str]:

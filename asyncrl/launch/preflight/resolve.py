@@ -83,10 +83,11 @@ def _resolve_code(config: Config) -> None:
         for term in reward.fn:
             term.fn = resolve_reward(term.fn)
     else:
-        reward.fn = resolve_reward(reward.fn or ("env" if env.fn else "math"))
-    if env.fn is None and any(term.fn == "env" for term in reward.terms()):
-        raise ConfigError("reward.fn is env, but env.fn is not set.")
+        reward.fn = resolve_reward(reward.fn or ("env" if env.driver else "math"))
+    if env.driver is None and any(term.fn == "env" for term in reward.terms()):
+        raise ConfigError("reward.fn is env, but neither env.fn nor env.agent is set.")
     env.fn = env.fn and resolve_name("env.fn", env.fn)
+    env.agent = env.agent and resolve_name("env.agent", env.agent)
     env.tools = [resolve_name("env.tools", name) for name in env.tools]
 
 

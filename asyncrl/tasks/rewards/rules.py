@@ -68,7 +68,7 @@ def env() -> RuleReward:
 
     def rule(response: Response) -> float:
         if response.env_reward is None:
-            raise ValueError("env.fn gave no reward. Return one, or set reward.fn.")
+            raise ValueError("env.fn or env.agent gave no reward. Return one, or set reward.fn.")
         return response.env_reward
 
     return rule
