@@ -12,14 +12,15 @@ class EnvSettings(Section):
         None,
         "file.py:name",
         "The environment is a class with `reset` and `step` methods, or a function `async def "
-        "f(row, generate)` that drives the episode itself. Without an environment, an agent or "
+        "f(row, generate)` that drives the episode itself. If unset, and without an agent or "
         "tools, each response is a single turn.",
     )
     agent: str | None = setting(
         None,
         "file.py:function",
         "The agent is called as `await agent(row, base_url, api_key)`, and talks to the model "
-        "through OpenAI's chat completions at that URL. What it returns is the `env` reward.",
+        "through OpenAI's chat completions at that URL. What it returns is the `env` reward. "
+        "If unset, no agent runs.",
     )
     args: dict[str, JsonValue] = setting(
         {}, "mapping", "These keyword arguments are passed to `env.fn` or `env.agent`."

@@ -89,7 +89,6 @@ class Episode:
         self.figures: dict[str, float] = Counter()  # type: ignore[assignment]
         self.turns = 0
         self.finish: str | None = None
-        self.has_met_a_limit = False
         self._budget, self._sample = budget, sample
         # The row's images go with every request, so their placeholders must be in each.
         self._opening = self.prompt if prompt.images else []
@@ -185,12 +184,12 @@ class Episode:
         if not ids:
             raise ValueError(problem)
         if len(ids) > limit:
-            self.has_met_a_limit, self.finish = True, "length"
+            self.finish = "length"
             raise PromptTooLong(problem)
 
     def _empty_turn(self, reason: str) -> Turn:
         self._empty_turns += 1
-        self.has_met_a_limit, self.finish = True, reason
+        self.finish = reason
         if self._empty_turns > MOST_EMPTY_TURNS:
             raise TooManyTurns(
                 f"The model was called again after it gave {MOST_EMPTY_TURNS} empty turns. The "
