@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from asyncrl.queue.cursor import DataCursor
 from asyncrl.queue.state import QueueState, decode_state
 from asyncrl.records import checkpoints
 from asyncrl.records.checksums import damaged
@@ -26,7 +27,15 @@ def read_state(folder: RunFolder, step: int | None) -> QueueState:
         raise damaged(path, f"{checkpoints.QUEUE} cannot be read ({reason})") from None
     if not (path / checkpoints.LEARNER / ".metadata").is_file():
         raise damaged(path, f"{checkpoints.LEARNER}/.metadata is missing")
+    if state.cursor is None:
+        state.cursor = DataCursor(weights=_first_weights(folder), turn=state.scheduler.admitted)
     return state
+
+
+def _first_weights(folder: RunFolder) -> tuple[float | None, ...]:
+    """Return the weights that a run began with. Until checkpoints had a cursor, they were fixed."""
+    marker = json.loads(folder.marker.read_text()) if folder.marker.exists() else {}
+    return tuple(marker.get("identity", {}).get("data.weights", ()))
 
 
 def take_up_records(folder: RunFolder) -> list[str]:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.config.live import LiveSettings
+from asyncrl.queue.cursor import DataCursor
 from asyncrl.queue.scheduler import SchedulerState
 from asyncrl.queue.scheduler.lead import LeadState
 from asyncrl.trajectory import Group, Trajectory
@@ -28,6 +29,7 @@ class QueueState(Struct):
     time_s: float = 0.0
     live: LiveSettings | None = None
     lead: LeadState = msgspec.field(default_factory=LeadState)
+    cursor: DataCursor | None = None  # Older checkpoints lack it, and `read_state` fills it in.
     metrics_bytes: int = 0  # this and the next two say how much of each file the checkpoint covers
     ledger_bytes: int = 0
     timeline_bytes: int = 0
