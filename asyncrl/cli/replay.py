@@ -23,7 +23,8 @@ def replay(
         int,
         typer.Option(
             metavar="STEP",
-            help="Start from the checkpoint of this step. With 0, start from `model.path`.",
+            help="Start from the checkpoint of this step. With 0, start from `model.path`, "
+            "or in a fork, from the checkpoint that it began with.",
         ),
     ] = 0,
     stop: Annotated[

@@ -46,7 +46,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     state |= {"roles": [], "checkpoints": saved, "given_up": [], "error": None}
     state |= folder.read_status() or {}
     if not is_live and state["state"] in ("starting", "running", "stopping"):
-        has_started = folder.status.exists() or not folder.job.exists()
+        is_new_fork = folder.origin() is not None and not folder.logs.exists()
+        has_started = folder.status.exists() or not (folder.job.exists() or is_new_fork)
         state |= {"state": "killed" if has_started else "stopped", "roles": []}
     if not is_live and state["state"] != "finished" and (job := active_job(folder)):
         state |= {"state": "queued", "job": job.id}

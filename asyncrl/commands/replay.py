@@ -41,6 +41,7 @@ def replay(
     is_first = not is_a_rank or os.environ["RANK"] == "0"  # the others may find what it has written
     if is_first and (out.is_file() or any(any(out.glob(name)) for name in OUTPUT)):
         raise ConfigError(f"{out} is in use already. Name a new folder.")
+    start = start or folder.first_version()
     job, source = _choose_steps(folder, config, start, stop, out, profile)
     if start and not is_a_rank:  # torchrun's ranks share this work among themselves
         verify(checkpoints.path_of(folder, start))

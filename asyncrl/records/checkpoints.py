@@ -72,7 +72,8 @@ def best_step(folder: RunFolder) -> int | None:
 def unscored_versions(folder: RunFolder, config: Config, resume_step: int | None) -> list[int]:
     """List the earlier versions that were due an evaluation and got none, and are still saved."""
     scored = scores_by_version(folder)
-    earlier = {step for step in [0, *saved_steps(folder)] if step < (resume_step or 0)}
+    versions = [folder.first_version(), *saved_steps(folder)]
+    earlier = {step for step in versions if step < (resume_step or 0)}
     return sorted(step for step in earlier - scored.keys() if is_evaluated(config, step))
 
 
@@ -96,7 +97,9 @@ def prune(folder: RunFolder, keep_last: int, keep_also: Collection[int | None]) 
     """Delete all checkpoints but the newest `keep_last` and those of the steps in `keep_also`.
 
     A checkpoint that a user has replaced with a link stays, and so do a user's files in one.
+    So does the checkpoint that a fork began with, since a replay of the fork starts there.
     """
+    keep_also = [*keep_also, folder.first_version() or None]
     for step in saved_steps(folder)[:-keep_last]:
         if step not in keep_also and not path_of(folder, step).is_symlink():
             delete(folder, step)

@@ -78,6 +78,8 @@ def damaged(checkpoint_folder: Path, what: str) -> ConfigError:
         if latest is None
         else f"The run would then resume from step {latest}."
     )
+    if latest is None and run.first_version():
+        outcome = "There is no checkpoint before it, so the run would then have to be forked again."
     return ConfigError(
         f"The checkpoint {folder} is damaged: {what.rstrip('.')}. Restore it from a copy, or move "
         f"it away:\n  {shlex.join(['mv', str(folder), str(aside)])}\n{outcome}"

@@ -56,6 +56,7 @@ class RunFolder:
         self.model_files = self.root / "model_files"
         self.images = self.root / "images"
         self.first_adapter = self.root / "first_adapter"
+        self.datasets = self.root / "datasets"
         self.status = self.root / "status.json"
         self.job = self.root / "slurm.json"
         self.job_script = self.root / "job.sbatch"
@@ -100,7 +101,9 @@ class RunFolder:
             raise ConfigError(f"run.dir: {self.root} is not a folder.")
         for path in vars(self).values():
             # An image's file is named by its content, so it replaces nothing else in images/.
-            if path not in (self.root, self.job, self.images) and self._is_taken(path):
+            # A Slurm job's record and data are there before its run starts.
+            may_exist = path in (self.root, self.job, self.datasets, self.images)
+            if not may_exist and self._is_taken(path):
                 raise ConfigError(
                     f"run.dir: {self.root} is not a run's folder, and a run would overwrite "
                     f"its {path.name}. Choose another."
@@ -115,11 +118,22 @@ class RunFolder:
 
     def mark(self, identity: dict[str, Any]) -> None:
         """Make this a run's folder. `identity` is what cannot change on resume."""
-        places = {"root": str(self.root.resolve()), "dir": str(self.root)}  # dir is as configured
-        marker = {"format": FORMAT, **places, "identity": identity}
-        write_atomically(self.marker, json.dumps(marker, indent=2).encode())
+        write_atomically(self.marker, self.marker_content(identity, self.origin()))
         for path in self.linkable():
             links.claim(path)
+
+    def marker_content(self, identity: dict[str, Any], origin: dict[str, Any] | None) -> bytes:
+        places = {"root": str(self.root.resolve()), "dir": str(self.root)}  # dir is as configured
+        marker = {"format": FORMAT, **places, "identity": identity}
+        return json.dumps(marker | ({"origin": origin} if origin else {}), indent=2).encode()
+
+    def origin(self) -> dict[str, Any] | None:
+        """Return the run and the step that this run was forked from, if it is a fork."""
+        return json.loads(self.marker.read_text()).get("origin") if self.marker.exists() else None
+
+    def first_version(self) -> int:
+        """Return the version of the weights that the run began with. It is 0 except in a fork."""
+        return (self.origin() or {}).get("step", 0)
 
     def last_root(self) -> Path | None:
         """Return where this folder was when its run last started, if it says so."""

@@ -59,7 +59,7 @@ def _summary(run: ReportedRun, colour: str) -> dict[str, object]:
     return {
         "name": run.name,
         "colour": colour,
-        "about": f"{len(run.metrics):,} of {run.config.run.steps:,} steps{state}; {settings}",
+        "about": f"{run.last_step:,} of {run.config.run.steps:,} steps{state}; {settings}",
         "verdict": verdict(run.config, run.metrics),
         "examples": examples_of(run),
     }

@@ -33,7 +33,7 @@ class ExampleResponse:
 
 def examples_of(run: ReportedRun) -> list[ExampleResponse]:
     """Return the last step's best response, its worst, and the one that spans most versions."""
-    file = open_samples(run.folder.samples_of(len(run.metrics)))
+    file = open_samples(run.folder.samples_of(run.last_step))
     if file is None or not file.metadata.num_rows:
         return []
     rewards = file.read(["reward"])["reward"].to_pylist()

@@ -76,7 +76,7 @@ class RunProgress:
         )
 
     def _sum_at(self, steps: np.ndarray, amounts: list[float]) -> np.ndarray:
-        known = [0, *(row["step"] for row in self.metrics)]
+        known = [self.folder.first_version(), *(row["step"] for row in self.metrics)]
         return np.interp(steps, known, np.cumsum([0.0, *amounts]))
 
 

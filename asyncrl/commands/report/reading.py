@@ -42,6 +42,10 @@ class ReportedRun:
     sampled_lengths: list[int]
     trained_lengths: list[int]
 
+    @property
+    def last_step(self) -> int:
+        return self.metrics[-1]["step"] if self.metrics else self.folder.first_version()
+
 
 class LedgerRow(msgspec.Struct, gc=False):
     step: int
@@ -51,7 +55,8 @@ class LedgerRow(msgspec.Struct, gc=False):
 
 def read_run(run: RunProgress, name: str) -> ReportedRun:
     folder, metrics = run.folder, run.metrics
-    steps = sorted(set(np.linspace(1, len(metrics), STEPS_READ).round().astype(int).tolist()))
+    places = np.linspace(0, len(metrics) - 1, STEPS_READ).round().astype(int) if metrics else []
+    steps = sorted({metrics[place]["step"] for place in places})
     with reading(folder):
         fates, set_aside = _read_ledger(folder.ledger, set(steps))
         timeline = _last_spans(folder.timeline, metrics)

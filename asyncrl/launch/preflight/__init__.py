@@ -24,6 +24,7 @@ from asyncrl.launch.preflight.resolve import (
 )
 from asyncrl.launch.preflight.resume import check_resume, identity_of, resumes_first_release
 from asyncrl.launch.preflight.route import check_parity, for_images, layers_wanted, with_route
+from asyncrl.launch.preflight.sections import check_rewards, doubts_about_sections
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import GENERAL, check_tensor_parallel, family_of
@@ -41,7 +42,6 @@ from asyncrl.rollout.engines import check_reports_streams
 from asyncrl.rollout.engines.sglang.model_options import check_model, check_takes_images
 from asyncrl.rollout.engines.sglang.options import check_sglang, implemented_architectures
 from asyncrl.tasks.data.prepare import Prepared
-from asyncrl.tasks.rewards.load import check_reward
 
 # With "check" and "submit", the run may be meant for other machines than this one.
 Purpose = Literal["train", "eval", "check", "submit"]
@@ -64,8 +64,13 @@ class CheckedRun:
     miniature: Any  # The learner checks itself on this small copy of the model.
 
 
-def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
-    """Raise `ConfigError` with the first thing that is wrong. Cheap checks come first."""
+def preflight(
+    given: Config, purpose: Purpose = "train", parent: RunFolder | None = None
+) -> CheckedRun:
+    """Raise `ConfigError` with the first thing that is wrong. Cheap checks come first.
+
+    A fork that has no folder yet reads its model and its data as its `parent` does.
+    """
     config = _for_evaluation(given) if purpose == "eval" else resolve_names(given)
     warnings = _check_devices(config, purpose)
     folder = RunFolder(str(config.run.dir))
@@ -78,15 +83,17 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
             advice = f"To change that, resume from {folder.config}."
             raise ConfigError(" ".join([str(error), *notes, advice])) from None
     config.freeze()
-    parameters = check_reward(config.reward)
+    check_rewards(config)
+    warnings += doubts_about_sections(config)
     # An evaluation of a run's config has a folder of its own, but reads the data as that run does.
-    rules = column_rules_of(RunFolder(Path(given.run.dir or folder.root).expanduser()))
+    rules = column_rules_of(parent or RunFolder(Path(given.run.dir or folder.root).expanduser()))
 
-    source = open_source(config.model, resumes_first_release(folder), layers_wanted(config, folder))
+    began = parent or folder
+    source = open_source(config.model, resumes_first_release(began), layers_wanted(config, began))
     check_algo(config, source.architecture)
     task = None
     if source.architecture.image_token is not None:  # Its route depends on the data.
-        task = prepare_task(config, source, rules, parameters)
+        task = prepare_task(config, source, rules)
         if task.trains_on_images:
             source = for_images(config, source)
     config = with_route(config, source, given)
@@ -100,7 +107,7 @@ def preflight(given: Config, purpose: Purpose = "train") -> CheckedRun:
         warnings += check_learner(config, source.architecture)
         check_reports_streams(config)
     warnings += _check_rollout(config, source, has_own_packages, purpose)
-    task = task or prepare_task(config, source, rules, parameters)
+    task = task or prepare_task(config, source, rules)
     warnings += task.warnings
     if task.has_images and config.rollout.engine == "sglang":
         check_takes_images(source.hf_config.model_type)

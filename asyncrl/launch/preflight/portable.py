@@ -43,7 +43,7 @@ def for_printing(given: Config) -> tuple[Config, list[str]]:
 
 def host_memory_of(config: Config) -> int | None:
     """Estimate a node's memory, unless it holds reward models or the config is not here."""
-    has_reward_model = any(term.fn == "model" for term in config.reward.terms())
+    has_reward_model = any(x.fn == "model" for task in config.tasks() for x in task.reward.terms())
     if has_reward_model or not (Path(config.model.path) / "config.json").exists():
         return None
     on_nodes = config.model_copy(deep=True)
@@ -57,7 +57,7 @@ def for_submitting(given: Config) -> tuple[Config, CheckedRun]:
     resolve_sources(config, "train", "eval")
     checked = preflight(config, purpose="submit")
     config.model.path = str(checked.source.folder)
-    data, folder = config.data, checked.folder.root / "datasets"
+    data, folder = config.data, checked.folder.datasets
     if isinstance(data.train, str) and is_on_hub(data.train):
         data.train = [TrainSource(path=data.train)]
     if isinstance(data.eval, str) and is_on_hub(data.eval):

@@ -18,7 +18,6 @@ from asyncrl.records.checksums import verify
 from asyncrl.records.folder import RunFolder
 from asyncrl.tasks.data.prepare import Prepared
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.envs.tools import tool_schemas
 
 SAMPLED_BYTES = 2**20
 NOT_THE_SHAPE = ("transformers_version", "eos_token_id", "_name_or_path")
@@ -55,7 +54,8 @@ def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> d
         "batch.samples_per_prompt": config.batch.samples_per_prompt,
         "run.seed": config.run.seed,
         **learner_identity(config, source),
-        **_prompt_identity(config, source),  # before the rows, since it decides which are skipped
+        # This comes before the rows, since it decides which are skipped.
+        **_prompt_identity(config, source, train),
         "data.rows": [prepared.fingerprint for prepared in train],
         "data.template_columns": [prepared.template_columns for prepared in train],
         "data.weights": [entry.weight for entry in config.data.train_sources()],
@@ -96,20 +96,26 @@ def _shape_in(values: dict[str, Any]) -> dict[str, Any]:
     return {key: _shape_in(x) if isinstance(x, dict) else x for key, x in kept.items()}
 
 
-def _prompt_identity(config: Config, source: ModelSource) -> dict[str, Any]:
+def _prompt_identity(config: Config, source: ModelSource, train: list[Prepared]) -> dict[str, Any]:
     """Collect what turns a row into a prompt. Its output will not do, as it may hold the date."""
-    data, tools = config.data, tool_schemas(config.env)
-    renderer = Renderer(source.tokenizer, data, tools)
+    data, tools = config.data, [prepared.tools for prepared in train] or [[]]
+    renderers = [Renderer(source.tokenizer, data, own) for own in tools]
     told = ("name", "description", "parameters")  # what else there is depends on transformers
+    described = [[[tool["function"].get(key) for key in told] for tool in own] for own in tools]
     return {
         "data.prompt_template": _hash(_as_jinja_reads(data.prompt_template)),
         "data.system_prompt": _hash(data.system_prompt),
-        "env.tools": _hash([[tool["function"].get(key) for key in told] for tool in tools]),
-        "data.chat_template": _hash(_as_jinja_reads(renderer.template)),
+        "env.tools": _hash_by_source(described),
+        "data.chat_template": _hash_by_source([_as_jinja_reads(x.template) for x in renderers]),
         "data.chat_template_args": data.chat_template_args,
         **({} if source.architecture.image_token is None else {"data.image_args": data.image_args}),
-        "model.tokenizer": _hash(renderer.describe_tokenizer()),
+        "model.tokenizer": _hash(renderers[0].describe_tokenizer()),
     }
+
+
+def _hash_by_source(values: list[Any]) -> str:
+    """A value that all sources share is hashed once, as it is in the identity of older runs."""
+    return _hash(values[0] if all(value == values[0] for value in values) else {"each": values})
 
 
 def _as_jinja_reads(template: str | None) -> str:
@@ -138,19 +144,25 @@ def resumes_first_release(folder: RunFolder) -> bool:
     return is_of_first_release(folder) and bool(checkpoints.latest_step(folder))
 
 
-def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
-    """Raise `ConfigError` if the folder's run was started with another identity.
+def first_change(folder: RunFolder, identity: dict[str, Any]) -> str | None:
+    """Say how this identity differs from that of the folder's run, if it does.
 
     A key that the release which started the run did not store is not compared.
     """
     stored = UNLESS_STORED | json.loads(folder.marker.read_text())["identity"]
     for key, value in identity.items():
         if key in stored and value != stored[key]:
-            change = CHANGED_CONTENT.get(key, f"{key} was {stored[key]} and is now {value}")
-            raise ConfigError(
-                f"Cannot resume {folder.root}: {change}, and that cannot change on resume. "
-                "Set it back, or choose another run.dir."
-            )
+            return CHANGED_CONTENT.get(key, f"{key} was {stored[key]} and is now {value}")
+    return None
+
+
+def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:
+    """Raise `ConfigError` if the folder's run was started with another identity."""
+    if change := first_change(folder, identity):
+        raise ConfigError(
+            f"Cannot resume {folder.root}: {change}, and that cannot change on resume. "
+            "Set it back, or choose another run.dir. `asyncrl fork` allows other data and batches."
+        )
 
 
 def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) -> int | None:
@@ -162,6 +174,11 @@ def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) ->
                 f"run.dir: {folder.root} holds a finished run whose checkpoints are gone, and "
                 "starting over would replace its model. Put them back, or choose another."
             )
+        if folder.first_version():
+            raise ConfigError(
+                f"run.dir: {folder.root} holds a fork whose checkpoints are gone, so it has no "
+                "weights to start from. Put them back, or fork its parent again."
+            )
         return None
     try:
         check_same(folder, identity)
@@ -172,6 +189,7 @@ def check_resume(config: Config, folder: RunFolder, identity: dict[str, Any]) ->
         raise
     counts = read_state(folder, step).scheduler
     claimed_steps = -(-(counts.admitted - counts.set_aside) // config.batch.prompts)
+    claimed_steps += counts.first_step - 1
     if config.run.steps < claimed_steps:
         raise ConfigError(
             f"Cannot resume {folder.root} with run.steps={config.run.steps}: it has taken on "

@@ -262,7 +262,7 @@ class Scheduler:
         limits = self.limits
         seats_claimed = self.state.admitted - self.state.set_aside
         # The next group needs a seat in this step, or in a later one.
-        earliest_step = seats_claimed // limits.prompts + 1
+        earliest_step = self.state.first_step + seats_claimed // limits.prompts
         oldest_version = earliest_step - limits.lead_in_force - 1
         if earliest_step > limits.steps or oldest_version > self._newest_version:
             return None

@@ -53,6 +53,7 @@ class SchedulerState(Struct):
     """All of the scheduler that outlives a restart. Replicas, leases and seats do not."""
 
     step: int = 1  # the open step
+    first_step: int = 1  # The counts below start with this step, which is later in a fork.
     # These four count groups.
     admitted: int = 0
     trained: int = 0
