@@ -24,7 +24,7 @@ class ModelFacts(Struct, frozen=True):
     stop_tokens: list[int]
     longest_prompt: int  # the longest prompt that was measured, or that an episode may begin with
     prompt_limit: int
-    tools: list[dict[str, Any]]  # the tools' JSON schemas
+    tools: list[list[dict[str, Any]]]  # the JSON schemas of each source's tools, by its number
     stored: StoredWeights = StoredWeights()  # the weights that training or evaluation starts from
     has_images: bool = False  # Some prompts have images.
     trains_on_images: bool = False  # Some of those are for training, and not only for evaluation.

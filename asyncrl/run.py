@@ -101,7 +101,8 @@ def run_roles(
 
 
 def open_display(checked: CheckedRun, steps: int | None = None) -> Display:
-    is_right_or_wrong = checked.config.reward.fn in ("math", "exact")
+    evaluated = [task for task in checked.config.tasks() if task.is_held_out]
+    is_right_or_wrong = all(task.reward.fn in ("math", "exact") for task in evaluated)
     return Display(steps or checked.config.run.steps, "accuracy" if is_right_or_wrong else "reward")
 
 

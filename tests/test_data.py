@@ -39,7 +39,7 @@ def read(renderer, tmp_path):
         needs = prepare.RowRequirements({"prompt", "answer"}, limit, 2048, compares_numbers=True)
         prepared = prepare.prepare(DataSource(path=str(path), **keys), needs, renderer, held_out)
         save_table(tmp_path / "live" / "t", prepared.info, prepared.spool, prepared.index)
-        return PromptTable(tmp_path / "live" / "t", lambda: renderer, limit or 2048)
+        return PromptTable(tmp_path / "live" / "t", lambda _: renderer, limit or 2048)
 
     return read
 

@@ -60,7 +60,7 @@ def load(models, tmp_path):
         given = [f"model.path={models[model]}", f"data.train={path}", "rollout.max_new_tokens=8"]
         config = load_config(None, [*given, *settings])
         source = open_source(config.model)
-        task = prepare_task(config, source, CURRENT_RULES, set())
+        task = prepare_task(config, source, CURRENT_RULES)
         data, images, files = task.train[0], tmp_path / "images", tmp_path / "files"
         save_table(tmp_path / "table", data.info, data.spool, data.index)
         if data.images:

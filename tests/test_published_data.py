@@ -185,7 +185,7 @@ def test_a_row_that_is_tokenised_when_drawn_has_its_tools_too(check, model, tmp_
     check([PLAIN | {"tools": [TOOL]}] * 2)
     (source,) = preflight(load_config(None, [f"model.path={model}", "data.train=d.jsonl"])).train
     save_table(tmp_path / "live/t", source.info, source.spool, source.index)
-    table = PromptTable(tmp_path / "live/t", lambda: renderer_with(WITH_TOOLS), 2048)
+    table = PromptTable(tmp_path / "live/t", lambda _: renderer_with(WITH_TOOLS), 2048)
     assert (source.untokenised, table[1].tokens) == (1, table[0].tokens)
 
 

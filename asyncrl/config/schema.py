@@ -18,7 +18,8 @@ from asyncrl.config.cluster import ClusterSettings, SlurmSettings
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.reward import RewardSettings
 from asyncrl.config.section import Section, setting
-from asyncrl.config.task import DataSettings, EvalSettings, FilterSettings
+from asyncrl.config.sources import SourceTask, with_default_fn
+from asyncrl.config.task import DataSettings, DataSource, EvalSettings, FilterSettings
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Overdue = Literal["wait", "split", "drop", "allow"]
@@ -549,6 +550,18 @@ class Config(Section):
         section, name = key.split(".")
         return getattr(getattr(self, section), name)
 
+    def task_of(self, source: DataSource, is_held_out: bool = False) -> SourceTask:
+        """Join a source with its own `reward` and `env`, or with the run's where it has none."""
+        env = source.env or self.env
+        reward = with_default_fn(source.reward or self.reward, env)
+        return SourceTask(source, reward, env, is_held_out)
+
+    def tasks(self) -> list[SourceTask]:
+        """List the sources that the run uses, in the order of `Prompt.source_number`."""
+        train = self.data.train_sources() if self.mode is Mode.TRAIN else []
+        held_out = self.data.eval_sets(self.eval)
+        return [*map(self.task_of, train), *(self.task_of(each, True) for each in held_out)]
+
     @property
     def learner_ranks(self) -> int:
         """The run starts this many learner ranks, each of which takes a device."""
@@ -566,9 +579,10 @@ class Config(Section):
 
 def obstacle_to_split(config: Config) -> str | None:
     """Name a setting that rules out `staleness.overdue=split`, if there is one."""
+    rewards = [task.reward for task in config.tasks() if not task.is_held_out]
     obstacles = {
         "filter.keep": config.filter.keep != "all",
-        "a reward with batch: group": config.reward.scores_groups,
+        "a reward with batch: group": any(reward.scores_groups for reward in rewards),
         "algo.correction=sequence": config.algo.correction == "sequence",
         "algo.reject_beyond": config.algo.reject_beyond is not None,
         "the gspo loss": config.algo.method.loss == "gspo",

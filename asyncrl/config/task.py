@@ -233,6 +233,13 @@ class DataSettings(Section):
         "These arguments are passed to the chat template, such as `enable_thinking: false`.",
     )
 
+    def entries(self) -> list[DataSource]:
+        """List the sources of `train` and `eval` as they were given, evaluated or not."""
+        entries: list[DataSource] = []
+        for given in filter(None, [self.train, self.eval]):
+            entries += [DataSource(path=given)] if isinstance(given, str) else given
+        return entries
+
     def train_sources(self) -> list[TrainSource]:
         """List the training sources, with their unset columns taken from this section."""
         given = [TrainSource(path=self.train)] if isinstance(self.train, str) else self.train

@@ -12,10 +12,12 @@ import signal
 import sys
 import threading
 import traceback
+from typing import Any
 
 import msgspec
 
 from asyncrl.config import load_config
+from asyncrl.config.sources import entries_in
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.signals import DUMP_STACKS, STOP_SIGNALS, handle_stop_signals
 from asyncrl.records.folder import RunFolder
@@ -43,7 +45,7 @@ def run_role(spec: RoleSpec) -> int:
     threading.excepthook = functools.partial(_end_with_thread, spec, heartbeat)
     # Schedulers signal every process of a job. The driver must still be able to checkpoint.
     # An environment's scripts share the rollouter's process group, and theirs mean no stop.
-    obeys = spec.kind != "rollout" or not spec.settings["env"]["fn"]
+    obeys = spec.kind != "rollout" or not _has_driver(spec.settings)
     handle_stop_signals(lambda *_: setattr(heartbeat, "wants_stop", obeys))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # Ray's processes block them
     print(f"{spec.name} starts as process {os.getpid()} on {os.uname().nodename}", flush=True)
@@ -59,6 +61,12 @@ def run_role(spec: RoleSpec) -> int:
         return 1
     finally:
         heartbeat.close()
+
+
+def _has_driver(settings: dict[str, Any]) -> bool:
+    """Say whether the run, or any of its sources, has an `env.fn` or an `env.agent`."""
+    sections = [owner["env"] for owner in [settings, *entries_in(settings["data"])]]
+    return any(env and (env["fn"] or env["agent"]) for env in sections)
 
 
 def _end_with_thread(

@@ -53,6 +53,7 @@ class Evaluator:
         # The samples of a prompt follow each other, and share one copy of its row.
         self._prompt_at = functools.lru_cache(1)(lambda number, place: tables[number][place])
         self._sets = config.data.eval_sets(config.eval)
+        self._scores_groups = [config.task_of(each).reward.scores_groups for each in self._sets]
         self._todo = self._all_samples()
         self._running: dict[int, tuple[EvalSample, Task]] = {}  # by lease
         self._done: dict[EvalSample, Task] = {}
@@ -98,7 +99,7 @@ class Evaluator:
             if any(set(each.versions) - {self.pending[0]} for each in task.so_far.sequences):
                 self._release(task)  # the replica was fetching a newer version when it was chosen
                 self._todo.append(sample)
-            elif self._config.reward.scores_groups and (group := self._whole_group(sample, task)):
+            elif self._scores_groups[sample[0]] and (group := self._whole_group(sample, task)):
                 request = ScoreGroup.of(
                     task.lease, task.prompt, group, task.sampling.max_new_tokens
                 )

@@ -68,7 +68,10 @@ class Groups:
         self.events: Counter[str] = Counter()
         self.fatal_error: str | None = None  # an error from the user's own advantage function
         self._workload = workload
-        self._filter, self._scores_groups = config.filter, config.reward.scores_groups
+        self._filter, self._scores_groups = (
+            config.filter,
+            [x.reward.scores_groups for x in config.tasks()],
+        )
         self._advantage = load_advantage(config.algo.method.advantage)
         self.handed_out: list[Group] = []  # the groups that the open step has been given
         self._overdue: set[int] = set()  # the groups that were overdue in the open step
@@ -146,7 +149,8 @@ class Groups:
         self.events["reward/errors"] += scored.error is not None
         group = self.by_id[lease.group]
         is_last = len(self.scheduler.admission_of(group.id).unfinished) == 1
-        if self._scores_groups and is_last and not any(x.reward_error for x in group.trajectories):
+        scores_groups = self._scores_groups[group.prompt.source_number]
+        if scores_groups and is_last and not any(x.reward_error for x in group.trajectories):
             limit = self._workload.sampling_for(group.id, lease.index).max_new_tokens
             request = ScoreGroup.of(lease.id, group.prompt, group.trajectories, limit)
             self.to_score.append((lease.replica, request))

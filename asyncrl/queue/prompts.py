@@ -19,8 +19,11 @@ class DataWorkload:
         config, folder, model = role.config, role.folder, role.spec.model
 
         @functools.cache
-        def get_renderer() -> Renderer:
-            return load_renderer(folder.model_files, config.data, model.tools)
+        def get_tokenizer() -> object:
+            return load_renderer(folder.model_files, config.data, []).tokenizer
+
+        def get_renderer(source_number: int) -> Renderer:
+            return Renderer(get_tokenizer(), config.data, model.tools[source_number])
 
         def open_tables(kind: str, count: int) -> list[PromptTable]:
             stems = [folder.prompts / f"{kind}-{number}" for number in range(count)]

@@ -5,14 +5,23 @@ import secrets
 import signal
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from asyncrl.config import load_config
+from asyncrl.config import Config, load_config
+from asyncrl.config.sources import take_own_sections
 from asyncrl.records import checkpoints
 from asyncrl.records.files import write_atomically
 from asyncrl.records.folder import RunFolder
 
 Points = Iterable[tuple[str, int, dict[str, float]]]  # an axis's name, a place on it, and figures
 MAY_HOLD_SECRETS = {"cluster", "slurm", "reward", "env"}
+
+
+def without_secrets(config: Config) -> dict[str, Any]:
+    """Return the settings that may leave the machine."""
+    settings = config.model_dump(mode="json", exclude=MAY_HOLD_SECRETS)
+    take_own_sections(settings["data"])
+    return settings
 
 
 def to_wandb(folder: RunFolder, points: Points) -> None:
@@ -29,7 +38,7 @@ def to_wandb(folder: RunFolder, points: Points) -> None:
         id=id_file.read_text(),
         resume="allow",
         dir=folder.root,
-        config=config.model_dump(mode="json", exclude=MAY_HOLD_SECRETS),
+        config=without_secrets(config),
         allow_val_change=True,
         # Figures about the driver's machine would mislead, and gathering them probes for clouds.
         settings=wandb.Settings(

@@ -2,7 +2,8 @@
 
 import functools
 import shutil
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from asyncrl.errors import RunError
@@ -31,22 +32,34 @@ def main(role: Role) -> None:
         follow(_leader_address(role), role.key, fetch, lambda: server.check(owes_answer=False))
         return
 
-    config, episodes = role.config, None
-    rewards = reward_pool(config.reward, config.faults.start_s, role.folder.live, heartbeat.say)
-    if config.env.has_episodes:
-        renderer = load_renderer(role.folder.model_files, config.data, spec.model.tools)
-        say_once = functools.partial(heartbeat.say, once=True)
-        episodes = Episodes(config.env, renderer, config.faults.start_s, say_once)
-    heartbeat.doing = f"starting its {config.rollout.engine} engine"
-    groups = None
-    if config.reward.scores_groups:
-        groups = group_pool(config.reward, config.faults.start_s, rewards)
-    with (
-        closing(rewards),
-        closing(groups) if groups else nullcontext(),
-        closing(start_engine(role)) as engine,
-    ):
-        Rollouter(role, engine, _receiver(role), [SourceRunners(rewards, episodes, groups)]).serve()
+    with ExitStack() as stack:
+        runners = start_runners(role, stack)
+        heartbeat.doing = f"starting its {role.config.rollout.engine} engine"
+        engine = stack.enter_context(closing(start_engine(role)))
+        Rollouter(role, engine, _receiver(role), runners).serve()
+
+
+def start_runners(role: Role, stack: ExitStack) -> list[SourceRunners]:
+    """Start what plays and scores each source, until `stack` closes. Equal sections share it."""
+    config, folder, say = role.config, role.folder, role.heartbeat.say
+    start_s, say_once = config.faults.start_s, functools.partial(say, once=True)
+    scorers: dict[str, SourceRunners] = {}  # by the `reward` section
+    players: dict[str, Episodes] = {}  # by the `env` section
+    runners = []
+    for task, tools in zip(config.tasks(), role.spec.model.tools, strict=True):
+        reward, env = task.reward.model_dump_json(), task.env.model_dump_json()
+        if reward not in scorers:
+            pool = stack.enter_context(closing(reward_pool(task.reward, start_s, folder.live, say)))
+            groups = None
+            if task.reward.scores_groups:
+                groups = stack.enter_context(closing(group_pool(task.reward, start_s, pool)))
+            scorers[reward] = SourceRunners(pool, group_rewards=groups)
+        if task.env.has_episodes and env not in players:
+            renderer = load_renderer(folder.model_files, config.data, tools)
+            episodes = Episodes(task.env, renderer, start_s, say_once)
+            players[env] = stack.enter_context(closing(episodes))
+        runners.append(replace(scorers[reward], episodes=players.get(env)))
+    return runners
 
 
 def check_room_to_stage(role: Role) -> None:

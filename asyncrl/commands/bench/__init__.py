@@ -39,12 +39,13 @@ class BenchOptions(Struct, frozen=True):
 
 def for_benchmark(given: Config) -> Config:
     """Return settings with a free folder, in which time goes to sampling and training alone."""
-    if given.env.has_episodes:
-        raise ConfigError(
-            "bench measures single responses, not episodes: unset env.fn and env.tools."
-        )
     config = given.model_copy(deep=True)
     config.eval.every_steps, config.eval.target, config.data.eval = 0, None, None
+    if any(task.env.has_episodes for task in config.tasks()):
+        raise ConfigError(
+            "bench measures single responses, not episodes: unset env.fn, env.agent and the tools, "
+            "in the run's env section and in each source's."
+        )
     config.checkpoint.every_steps = config.checkpoint.every_minutes = 0
     config.filter.keep, config.filter.score = "all", None
     config.log.wandb_project, config.log.tensorboard = None, False

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from asyncrl.commands.report.progress import RunProgress
 from asyncrl.config.schema import all_settings
+from asyncrl.config.sources import take_own_sections
 
 # These do not set runs apart. `sweep --halve` ends some sooner, on the whole run's schedule.
 IGNORED = ("run.seed", "run.dir", "run.steps", "learner.schedule_steps")
 MOST_KEYS_IN_A_NAME = 3
+NEVER_SHOWN = "the sources' own sections"  # They set runs apart, but may hold secrets.
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ def settings_of(runs: list[RunProgress]) -> list[Setting]:
 
 def _values_of(run: RunProgress) -> dict[str, str]:
     """Return each setting as text. A Slurm job's data lies in its own folder, whichever that is."""
-    dumped, values = run.config.model_dump(mode="json"), {}
+    dumped = run.config.model_dump(mode="json")
+    own = json.dumps([x for x in enumerate(take_own_sections(dumped["data"])) if x[1]])
+    values = {NEVER_SHOWN: own.replace(f"{run.config.run.dir}/", "")}
     for key in all_settings():
         section, name = key.split(".")
         value = dumped[section][name]
@@ -58,6 +62,6 @@ def _values_of(run: RunProgress) -> dict[str, str]:
 
 def _by_difference(configs: list[dict[str, str]]) -> list[str] | None:
     keys = [key for key in configs[0] if len({values[key] for values in configs}) > 1]
-    if not 0 < len(keys) <= MOST_KEYS_IN_A_NAME:
+    if NEVER_SHOWN in keys or not 0 < len(keys) <= MOST_KEYS_IN_A_NAME:
         return None
     return [" ".join(f"{key.split('.')[1]}={values[key]}" for key in keys) for values in configs]

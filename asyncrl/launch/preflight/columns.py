@@ -4,6 +4,7 @@ import ast
 import contextlib
 
 from asyncrl.config import Config
+from asyncrl.config.sources import SourceTask
 from asyncrl.launch.preflight.resume import is_of_first_release
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import RunFolder
@@ -21,18 +22,18 @@ def column_rules_of(folder: RunFolder) -> int:
     return FIRST_RULES if is_older else CURRENT_RULES
 
 
-def names_read(config: Config, parameters: set[str]) -> set[str]:
+def names_read(config: Config, task: SourceTask, parameters: set[str]) -> set[str]:
     """Collect the names by which a template, a reward or an environment may read a column.
 
     Code reads a column if it has a parameter of that name, or has the name in quotes.
     """
-    terms = config.reward.terms()
+    terms = task.reward.terms()
     names = parameters | set(columns_in(config.data.prompt_template))
     for term in terms:
         names |= set(columns_in(str(term.args.get("prompt", ""))) if term.fn == "judge" else [])
-    arguments = [config.env.args, *(term.args for term in terms)]
+    arguments = [task.env.args, *(term.args for term in terms)]
     names |= {value for args in arguments for value in args.values() if isinstance(value, str)}
-    for code in filter(None, [config.env.driver, *(term.fn for term in terms if is_own(term))]):
+    for code in filter(None, [task.env.driver, *(term.fn for term in terms if is_own(term))]):
         for source in sources_behind(code).values():
             with contextlib.suppress(SyntaxError, ValueError):  # in a module that never runs
                 constants = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Constant))

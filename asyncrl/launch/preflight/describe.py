@@ -1,13 +1,16 @@
 """This module says what a checked run would do, for people and as JSON."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.config.algo import AlgoSettings
+from asyncrl.config.env import EnvSettings
 from asyncrl.config.schema import Mode
+from asyncrl.config.sources import SourceTask
 from asyncrl.launch.placement import NodeAllocation, fewest_nodes
 from asyncrl.launch.preflight import CheckedRun
 from asyncrl.launch.preflight.hosts import host_needs
@@ -42,10 +45,9 @@ def describe(
     topics += [("eval", _source(source)) for source in checked.eval]
     if in_detail:
         topics += _what_the_model_sees(checked)
-    topics.append(("reward", " + ".join(term.fn for term in config.reward.terms())))
+    topics += _by_source("reward", config, lambda x: " + ".join(t.fn for t in x.reward.terms()))
     topics += [("reward", _reference_reward(**each)) for each in references if each["rows"]]
-    if config.env.has_episodes:
-        topics.append(("env", config.env.driver or ", ".join(config.env.tools)))
+    topics += _by_source("env", config, lambda task: _env(task.env))
     topics += _layout(config)
     if in_detail:
         topics += _placement(config) + _memory(checked)
@@ -83,6 +85,22 @@ def describe_as_json(checked: CheckedRun) -> dict[str, Any]:
 
 def _lines(topics: Topics) -> list[str]:
     return [f"{topic:<8} {text}" for topic, text in topics]
+
+
+def _by_source(topic: str, config: Config, text_of: Callable[[SourceTask], str]) -> Topics:
+    """Give each distinct text a line, which names its sources unless all of them share it."""
+    labels = defaultdict(list)
+    for task in config.tasks():
+        labels[text_of(task)].append(task.source.label + " (eval)" * task.is_held_out)
+    return [
+        (topic, f"{text} for {', '.join(its)}" if len(labels) > 1 else text)
+        for text, its in labels.items()
+        if text
+    ]
+
+
+def _env(env: EnvSettings) -> str:
+    return ", ".join(filter(None, [env.driver, *env.tools, *(x.label for x in env.mcp)]))
 
 
 def _what_the_model_sees(checked: CheckedRun) -> Topics:

@@ -1,13 +1,19 @@
 """This module reads every data source, and checks that its prompts fit the model."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from msgspec import structs
 
 from asyncrl.config import Config
-from asyncrl.config.schema import Mode, longest_response
+from asyncrl.config.env import EnvSettings
+from asyncrl.config.schema import longest_response
+from asyncrl.config.sources import SourceTask
+from asyncrl.config.task import DataSettings
 from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight.columns import names_read
 from asyncrl.launch.preflight.images import check_image_keys, image_layouts_of
+from asyncrl.launch.preflight.sections import naming_source
 from asyncrl.models.source import ModelSource
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT
@@ -17,7 +23,7 @@ from asyncrl.tasks.envs.dialect import check_call_format
 from asyncrl.tasks.envs.drivers import load_driver
 from asyncrl.tasks.envs.tools import tool_schemas
 from asyncrl.tasks.rewards.load import check_reward, needs_answer
-from asyncrl.tasks.rewards.parameters import ANSWER_NAMES
+from asyncrl.tasks.rewards.parameters import ANSWER_NAMES, EPISODE
 
 
 @dataclass(frozen=True)
@@ -39,64 +45,88 @@ class PreparedTask:
         return any(prepared.image_rows for prepared in self.train)
 
 
-def prepare_task(
-    config: Config, source: ModelSource, column_rules: int, parameters: set[str]
-) -> PreparedTask:
-    """Render and measure the prompts, and raise `ConfigError` if the model cannot take them.
-
-    `parameters` are those of the user's reward functions.
-    """
-    data, model = config.data, source.architecture
+def prepare_task(config: Config, source: ModelSource, column_rules: int) -> PreparedTask:
+    """Render and measure the prompts, and raise `ConfigError` if the model cannot take them."""
+    data, model, tasks = config.data, source.architecture, config.tasks()
     if data.chat_template not in (None, "none"):
         source.tokenizer.chat_template = data.chat_template  # the roles and the export get it too
-    if config.env.driver:
-        load_driver(config.env)
-    tools = tool_schemas(config.env)
-    renderer = Renderer(source.tokenizer, data, tools)
-    if tools:
-        check_call_format(renderer)
-
-    columns = {"answer"} if needs_answer(config.reward) else set()
-    columns |= set() if config.env.driver else {"prompt"}
-    is_math = any(term.fn == "math" for term in config.reward.terms())
-    needs = RowRequirements(
-        columns,
+    common = RowRequirements(
+        set(),
         data.max_prompt_tokens,
         model.context_length,
-        is_math,
-        names_read(config, parameters),
-        data.ignore_columns,
-        column_rules,
-        image_layouts_of(config, source),
+        ignored_columns=data.ignore_columns,
+        column_rules=column_rules,
+        image_layouts=image_layouts_of(config, source),
     )
-    sources = data.train_sources() if config.mode is Mode.TRAIN else []
-    train = [prepare(entry, needs, renderer) for entry in sources]
-    held_out = [prepare(entry, needs, renderer, True) for entry in data.eval_sets(config.eval)]
-    check_image_keys([*sources, *data.eval_sets(config.eval)], train + held_out)
-    warnings = _endless_turns(renderer, source.stop_tokens)
-    for prepared in train + held_out:
-        check_reward(config.reward, list(prepared.first_row))
+    renderers: dict[str, Renderer] = {}  # by the `env` section
+    sources, warnings = [], []
+    for number, task in enumerate(tasks):
+        with naming_source(config, task):
+            if (env := task.env.model_dump_json()) not in renderers:
+                renderers[env] = _renderer_for(task.env, data, source)
+                warnings += _endless_turns(renderers[env], source.stop_tokens)
+            prepared = _prepare_source(config, task, common, renderers[env])
+        prepared.info = structs.replace(prepared.info, number=number)
+        sources.append(prepared)
         warnings += prepared.warnings
-        if config.env.agent:
-            warnings += _check_agent(config, prepared)
-        if prepared.info.columns.answer is None and parameters & ANSWER_NAMES:
-            warnings.append(
-                f"The reward takes an answer, and {prepared.info.label} has no column for one, so "
-                "it gets None. Set data.answer_key."
-            )
-        if prepared.highest_token >= model.vocab_size:
-            raise ConfigError(
-                f"model.path: the tokenizer gives the id {prepared.highest_token}, and the model "
-                f"has only {model.vocab_size} tokens."
-            )
+    check_image_keys([task.source for task in tasks], sources)
+    if (highest := max(prepared.highest_token for prepared in sources)) >= model.vocab_size:
+        raise ConfigError(
+            f"model.path: the tokenizer gives the id {highest}, and the model has only "
+            f"{model.vocab_size} tokens."
+        )
 
-    with_longest = max(train + held_out, key=lambda prepared: prepared.longest)
+    count = sum(not task.is_held_out for task in tasks)
+    train, held_out = sources[:count], sources[count:]
+    with_longest = max(sources, key=lambda prepared: prepared.longest)
     longest = with_longest.longest
     limit = _prompt_limit(config, model.context_length, with_longest)
-    if config.env.driver or any(prepared.untokenised for prepared in train):
-        longest = limit if config.env.driver else min(limit, 2 * longest)
+    if any(task.env.driver for task in tasks):
+        longest = limit
+    elif any(prepared.untokenised for prepared in train):
+        longest = min(limit, 2 * longest)
+    tools = [prepared.tools for prepared in sources]
     facts = ModelFacts(str(source.folder), model, source.stop_tokens, longest, limit, tools)
     return PreparedTask(train, held_out, facts, list(dict.fromkeys(warnings)))
+
+
+def _renderer_for(env: EnvSettings, data: DataSettings, source: ModelSource) -> Renderer:
+    """Check that an `env` section can work, and return a renderer that knows its tools."""
+    if env.driver:
+        load_driver(env)
+    renderer = Renderer(source.tokenizer, data, tool_schemas(env))
+    if renderer.tools:
+        check_call_format(renderer)
+    return renderer
+
+
+def _prepare_source(
+    config: Config, task: SourceTask, common: RowRequirements, renderer: Renderer
+) -> Prepared:
+    """Prepare one source's rows for what its own reward and environment need of them."""
+    parameters = check_reward(task.reward)
+    columns = {"answer"} if needs_answer(task.reward) else set()
+    needs = replace(
+        common,
+        columns=columns if task.env.driver else columns | {"prompt"},
+        compares_numbers=any(term.fn == "math" for term in task.reward.terms()),
+        read_columns=names_read(config, task, parameters),
+    )
+    prepared = prepare(task.source, needs, renderer, task.is_held_out)
+    check_reward(task.reward, list(prepared.first_row))
+    if task.env.agent:
+        prepared.warnings += _check_agent(config, prepared)
+    if prepared.info.columns.answer is None and parameters & ANSWER_NAMES:
+        prepared.warnings.append(
+            f"The reward takes an answer, and {prepared.info.label} has no column for one, so it "
+            "gets None. Set data.answer_key."
+        )
+    if EPISODE in parameters and EPISODE in prepared.first_row:
+        prepared.warnings.append(
+            f"The reward's parameter {EPISODE} gets the column of that name in "
+            f"{prepared.info.label}. To get the episode's messages, rename the column."
+        )
+    return prepared
 
 
 def _check_agent(config: Config, prepared: Prepared) -> list[str]:

@@ -7,7 +7,11 @@ import time
 from pathlib import Path
 
 from asyncrl.config import Config, load_config
+from asyncrl.config.env import EnvSettings
+from asyncrl.config.reward import RewardSettings
+from asyncrl.config.sources import with_default_fn
 from asyncrl.errors import ConfigError
+from asyncrl.launch.preflight.sections import naming_source
 from asyncrl.tasks.data import arithmetic
 from asyncrl.tasks.data.files import resolve_source
 from asyncrl.tasks.rewards.load import resolve_reward
@@ -78,17 +82,27 @@ def resolve_algo(config: Config) -> None:
 
 
 def _resolve_code(config: Config) -> None:
-    reward, env = config.reward, config.env
-    if isinstance(reward.fn, list):
+    tasks = list(map(config.task_of, config.data.entries()))
+    if not any(task.has_own_sections for task in tasks):  # Otherwise each source has its default.
+        config.reward = with_default_fn(config.reward, config.env)
+    _resolve_sections(config.reward, config.env)
+    for task in tasks:
+        with naming_source(config, task):
+            _resolve_sections(task.source.reward, task.source.env)
+            if task.env.driver is None and any(term.fn == "env" for term in task.reward.terms()):
+                raise ConfigError("reward.fn is env, but env.fn is not set, and nor is env.agent.")
+
+
+def _resolve_sections(reward: RewardSettings | None, env: EnvSettings | None) -> None:
+    if reward and isinstance(reward.fn, list):
         for term in reward.fn:
             term.fn = resolve_reward(term.fn)
-    else:
-        reward.fn = resolve_reward(reward.fn or ("env" if env.driver else "math"))
-    if env.driver is None and any(term.fn == "env" for term in reward.terms()):
-        raise ConfigError("reward.fn is env, but neither env.fn nor env.agent is set.")
-    env.fn = env.fn and resolve_name("env.fn", env.fn)
-    env.agent = env.agent and resolve_name("env.agent", env.agent)
-    env.tools = [resolve_name("env.tools", name) for name in env.tools]
+    elif reward and isinstance(reward.fn, str):
+        reward.fn = resolve_reward(reward.fn)
+    if env:
+        env.fn = env.fn and resolve_name("env.fn", env.fn)
+        env.agent = env.agent and resolve_name("env.agent", env.agent)
+        env.tools = [resolve_name("env.tools", name) for name in env.tools]
 
 
 def _resolve_evaluation(config: Config, was_asked_for: bool) -> None:

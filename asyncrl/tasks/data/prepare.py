@@ -15,7 +15,7 @@ from array import array
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -84,6 +84,7 @@ class Prepared:
     longest: int = 0  # the tokens of the longest prompt
     highest_token: int = 0
     first_row: Row = field(default_factory=dict)
+    tools: list[Any] = field(default_factory=list)  # The prompts describe these tools of `env`.
 
     @property
     def rows(self) -> int:
@@ -143,7 +144,7 @@ def prepare(
         )
     prepared.longest = max(0, int(prepared.index["tokens"].max()))
     prepared.digest.update(prepared.index["row"].tobytes())
-    prepared.first_row = prepared.row_at(0)
+    prepared.first_row, prepared.tools = prepared.row_at(0), renderer.tools
     return prepared
 
 

@@ -30,6 +30,7 @@ class SourceInfo(Struct, frozen=True):
     label: str
     data_source: str  # for rows that do not name one
     columns: Columns
+    number: int = 0  # This becomes `Prompt.source_number`.
 
 
 class BadPrompt(Exception):
@@ -64,12 +65,13 @@ def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray
 class PromptTable:
     """A prompt table reads saved rows as prompts, and tokenises those that are not yet."""
 
-    def __init__(self, stem: Path, get_renderer: Callable[[], Renderer], limit: int) -> None:
+    def __init__(self, stem: Path, get_renderer: Callable[[int], Renderer], limit: int) -> None:
         self.info = msgspec.json.decode(stem.with_suffix(".json").read_bytes(), type=SourceInfo)
         self._index = np.load(stem.with_suffix(".npy"))
         self._file = stem.with_suffix(".rows").open("rb")
         self._limit = limit
-        self._renderer = get_renderer() if (self._index["tokens"] < 0).any() else None
+        has_untokenised = (self._index["tokens"] < 0).any()
+        self._renderer = get_renderer(self.info.number) if has_untokenised else None
 
     def __len__(self) -> int:
         return len(self._index)
@@ -79,7 +81,8 @@ class PromptTable:
         row = json.loads(os.pread(self._file.fileno(), size, start))
         reference = reference_of(row, self.info)
         own_images = self._images_at(tokens_start + 4 * count, images) if images else ()
-        prompt = Prompt(self.info.label, number, Ints(), json.dumps(reference), own_images)
+        label, encoded = self.info.label, json.dumps(reference)
+        prompt = Prompt(label, number, Ints(), encoded, own_images, self.info.number)
         if count >= 0:
             prompt.tokens.frombytes(os.pread(self._file.fileno(), 4 * count, tokens_start))
         else:

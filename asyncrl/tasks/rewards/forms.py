@@ -10,6 +10,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.tasks.rewards.parameters import (
     CARRIERS,
     arguments_for,
+    episode_argument,
     parameters_of,
     trl_arguments,
     unfilled,
@@ -64,6 +65,7 @@ class UserReward:
             given = {x: given[x] for x in given if parameters.takes_any or x in parameters.named}
         else:
             given = arguments_for(parameters, responses)
+        given |= episode_argument(parameters, responses)
         try:
             result = awaited_result(self._function(**given | self._args))
         except SHAPE_ERRORS as error:
@@ -86,8 +88,8 @@ class UserReward:
         """Call the class or the factory with the entry's `args`, and use what that returns."""
         name, is_class = self._term.fn, inspect.isclass(self._function)
         advice = (
-            f"reward.fn: {name} must take one of {', '.join(CARRIERS)}, or return a function that "
-            "does when it is called with reward.args."
+            f"reward.fn: {name} must take one of {', '.join(CARRIERS)}, episode, or return a "
+            "function that does when it is called with reward.args."
         )
         try:
             made = self._function(**self._args)

@@ -49,6 +49,7 @@ CARRIERS = (
     *("solution_str", "response", "model_response", "predict", "predict_str"),
     *("reward_input", "sample", *sorted(BATCH_CARRIERS), "completions", "completion_ids"),
 )
+EPISODE = "episode"  # This parameter gets the messages, unless the row has such a column.
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 VERL_BATCH = ("data_sources", "ground_truths", "extra_infos")
 TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -106,7 +107,11 @@ class Parameters:
 
     @property
     def can_take_response(self) -> bool:
-        return self.carrier is not None or self.takes_any
+        return self.carrier is not None or self.takes_any or self.takes_episode
+
+    @property
+    def takes_episode(self) -> bool:
+        return EPISODE in self.named and _is_open(self.named[EPISODE])
 
     @property
     def is_areal(self) -> bool:
@@ -132,7 +137,16 @@ def unfilled(parameters: Parameters, columns: Collection[str]) -> list[str]:
     known = {*SINGLE, *BATCH, *OTHER_ANSWERS, *OTHER_LISTS, parameters.carrier}
     if parameters.is_trl or parameters.is_areal:
         known = {*(TRL if parameters.is_trl else AREAL)}
-    return [name for name in parameters.required if name not in known and name not in columns]
+    known |= {EPISODE, *columns}
+    return [name for name in parameters.required if name not in known]
+
+
+def episode_argument(parameters: Parameters, responses: list[Response]) -> dict[str, Any]:
+    """Return `episode` for a function of any form that names it. One for batches gets a list."""
+    if not parameters.takes_episode or EPISODE in responses[0].reference["row"]:
+        return {}
+    episodes = [response.episode for response in responses]
+    return {EPISODE: episodes if parameters.takes_batch else episodes[0]}
 
 
 def arguments_for(parameters: Parameters, responses: list[Response]) -> dict[str, Any]:

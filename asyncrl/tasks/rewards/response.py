@@ -1,5 +1,6 @@
 """A reward takes a `Response` and gives a `Score`."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +59,13 @@ class Response:
         """This is the row's prompt, as messages."""
         prompt = self.reference["prompt"] or self.prompt_text
         return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+    @property
+    def episode(self) -> list[dict[str, Any]]:
+        """These are the episode's messages, or the row's chat and then a single turn."""
+        if self.messages:
+            return json.loads(self.messages)
+        return [*map(dict, self.chat), {"role": "assistant", "content": self.text}]
 
     @property
     def question(self) -> str:
