@@ -210,7 +210,8 @@ def train_step(trainer, rounds, poison):
         for batch, values in trainer.accumulate(groups):
             pieces = values.split([int(response.loss_mask.sum()) for response in batch.responses])
             for response, piece in zip(batch.responses, pieces, strict=True):
-                logprobs[keys[id(response)]] = piece.cpu().numpy()
+                if id(response) in keys:  # The sequences of an episode with several are copies.
+                    logprobs[keys[id(response)]] = piece.cpu().numpy()
     if poison:
         weights = [p for name, p in trainer.policy.named_parameters() if "linear_fc2" in name]
         weights[0].main_grad[0, 0] = torch.nan

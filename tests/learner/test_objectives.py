@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from asyncrl.trajectory import Ints, Trajectory
 from tests.learner.common import ADAM, CP2, DP2, PP2, TEMPERATURE, TP2, as_samples, make_step
 from tests.support import reference
 
@@ -58,6 +59,36 @@ def test_any_packing_gives_the_same_gradient(train, models, method):
         for ours, theirs in zip(results, expected, strict=True):
             assert reference.largest_difference(ours["gradients"], theirs["gradients"]) < 2e-6
             assert figures(ours) == pytest.approx(figures(theirs), rel=1e-3, abs=1e-5)
+
+
+def steps_with_episodes(as_one_sequence):
+    """Make episodes that each have a second sequence, which goes on from their first.
+
+    One sequence with both turns is then the same episode, and must have the same gradient.
+    """
+    rounds = make_step(1)
+    for group in [group for groups in rounds for group in groups]:
+        for response in group.trajectories:
+            second = Trajectory(prompt=Ints([*group.prompt.tokens, *response.tokens, 9]))
+            second.extend([11, 12, 13], [-4.0, -3.5, -5.0], 0)
+            if as_one_sequence:
+                response.extend([9], [0.0], 0, observed=True)
+                response.extend(second.tokens, second.logprobs, 0)
+            else:
+                response.further.append(second)
+    return [rounds]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["loss: pg", *METHODS], ids=lambda text: text[:24])
+def test_an_episodes_sequences_count_as_one_response(train, models, method):
+    settings = [f"algo={{{method}}}"]
+    (expected,) = train(models["qwen3"], settings, steps_with_episodes(as_one_sequence=True))
+    assert expected["result"][1]["grad_norm"] > 0
+    for layout in (["learner.micro_batch_tokens=1"], [DP2]):
+        (ours,) = train(models["qwen3"], settings + layout, steps_with_episodes(False))
+        assert reference.largest_difference(ours["gradients"], expected["gradients"]) < 2e-6
+        assert ours["result"][1]["lr"] == pytest.approx(expected["result"][1]["lr"], rel=1e-3)
 
 
 @pytest.mark.parametrize("layout", [[], [DP2]], ids=str)

@@ -22,6 +22,10 @@ def audit(run: Path, rows: int) -> dict[str, int]:
     """Counts of violations in a finished run on `rows` prompts. All should be 0."""
     config = yaml.safe_load((run / "config.yaml").read_text())
     steps, batch = config["run"]["steps"], config["batch"]
+    marker = json.loads((run / "run.json").read_text()) if (run / "run.json").exists() else {}
+    own_steps = range(
+        marker.get("origin", {}).get("step", 0) + 1, steps + 1
+    )  # A fork starts later.
     ledger, samples = read_jsonl(run / "ledger.jsonl"), read_samples(run)
 
     # Every epoch but the last must be complete, and no group's number may be missing.
@@ -38,7 +42,7 @@ def audit(run: Path, rows: int) -> dict[str, int]:
     # A straggler counts in its group's step. One that never ended is missing, and may be.
     step_of = {entry["group"]: entry["step"] for entry in seated}
     found, punctual = Counter(), Counter()
-    for sample in samples:
+    for sample in (sample for sample in samples if not sample.get("sequence")):
         step = step_of.get(sample["group"]) if sample.get("straggler") else sample["step"]
         found[step, sample["epoch"], sample["row"]] += 1
         punctual[step, sample["epoch"], sample["row"]] += not sample.get("straggler")
@@ -66,11 +70,11 @@ def audit(run: Path, rows: int) -> dict[str, int]:
         "rows lost": lost,
         "rows with two fates in an epoch": sum(count > 1 for count in fates.values()),
         "samples that differ from the ledger": ((found - expected) + missing).total(),
-        "steps without their groups": sum(seats[n + 1] != batch["prompts"] for n in range(steps)),
+        "steps without their groups": sum(seats[n] != batch["prompts"] for n in own_steps),
         "tokens over the bound": sum(map(_over_the_bound, bounded)),
         "tokens from a rolled-back version": sum(lag < 0 for lag in lags),
         "malformed responses": sum(not _is_well_formed(sample) for sample in samples),
-        "metrics out of order": int(logged != list(range(1, steps + 1))),
+        "metrics out of order": int(logged != list(own_steps)),
     }
 
 

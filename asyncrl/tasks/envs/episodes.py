@@ -17,7 +17,7 @@ from asyncrl.tasks.envs.drivers import load_driver
 from asyncrl.tasks.envs.episode import Budget, Episode, TurnRequest
 from asyncrl.tasks.envs.loop import ON_EXIT, LoopThread
 from asyncrl.tasks.envs.tools import Toolbox
-from asyncrl.tasks.rewards.results import TOTALS, numbers_in
+from asyncrl.tasks.rewards.results import numbers_in
 from asyncrl.tasks.workers.calls import error_text
 from asyncrl.trajectory import Prompt
 
@@ -163,7 +163,7 @@ def _end_of(number: int, episode: Episode, result: Any) -> Ended:
         raise RuntimeError("The episode must await at least one turn of the model.")
     figures = dict(episode.figures)
     if isinstance(result, dict):
-        total = next((key for key in TOTALS if key in result), None)
+        total = next((key for key in ("reward", "score") if key in result), None)
         others = numbers_in({key: value for key, value in result.items() if key != total})
         figures |= {f"env/{name}": value for name, value in others.items()}
         result = result.get(total)

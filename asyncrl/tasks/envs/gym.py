@@ -11,7 +11,7 @@ from asyncrl.config.env import EnvSettings
 from asyncrl.tasks.envs.episode import Episode
 from asyncrl.tasks.envs.generate import Generate
 from asyncrl.tasks.envs.own_thread import OwnThread
-from asyncrl.tasks.rewards.results import TOTALS, numbers_in
+from asyncrl.tasks.rewards.results import numbers_in
 
 
 class GymLoop:
@@ -52,7 +52,7 @@ class GymLoop:
                 break
             said = observation if isinstance(observation, list) else str(observation)
             ids = ids + turn.tokens + generate.reply(said)
-        return {name: x for name, x in numbers.items() if name not in TOTALS} | {"reward": total}
+        return numbers | {"reward": total}
 
     async def _call(self, thread: OwnThread, function: Callable[..., Any], *args: Any) -> Any:
         async with self._slots, asyncio.timeout(self._settings.timeout_s):

@@ -1,4 +1,4 @@
-"""An agent sends whole chats as text. This module finds the sampled ids that a chat goes on from."""
+"""An agent sends whole chats as text. This module finds the sampled ids that a chat extends."""
 
 import asyncio
 import contextlib
@@ -91,7 +91,7 @@ class Conversation:
     def _latest_reply_in(
         self, chat: Chat, fingerprints: list[bytes]
     ) -> tuple[_Answered | None, Chat]:
-        """Find the longest start of a chat that the model has answered, and the messages after it."""
+        """Find the longest start of a chat that ends with a known reply, and the rest."""
         for place in reversed(range(len(chat))):
             rest = chat[place + 1 :]
             found = [
@@ -108,7 +108,7 @@ class Conversation:
 def _fingerprints(start: bytes, chat: Chat) -> list[bytes]:
     """Hash a chat up to each of its messages, leaving out what clients change or drop.
 
-    That is a reply's reasoning, the space around its content, and how arguments are spelled in JSON.
+    That is a reply's reasoning, the space around its content, and the JSON spelling of arguments.
     """
     fingerprints = [start]
     for message in chat:
