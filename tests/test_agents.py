@@ -198,15 +198,16 @@ seats.append((url, key))
 await ask()
 async with httpx.AsyncClient(verify=False) as plain:
     async def status(url, **headers):
-        asked = {"messages": HI}
-        return (await plain.post(url + "/chat/completions", json=asked, headers=headers)).status_code
+        asked = dict(json={"messages": HI}, headers=headers)
+        return (await plain.post(url + "/chat/completions", **asked)).status_code
     assert url.startswith("http://127.0.0.1:") and len(seats) == 2
     (other_url, other_key), = set(seats) - {(url, key)}
     assert await status(url) == 401
     assert await status(url, authorization=f"Bearer {other_key}") == 401
     assert await status(other_url, authorization=f"Bearer {key}") == 401
-    while seats[0] != (url, key) and await status(other_url + "/x", authorization=f"Bearer {other_key}") != 401:
-        await asyncio.sleep(0.01)  # The first episode's key stops working when that episode ends.
+    if seats[0] != (url, key):  # The first episode's key stops working when that episode ends.
+        while await status(other_url + "/x", authorization=f"Bearer {other_key}") != 401:
+            await asyncio.sleep(0.01)
 """
     assert len(play(body, "ab", episodes=2).turns) == 2
 
@@ -258,7 +259,8 @@ def test_a_sync_agent_reaches_the_endpoint_past_a_proxy(play, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:0")
     body = """
 client = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
-return scale * len(client.chat.completions.create(model="x", messages=HI).choices[0].message.content)
+completion = client.chat.completions.create(model="x", messages=HI)
+return scale * len(completion.choices[0].message.content)
 """
     played = play(body, ["abc"], opening="def it(row, url, key, scale):", args={"scale": 2})
     assert played.ended.reward == 6
@@ -269,7 +271,8 @@ def test_an_agent_may_be_another_program(play):
 code = '''
 import json, sys, urllib.request as r
 body = json.dumps({"messages": [{"role": "user", "content": "Hi"}]}).encode()
-asked = r.Request(sys.argv[1] + "/chat/completions", body, {"Authorization": "Bearer " + sys.argv[2]})
+_, url, key = sys.argv
+asked = r.Request(url + "/chat/completions", body, {"Authorization": "Bearer " + key})
 sys.exit(int(json.load(r.urlopen(asked))["choices"][0]["message"]["content"]))
 '''
 code = code.replace("\\n    ", "\\n")

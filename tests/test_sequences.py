@@ -1,4 +1,4 @@
-"""An episode's sequences travel from a real rollouter to the queue, a checkpoint and the samples."""
+"""An episode's sequences travel from a rollouter to the queue, a checkpoint and the samples."""
 
 import json
 from contextlib import closing
@@ -163,7 +163,8 @@ def test_the_numbers_in_a_games_infos_are_figures(tmp_path):
     source = """
 class it:
     def reset(self, row): return None
-    def step(self, action): return "", 1, action == "b", False, {"solved": action == "b", "score": 9}
+    def step(self, action):
+        return "", 1, action == "b", False, {"solved": action == "b", "score": 9}
 """
     ended, _ = play(tmp_path, source, "ab")
     assert (ended.reward, ended.figures) == (2, {"env/solved": 1, "env/score": 9})
