@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ import psutil
 
 from asyncrl import load_config
 from asyncrl.queue.core import QueueCore
+from asyncrl.queue.order import MixedOrder
 from asyncrl.queue.scheduler import Limits, Scheduler
 from asyncrl.queue.state import QueueState
 from asyncrl.queue.writer import RecordWriter
@@ -66,7 +68,8 @@ def checkpoint_of(responses: int, length: int, is_plain: bool) -> None:
     scheduler = Scheduler(Limits(1, 512, 16, 8, 256), state.scheduler)
     for _ in state.groups:
         scheduler._admit(0)
-    core = QueueCore(config, state, None, [], set(), str)
+    workload = SimpleNamespace(order=MixedOrder({}, 0, True))
+    core = QueueCore(config, state, workload, [], set(), str)
     core.advance([(b"learner", m.LearnerHello())], 0.0)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))

@@ -6,7 +6,7 @@ import typer
 
 from asyncrl.cli.arguments import RunArgument, folder_from
 from asyncrl.config import load_config
-from asyncrl.config.live import LIVE_KEYS
+from asyncrl.config.live import live_keys
 from asyncrl.errors import ConfigError
 from asyncrl.launch.requests import ask
 
@@ -25,8 +25,9 @@ def set_live(
 ) -> None:
     """Change settings of a run while it trains.
 
-    You can change `rollout.replicas`, `learner.lr` and every `staleness` setting. The learning rate
-    and the staleness settings take effect between two steps.
+    You can change `rollout.replicas`, `learner.lr`, every `staleness` setting, and the weight of a
+    training source, such as `data.train.0.weight` for the first. The learning rate and the
+    staleness settings take effect between two steps.
 
     Example:
 
@@ -36,11 +37,11 @@ def set_live(
     if not folder.is_live() or not folder.config.exists():
         raise ConfigError(f"{folder.root} is not running. Give the settings when you resume it.")
     wanted = load_config(folder.config, changes)
-    values, live_keys = {}, LIVE_KEYS.values()
+    values, allowed = {}, live_keys(wanted)
     for change in changes:
         key = change.partition("=")[0]
-        if key not in live_keys:
-            raise ConfigError(f"{key} cannot change in a live run; {', '.join(live_keys)} can.")
+        if key not in allowed:
+            raise ConfigError(f"{key} cannot change in a live run; {', '.join(allowed)} can.")
         values[key] = wanted.value_of(key)
     ask(folder, values, ANSWER_S)
     print("\n".join(f"{key} is now {value}." for key, value in values.items()))

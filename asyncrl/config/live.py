@@ -1,12 +1,15 @@
 """The few settings that `asyncrl set` may change while a run is live."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from msgspec import Struct
 
 from asyncrl.config.schema import Config, Lead, Overdue
 
-# For each field of `LiveSettings`, the setting that gives its first value.
+SourceWeights = tuple[float | None, ...]  # It is empty if no training source has a weight.
+
+# For each field of `LiveSettings` but the weights, the setting that gives its first value.
 LIVE_KEYS = {
     "replicas": "rollout.replicas",
     "max_lag": "staleness.max_lag",
@@ -33,7 +36,20 @@ class LiveSettings(Struct, frozen=True):
     # Older checkpoints lack these.
     lead: Lead = "auto"
     min_ess: float | None = None
+    weights: SourceWeights = ()
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(**{field: config.value_of(key) for field, key in LIVE_KEYS.items()})
+        values = {field: config.value_of(key) for field, key in LIVE_KEYS.items()}
+        weights = source_weights([source.weight for source in config.data.train_sources()])
+        return cls(**values, weights=weights)
+
+
+def source_weights(weights: Sequence[float | None]) -> SourceWeights:
+    return tuple(weights) if any(weight is not None for weight in weights) else ()
+
+
+def live_keys(config: Config) -> list[str]:
+    """Name the settings that may change while a run with this config is live."""
+    sources = range(len(config.data.train)) if isinstance(config.data.train, list) else ()
+    return [*LIVE_KEYS.values(), *(f"data.train.{number}.weight" for number in sources)]

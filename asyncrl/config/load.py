@@ -15,10 +15,13 @@ from pydantic import ValidationError
 from asyncrl.config.lists import UNION_TAGS
 from asyncrl.config.relocate import in_its_folder, is_a_runs_config
 from asyncrl.config.schema import Config, all_settings
+from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 TEXT_OR_LIST = ("data.train", "data.eval", "reward.fn")
+SOURCE_LISTS = ("data.train", "data.eval")  # An override reaches their entries by number.
+IN_A_SOURCE = re.compile(r"data\.(train|eval)\.([^.]+)\.")  # by its name, or its place from 0
 EXPONENT = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 MARK = "unconverted"  # an importer lists under this key what makes a config another experiment
 BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.repetition_penalty")
@@ -160,6 +163,10 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
         raise ConfigError("base belongs in a config file. Here, give that file as CONFIG instead.")
     *parents, name = key.split(".")
     target = settings
+    if (inside := IN_A_SOURCE.match(key)) and (entries := _listed(settings["data"], inside[1])):
+        target, parents = _source_in(entries, inside[2], key), parents[3:]
+        if parents and target.get(parents[0]) is None:  # A run's config.yaml has null there.
+            target[parents[0]] = {}
     for parent in parents:
         target = target.setdefault(parent, {})
         if not isinstance(target, dict):
@@ -167,8 +174,29 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
     target[name] = _parse_value(key, text)
 
 
+def _listed(data: Any, name: str) -> list[Any]:
+    return data[name] if isinstance(data, dict) and isinstance(data.get(name), list) else []
+
+
+def _source_in(entries: list[Any], wanted: str, key: str) -> dict[str, Any]:
+    """Return the entry with this name, or else at this place, as a mapping that can be changed."""
+    names = [str(x.get("name") or "") if isinstance(x, dict) else "" for x in entries]
+    places = [str(place) for place in range(len(entries))]
+    if wanted not in names + places:
+        known = ", ".join(name or place for name, place in zip(names, places, strict=True))
+        raise ConfigError(f"Cannot set {key}: there is no source {wanted}, only {known}.")
+    place = names.index(wanted) if wanted in names else int(wanted)
+    # Entries may share a section through a YAML anchor, and only this one is to change.
+    entry = copy.deepcopy(entries[place])
+    entries[place] = entry if isinstance(entry, dict) else {"path": entry}
+    return entries[place]
+
+
 def _parse_value(key: str, text: str) -> Any:
     field = all_settings().get(key)
+    if inside := IN_A_SOURCE.match(key):
+        key = key[inside.end() :]
+        field = all_settings().get(key) or DataSource.model_fields.get(key)
     is_text = field is not None and field.annotation in (str, str | None)
     if (is_text or (key in TEXT_OR_LIST and not text.startswith(("[", "{")))) and text != "null":
         return text  # a folder named 007 or a column named no stays as typed
@@ -214,6 +242,8 @@ def _explain_unknown(key: str, value: Any) -> str:
     known = all_settings()
     if key in known:
         return f"Write {key} nested under its section; dots are for the command line."
+    if (inside := IN_A_SOURCE.match(key)) and key[inside.end() :].count(".") == 1:
+        return f"Unknown setting {key}.{suggest(key[inside.end() :], known)}"
     if re.search(r"\.\d+\.", key):
         return f"Unknown setting {key}. The settings page lists the keys of an entry."
     last_part = key.rpartition(".")[2]

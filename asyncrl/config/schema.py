@@ -546,9 +546,11 @@ class Config(Section):
         return copy
 
     def value_of(self, key: str) -> Any:
-        """Look up a setting by its dotted name, such as `learner.lr`."""
-        section, name = key.split(".")
-        return getattr(getattr(self, section), name)
+        """Look up a setting by its dotted name, such as `learner.lr` or `data.train.0.weight`."""
+        value: Any = self
+        for part in key.split("."):
+            value = value[int(part)] if isinstance(value, list) else getattr(value, part)
+        return value
 
     def task_of(self, source: DataSource, is_held_out: bool = False) -> SourceTask:
         """Join a source with its own `reward` and `env`, or with the run's where it has none."""

@@ -1,8 +1,8 @@
 """These settings choose the prompts: the data, its sources, the filter and evaluation."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import JsonValue, Tag, model_validator
+from pydantic import JsonValue, Tag, field_validator, model_validator
 
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.lists import TEXT_OR_LIST, Text, entries
@@ -10,6 +10,7 @@ from asyncrl.config.reward import RewardSettings
 from asyncrl.config.section import Section, setting
 
 COLUMN_KEYS = ("prompt_key", "answer_key", "image_key")
+FILTERS = ("all", "varied", "range")
 
 
 class DataSource(Section):
@@ -67,9 +68,9 @@ class TrainSource(DataSource):
         None,
         "number",
         "Prompts are drawn from the sources in proportion to their weights. If unset, the weight "
-        "is 1, but if no source has a weight, prompts are drawn in proportion to the sources' "
-        "sizes.",
-        gt=0,
+        "is 1, but if no source has a weight above 0, prompts are drawn in proportion to the "
+        "sources' sizes. A weight of 0 pauses the source. **Live.**",
+        ge=0,
     )
 
 
@@ -168,6 +169,18 @@ class DataSettings(Section):
         "The run evaluates on this source, or on each source of a list. If unset, nothing is "
         "evaluated, except that `arithmetic` evaluates on its held-out sums.",
     )
+    shuffle: bool = setting(
+        True,
+        "switch",
+        "Each training source is shuffled anew for each epoch, by `run.seed`. If false, its rows "
+        "come in the order of its files.",
+    )
+    sampler: str | None = setting(
+        None,
+        "file.py:Class",
+        "This class of your own is told each group's rewards, and chooses the next training rows. "
+        "If unset, the sources take turns by their weights.",
+    )
     prompt_key: str | None = setting(
         None,
         "column",
@@ -240,6 +253,17 @@ class DataSettings(Section):
             entries += [DataSource(path=given)] if isinstance(given, str) else given
         return entries
 
+    @model_validator(mode="after")
+    def _has_one_order(self) -> Self:
+        weights = [source.weight for source in self.train_sources()]
+        if all(weight == 0 for weight in weights):
+            raise ValueError("every source of data.train has the weight 0, so no row can be drawn")
+        if self.sampler is not None and any(weight is not None for weight in weights):
+            raise ValueError("data.sampler chooses every row, so no source may have a weight")
+        if self.sampler is not None and not self.shuffle:
+            raise ValueError("data.sampler chooses every row, so data.shuffle cannot be false")
+        return self
+
     def train_sources(self) -> list[TrainSource]:
         """List the training sources, with their unset columns taken from this section."""
         given = [TrainSource(path=self.train)] if isinstance(self.train, str) else self.train
@@ -261,12 +285,13 @@ def _filled(entry: Any, defaults: Section, *names: str) -> Any:
 
 
 class FilterSettings(Section):
-    keep: Literal["all", "varied", "range"] = setting(
+    keep: str = setting(
         "all",
-        "choice",
+        "choice or file.py:function",
         "`all` trains on every group. `varied` trains only on groups whose scores are not all "
         "equal, as in DAPO's dynamic sampling. `range` trains only on groups whose mean score "
-        "lies between `filter.low` and `filter.high`.",
+        "lies between `filter.low` and `filter.high`. A function of your own is called as "
+        "`keep(rewards, scores, row)`, and returns whether to train on the group.",
     )
     score: str | None = setting(
         None,
@@ -290,6 +315,24 @@ class FilterSettings(Section):
         "The run fails if the filter rejects this many steps' worth of groups in a row.",
         ge=1,
     )
+
+    @property
+    def is_own(self) -> bool:
+        return self.keep not in FILTERS
+
+    @field_validator("keep")
+    @classmethod
+    def _is_a_filter(cls, keep: str) -> str:
+        if keep not in FILTERS and ".py:" not in keep:
+            raise ValueError(f"use {', '.join(FILTERS)} or file.py:function, not {keep!r}")
+        return keep
+
+    @model_validator(mode="after")
+    def _has_no_unused_setting(self) -> Self:
+        for name in ("score", "low", "high") if self.is_own else ():
+            if getattr(self, name) != FilterSettings.model_fields[name].default:
+                raise ValueError(f"filter.{name} has no effect on a function of your own")
+        return self
 
     @model_validator(mode="after")
     def _can_keep_something(self) -> Self:

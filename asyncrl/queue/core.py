@@ -16,6 +16,7 @@ from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import is_evaluated
 from asyncrl.queue import output
+from asyncrl.queue.cursor import DataCursor, GroupResult
 from asyncrl.queue.evaluation import Evaluated, Evaluator, PromptSet
 from asyncrl.queue.flaws import BY_CHOICE
 from asyncrl.queue.groups import Finished, Groups
@@ -24,8 +25,8 @@ from asyncrl.queue.repeated_failures import RepeatedFailures
 from asyncrl.queue.replicas import Peer, Replicas
 from asyncrl.queue.state import QueueState, pack_state
 from asyncrl.queue.workload import Workload
-from asyncrl.records.metrics.scores import score_of
-from asyncrl.records.metrics.step import Meter, batch_metrics
+from asyncrl.records.metrics.scores import is_usable, score_of
+from asyncrl.records.metrics.step import Meter, batch_metrics, source_metrics
 from asyncrl.records.metrics.weights import Deliveries, drift_alarm
 from asyncrl.trajectory import Group, Ints
 from asyncrl.wire import messages as m
@@ -71,7 +72,10 @@ class QueueCore:
         self.refused: Counter[str] = Counter()
         # A start with other values than the checkpoint's is a change like any other.
         self._wanted = LiveSettings.of(config)
-        self.live = replace(state.live or self._wanted, replicas=self._wanted.replicas)
+        self.live = state.live or self._wanted
+        self._order = workload.order
+        self._order.go_on_from(state.cursor or DataCursor())
+        self._retune_at_once()
 
         self.groups = Groups(config, self.live, state, workload)
         self.scheduler = self.groups.scheduler
@@ -115,7 +119,7 @@ class QueueCore:
             self._send_versions()
             self._send_groups(unwritten_steps)
             self._send_tasks()
-        self._fail_if(self.groups.fatal_error)
+        self._fail_if(self.groups.fatal_error or self._order.failure)
         self._meter.sampling = len(self.scheduler.at_work) / max(len(self.scheduler.replicas), 1)
         return self._output
 
@@ -160,7 +164,7 @@ class QueueCore:
                 self._evict(message.name, message.attempt)
             case m.Retune():
                 self._wanted, self._given_up = message.settings, message.given_up
-                self.live = replace(self.live, replicas=self._wanted.replicas)
+                self._retune_at_once()
             case m.Halt():
                 self._halt()
             case m.Crashed():
@@ -229,6 +233,7 @@ class QueueCore:
                     self._meter.time_s,
                     self.live,
                     self._pacing.tuner.state,
+                    self._order.cursor(),
                 )
                 self._output.records.append(output.StartCheckpoint(message.step, pack_state(state)))
                 self._output.made_progress = True
@@ -297,6 +302,7 @@ class QueueCore:
 
     def _group_ended(self, finished: Finished) -> None:
         self._pacing.group_ended(finished)
+        self._order.group_ended(_result_of(finished))
         self._fail_if(self.groups.fatal_error or self._failures.group_ended(finished))
         if finished.reason is not None:
             self._output.records.append(output.GroupSetAside(finished, self.scheduler.state.step))
@@ -310,6 +316,7 @@ class QueueCore:
         groups = self.groups.commit_step(done.skipped)
         row: dict[str, Any] = {"step": done.step, **self._meter.close_step()}
         row |= batch_metrics(done.step, groups) | done.metrics
+        row |= source_metrics(groups, [each.label for each in self.config.data.train_sources()])
         row |= {f"groups/{name}": count for name, count in self.scheduler.counts().items()}
         row |= {"skipped": done.skipped, "messages/refused": self.refused.total()}
         row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
@@ -328,6 +335,7 @@ class QueueCore:
         self._output.records.append(output.StepClosed(row, groups, spans))
         self._output.reports.append(m.Report("step", row))
         self._fail_if(self._failures.step_ended(done.skipped))
+        self._fail_if(self._failures.broken_source(self.groups.by_id.values()))
 
     def _add_span(self, role: str, span: m.Span) -> None:
         figures = span.counts | {"end_s": self._meter.time_s, "seconds": span.seconds}
@@ -339,6 +347,11 @@ class QueueCore:
         self._output.records.append(output.PruneCheckpoints(set(self._evaluator.pending)))
 
     # Outgoing
+
+    def _retune_at_once(self) -> None:
+        wanted = self._wanted
+        self.live = replace(self.live, replicas=wanted.replicas, weights=wanted.weights)
+        self._order.set_weights(wanted.weights)
 
     def _retune_between_steps(self) -> None:
         # A new learner is always told: the user may have changed a value while it was starting.
@@ -414,6 +427,12 @@ class QueueCore:
 
     def _say(self, text: str) -> None:
         self._output.reports.append(m.Report("note", {"text": text}))
+
+
+def _result_of(finished: Finished) -> GroupResult:
+    prompt, responses = finished.group.prompt, finished.group.trajectories
+    rewards = [response.reward or 0.0 for response in responses if is_usable(response.reward)]
+    return GroupResult(prompt.source_number, prompt.row, rewards, finished.reason or "kept")
 
 
 @functools.lru_cache(maxsize=1)

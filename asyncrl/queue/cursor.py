@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from asyncrl.config.live import SourceWeights
 from asyncrl.trajectory import Ints
 
 
@@ -29,7 +30,7 @@ class DataCursor(Struct):
     redraws: list[Redraw] = []  # These rows come before all others.
 
     # These three fields are the place in a mixture, whose pattern begins anew with new weights.
-    weights: tuple[float | None, ...] = ()  # If there are none, no source has a weight.
+    weights: SourceWeights = ()
     drawn_before: tuple[int, ...] = ()  # Each source gave so many rows before the pattern began.
     turn: int = 0  # The pattern has given this many rows.
 

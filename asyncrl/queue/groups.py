@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from asyncrl.algo.filters import load_own_filter
 from asyncrl.algo.load import load_advantage
 from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
@@ -66,12 +67,13 @@ class Groups:
         # Each entry is a replica, and the group that it is to score.
         self.to_score: list[tuple[str, ScoreGroup]] = []
         self.events: Counter[str] = Counter()
-        self.fatal_error: str | None = None  # an error from the user's own advantage function
+        self.fatal_error: str | None = None  # The user's own advantage, filter or sampler failed.
         self._workload = workload
         self._filter, self._scores_groups = (
             config.filter,
             [x.reward.scores_groups for x in config.tasks()],
         )
+        self._own_filter = load_own_filter(config.filter)
         self._advantage = load_advantage(config.algo.method.advantage)
         self.handed_out: list[Group] = []  # the groups that the open step has been given
         self._overdue: set[int] = set()  # the groups that were overdue in the open step
@@ -92,7 +94,12 @@ class Groups:
         tasks = []
         for lease in self.scheduler.dispatch():
             if lease.id in self.scheduler.leases and lease.group not in self.by_id:
-                self._add_group(lease.group)
+                try:
+                    self._add_group(lease.group)
+                except RunError as error:
+                    self.fatal_error = self.fatal_error or str(error)
+                    self.scheduler.withdraw_from(lease.group)  # These groups have no prompts.
+                    break
             if group := self.by_id.get(lease.group):
                 so_far = self._trajectory(lease)
                 sampling = self._workload.sampling_for(lease.group, lease.index)
@@ -238,10 +245,18 @@ class Groups:
     def _conclude(self, group: Group) -> Finished:
         """Give the group's responses their advantages, or forget the group if it has a flaw."""
         responses = _punctual(group)
-        if flaw := first_flaw(responses, self._filter) or self._set_advantages(responses):
+        flaw = first_flaw(responses, self._filter) or self._ask_own_filter(group)
+        if flaw := flaw or self._set_advantages(responses):
             self.events["filter/groups"] += flaw.reason == "filtered"
             return Finished(self.by_id.pop(group.id), *flaw)
         return Finished(group)
+
+    def _ask_own_filter(self, group: Group) -> Flaw | None:
+        try:
+            return None if self._own_filter(group) else Flaw("filtered", "")
+        except RunError as error:
+            self.fatal_error = self.fatal_error or str(error)
+            return Flaw("filter_error", str(error))
 
     def _finish_straggler(self, group: Group, index: int) -> None:
         straggler = group.trajectories[index]

@@ -4,9 +4,10 @@ import functools
 
 from asyncrl.config.schema import Mode
 from asyncrl.queue.flaws import Flaw
+from asyncrl.queue.order import MixedOrder, RowOrder
+from asyncrl.queue.sampled_order import SampledOrder
 from asyncrl.queue.workload import DrawnPrompt
 from asyncrl.role import Role
-from asyncrl.tasks.data.mixture import Mixture
 from asyncrl.tasks.data.render import Renderer, load_renderer
 from asyncrl.tasks.data.table import BadPrompt, PromptTable
 from asyncrl.wire.messages import Sampling
@@ -31,13 +32,17 @@ class DataWorkload:
 
         self.eval_sets = open_tables("eval", len(config.data.eval_sets(config.eval)))
         self._sampling = Sampling(config.rollout.max_new_tokens, config.rollout.temperature)
-        if config.mode is Mode.TRAIN:
-            weights = [source.weight for source in config.data.train_sources()]
-            self._train = open_tables("train", len(weights))
-            self._mixture = Mixture(list(map(len, self._train)), weights, config.run.seed)
+        sources = config.data.train_sources() if config.mode is Mode.TRAIN else []
+        self._train = open_tables("train", len(sources))
+        rows = {table.info.label: table.rows for table in self._train}
+        self.order: RowOrder = (
+            SampledOrder(rows, config)
+            if rows and config.data.sampler
+            else MixedOrder(rows, config.run.seed, config.data.shuffle)
+        )
 
     def draw(self, group: int) -> DrawnPrompt:
-        source, epoch, place = self._mixture.draw(group)
+        source, epoch, place = self.order.next_row()
         try:
             return DrawnPrompt(epoch, self._train[source][place])
         except BadPrompt as bad:

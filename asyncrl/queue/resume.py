@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from asyncrl.config.live import SourceWeights, source_weights
 from asyncrl.queue.cursor import DataCursor
 from asyncrl.queue.state import QueueState, decode_state
 from asyncrl.records import checkpoints
@@ -28,14 +29,15 @@ def read_state(folder: RunFolder, step: int | None) -> QueueState:
     if not (path / checkpoints.LEARNER / ".metadata").is_file():
         raise damaged(path, f"{checkpoints.LEARNER}/.metadata is missing")
     if state.cursor is None:
+        state.lacks_source_numbers = True
         state.cursor = DataCursor(weights=_first_weights(folder), turn=state.scheduler.admitted)
     return state
 
 
-def _first_weights(folder: RunFolder) -> tuple[float | None, ...]:
+def _first_weights(folder: RunFolder) -> SourceWeights:
     """Return the weights that a run began with. Until checkpoints had a cursor, they were fixed."""
     marker = json.loads(folder.marker.read_text()) if folder.marker.exists() else {}
-    return tuple(marker.get("identity", {}).get("data.weights", ()))
+    return source_weights(marker.get("identity", {}).get("data.weights", ()))
 
 
 def take_up_records(folder: RunFolder) -> list[str]:

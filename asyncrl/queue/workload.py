@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from asyncrl.queue.flaws import Flaw
+from asyncrl.queue.order import RowOrder
 from asyncrl.trajectory import Prompt
 from asyncrl.wire.messages import Sampling
 
@@ -16,7 +17,10 @@ class DrawnPrompt(NamedTuple):
 class Workload(Protocol):
     """Says what is sampled for each group, by the group's number and the response's index."""
 
-    def draw(self, group: int) -> DrawnPrompt: ...
+    order: RowOrder  # The core tells it the weights and the results, and saves its cursor.
+
+    def draw(self, group: int) -> DrawnPrompt:
+        """Return the prompt for a new group, or raise `RunError` if the run cannot go on."""
 
     def sampling_for(self, group: int, index: int) -> Sampling: ...
 

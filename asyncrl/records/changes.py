@@ -5,11 +5,11 @@ import time
 from typing import Any
 
 from asyncrl.config import Config, load_config
-from asyncrl.config.live import LIVE_KEYS
+from asyncrl.config.live import live_keys
 from asyncrl.records.files import append_rows, read_rows
 from asyncrl.records.folder import RunFolder
 
-KEPT = set(LIVE_KEYS.values()) - {"rollout.replicas"}  # a resume may have other devices
+NOT_KEPT = {"rollout.replicas"}  # A resume may have other devices.
 
 
 def changed(config: Config, values: dict[str, Any]) -> Config:
@@ -34,10 +34,11 @@ def record(folder: RunFolder, step: int, values: dict[str, Any], at_start: Confi
 
 def kept_values(folder: RunFolder, given: Config) -> dict[str, Any]:
     """A change outlasts a value that it replaced. Any other value is the user's newer wish."""
+    kept = set(live_keys(given)) - NOT_KEPT
     return {
         key: row["value"]
         for key, row in _standing(folder).items()
-        if key in KEPT and given.value_of(key) in set(row["replaces"]) - {row["value"]}
+        if key in kept and given.value_of(key) in set(row["replaces"]) - {row["value"]}
     }
 
 
@@ -47,4 +48,5 @@ def _standing(folder: RunFolder) -> dict[str, dict[str, Any]]:
     if not last or not folder.config.exists():
         return {}
     config = load_config(folder.config)
-    return {key: row for key, row in last.items() if row["value"] == config.value_of(key)}
+    keys = [key for key in live_keys(config) if key in last]
+    return {key: last[key] for key in keys if last[key]["value"] == config.value_of(key)}

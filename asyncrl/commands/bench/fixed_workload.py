@@ -25,7 +25,7 @@ class FixedWorkload:
     """Group n has the nth shape's lengths, and the shapes start over when they run out."""
 
     def __init__(self, data: Workload, shapes: list[GroupShape]) -> None:
-        self._data, self._shapes = data, shapes
+        self._data, self._shapes, self.order = data, shapes, data.order
 
     def draw(self, group: int) -> DrawnPrompt:
         return self._data.draw(group)

@@ -12,6 +12,23 @@ from asyncrl.commands.verl.overrides import MODEL, ROLLOUT, Overrides
 
 MEDIA = {"video": "videos", "audio": "audios"}  # with verl's column for each
 SINGLE_TURN = "single_turn_agent"
+# Each piece of advice is given if the script has one of its keys.
+COUNTERPARTS = {
+    "Write each tool as a function or a class in env.tools, and list MCP servers in env.mcp.": (
+        f"{ROLLOUT}.multi_turn.tool_config_path",
+        "data.tool_config_path",
+    ),
+    "List the functions in env.tools, without verl's decorator.": (
+        f"{ROLLOUT}.multi_turn.function_tool_path",
+        "data.function_tool_path",
+    ),
+    "Write the interaction as a class with reset and step, in env.fn.": (
+        f"{ROLLOUT}.multi_turn.interaction_config_path",
+    ),
+    "Write the agent loop as env.fn, or as env.agent if it uses OpenAI's client.": (
+        f"{ROLLOUT}.agent.agent_loop_config_path",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,8 @@ def convert_data(given: Overrides, result: Conversion) -> TrainingData | None:
     result.set("data.chat_template", given.text(f"{MODEL}.custom_chat_template"))
     result.set("data.chat_template_args", given.take_below("data.apply_chat_template_kwargs"))
     result.set("run.seed", given.whole("data.seed", least=0))
+    if not given.switch("data.shuffle", default=True):
+        result.set("data.shuffle", False)
     _convert_sampling(given, result)
 
     data = _inspect(files, given.peek("data.reward_fn_key", default="data_source"))
@@ -102,14 +121,19 @@ def _mark_tools(given: Overrides, result: Conversion, agents: set[str]) -> None:
         switches += [f"{section}.tool_config_path", f"{section}.function_tool_path"]
     for key in switches:
         given.take_if(key, None, False, SINGLE_TURN)
+    advice = [text for text, keys in COUNTERPARTS.items() if given.left.keys() & keys]
     cited = given.remove(*switches)
     cited += [f"rows with agent_name={name}" for name in sorted(agents - {SINGLE_TURN})]
     if not cited:
         return given.ignore(f"{turns}.*")
+    if len(agents) > 1:
+        advice.append("Give each agent_name's rows a source of data.train, with its own env.")
     result.set("env.max_turns", given.whole(f"{turns}.max_assistant_turns"))
+    if given.has(f"{turns}.max_tool_response_length"):
+        advice.append("env.max_observation_tokens limits a tool's result, and counts tokens.")
     result.mark(
         "verl's tools and multi-turn agent loops are not converted, so this config has one turn "
-        "and no tools. Write them as env.tools or env.fn.",
+        f"and no tools. {' '.join(advice) or 'Write them as env.tools, env.fn or env.agent.'}",
         cited + given.remove(f"{turns}.*"),
     )
 

@@ -14,6 +14,7 @@ from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import check_local_gpus
 from asyncrl.launch.preflight.columns import column_rules_of
+from asyncrl.launch.preflight.curriculum import check_curriculum
 from asyncrl.launch.preflight.memory import Memory, check_gpu_memory, estimate_memory
 from asyncrl.launch.preflight.prompts import prepare_task
 from asyncrl.launch.preflight.resolve import (
@@ -140,6 +141,7 @@ def preflight(
     warnings += parity.warnings
     identity = identity_of(config, source, task.train)
     step = check_resume(config, folder, identity)
+    warnings += check_curriculum(config, task.train, folder, step)
     return CheckedRun(
         config,
         folder,

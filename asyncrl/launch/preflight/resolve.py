@@ -15,6 +15,7 @@ from asyncrl.launch.preflight.sections import naming_source
 from asyncrl.tasks.data import arithmetic
 from asyncrl.tasks.data.files import resolve_source
 from asyncrl.tasks.rewards.load import resolve_reward
+from asyncrl.tasks.tools.servers import resolve_servers
 from asyncrl.tasks.user_code import resolve_name
 
 
@@ -28,6 +29,7 @@ def resolve_names(given: Config, data: bool = True) -> Config:
         config.rollout.sglang_python = _absolute(str(config.rollout.sglang_python))
     _resolve_code(config)
     resolve_algo(config)
+    _resolve_curriculum(config)
     config.data.prompt_template = _template("prompt_template", config.data.prompt_template)
     if config.data.chat_template != "none":
         config.data.chat_template = _template("chat_template", config.data.chat_template)
@@ -103,6 +105,14 @@ def _resolve_sections(reward: RewardSettings | None, env: EnvSettings | None) ->
         env.fn = env.fn and resolve_name("env.fn", env.fn)
         env.agent = env.agent and resolve_name("env.agent", env.agent)
         env.tools = [resolve_name("env.tools", name) for name in env.tools]
+        resolve_servers(env.mcp)
+
+
+def _resolve_curriculum(config: Config) -> None:
+    if config.filter.is_own:
+        config.filter.keep = resolve_name("filter.keep", config.filter.keep)
+    if config.data.sampler is not None:
+        config.data.sampler = resolve_name("data.sampler", config.data.sampler)
 
 
 def _resolve_evaluation(config: Config, was_asked_for: bool) -> None:

@@ -26,6 +26,8 @@ UNLESS_STORED = {
     "lora.alpha": None,
     "model.adapter": None,
     "learner.layers": "megatron",
+    "data.shuffle": True,
+    "data.sampler": None,
 }
 
 # These are compared by content, so the files may move.
@@ -34,7 +36,6 @@ CHANGED_CONTENT = {
     "model.weights": "model.path now has other weights",
     "model.adapter": "model.path does not have the adapter that the run started with, if any",
     "data.rows": "data.train or the data settings now give other prompts or answers",
-    "data.weights": "data.train now has other weights",
     "data.prompt_template": "data.prompt_template is not the one that the run started with",
     "data.system_prompt": "data.system_prompt is not the one that the run started with",
     "data.chat_template": (
@@ -58,8 +59,21 @@ def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> d
         **_prompt_identity(config, source, train),
         "data.rows": [prepared.fingerprint for prepared in train],
         "data.template_columns": [prepared.template_columns for prepared in train],
-        "data.weights": [entry.weight for entry in config.data.train_sources()],
+        "data.shuffle": config.data.shuffle,
+        # Only the class's name counts, so that its file may move and its code may be mended.
+        "data.sampler": config.data.sampler and config.data.sampler.rpartition(":")[2],
+        "data.weights": _first_weights(config),
     }
+
+
+def _first_weights(config: Config) -> list[float | None]:
+    """Weights may change. A checkpoint without a cursor needs those that its run began with."""
+    folder, weights = (
+        RunFolder(str(config.run.dir)),
+        [x.weight for x in config.data.train_sources()],
+    )
+    has_begun = folder.marker.exists() and checkpoints.latest_step(folder) is not None
+    return stored_identity(folder).get("data.weights", weights) if has_begun else weights
 
 
 def learner_identity(config: Config, source: ModelSource) -> dict[str, Any]:

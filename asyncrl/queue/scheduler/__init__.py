@@ -117,6 +117,13 @@ class Scheduler:
         self.state.set_aside += 1
         return void
 
+    def withdraw_from(self, first: int) -> None:
+        """Undo the admission of this group and of all later ones. No `dispatch` may follow."""
+        for group in range(first, self.state.admitted):
+            self.set_aside(group)
+            self.state.set_aside -= 1
+        self.state.admitted = first
+
     def reserve_slot(self, name: str) -> int:
         """Give an evaluation one slot of a replica, and return a lease id that no other has."""
         self.replicas[name].reserved += 1

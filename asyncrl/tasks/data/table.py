@@ -15,6 +15,7 @@ from asyncrl.tasks.data.columns import Columns, prompt_of, value_at
 from asyncrl.tasks.data.prompt_parts import parts_of
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row
+from asyncrl.tasks.data.source_rows import SourceRows
 from asyncrl.trajectory import Image, Ints, Prompt
 
 # Where a row's JSON and its token ids are in the file. `tokens` is -1 if it has not been tokenised.
@@ -62,6 +63,10 @@ def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray
         shutil.copyfileobj(spool, file, 2**22)
 
 
+def table_size(stem: Path) -> int:
+    return len(np.load(stem.with_suffix(".npy"), mmap_mode="r"))
+
+
 class PromptTable:
     """A prompt table reads saved rows as prompts, and tokenises those that are not yet."""
 
@@ -69,6 +74,7 @@ class PromptTable:
         self.info = msgspec.json.decode(stem.with_suffix(".json").read_bytes(), type=SourceInfo)
         self._index = np.load(stem.with_suffix(".npy"))
         self._file = stem.with_suffix(".rows").open("rb")
+        self.rows = SourceRows(self._file, self._index)
         self._limit = limit
         has_untokenised = (self._index["tokens"] < 0).any()
         self._renderer = get_renderer(self.info.number) if has_untokenised else None

@@ -9,6 +9,7 @@ from asyncrl.config import dump_config
 from asyncrl.config.live import LiveSettings
 from asyncrl.queue.core import QueueCore
 from asyncrl.queue.flaws import Flaw
+from asyncrl.queue.order import MixedOrder
 from asyncrl.queue.output import StepClosed
 from asyncrl.queue.resume import read_state, rewind
 from asyncrl.queue.workload import DrawnPrompt
@@ -93,6 +94,9 @@ class SimulatedRun:
 
     # The workload
 
+    def new_order(self):
+        return MixedOrder({}, 0, True)
+
     def draw(self, group):
         assert group == self.drawn, "a prompt was drawn twice, or passed over"
         self.drawn += 1
@@ -113,7 +117,7 @@ class SimulatedRun:
         step = checkpoints.latest_step(self.folder)
         state = read_state(self.folder, step)
         rewind(self.folder, state, has_checkpoint=step is not None)
-        self.drawn = state.scheduler.admitted
+        self.drawn, self.order = state.scheduler.admitted, self.new_order()
         held_out = [Prompt("held-out", row, Ints([row]), "{}") for row in range(EVAL_ROWS)]
         eval_sets = [held_out] * len(self.config.data.eval_sets(self.config.eval))
         evaluated = set(checkpoints.scores_by_version(self.folder))
