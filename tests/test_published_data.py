@@ -12,7 +12,6 @@ from asyncrl import ConfigError, load_config
 from asyncrl.launch.preflight import preflight
 from asyncrl.tasks.data import prepare
 from asyncrl.tasks.data.table import PromptTable, save_table
-from asyncrl.tasks.envs.dialect import check_call_format
 from tests.support.tiny import make_model
 from tests.test_render import TURNS, WITH_TOOLS, renderer_with
 
@@ -266,36 +265,3 @@ def test_a_run_of_the_first_release_keeps_its_columns(tmp_path, monkeypatch):
     config.run.dir = "new"
     with pytest.raises(ConfigError, match="the column images"):
         preflight(config)
-
-
-CALLS = (
-    "{%% if tools %%}{{ tools | tojson }}{%% endif %%}{%% for m in messages %%}%s<|{{ m.role }}|>"
-    "{{ m.content }}{%% for c in m.tool_calls or [] %%}%s{%% endfor %%}<|end|>{%% endfor %%}"
-)
-AS_JSON = "{{ c.function | tojson }}"
-NEEDS_AN_ID = (
-    "{% if m.role == 'tool' and (m.tool_call_id or '') | length != 9 %}"
-    "{{ raise_exception('An id has nine characters.') }}{% endif %}"
-)
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (CALLS % ("", AS_JSON), None),
-        (CALLS % ("", f"<tool_call>{AS_JSON}</tool_call>"), None),
-        (CALLS % (NEEDS_AN_ID, f"[TOOL_CALLS][{AS_JSON}]"), "An id has nine characters"),
-        (
-            CALLS % ("", "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments }}"),
-            "be read",
-        ),
-        (CALLS % ("", "to=functions.{{ c.function.name }} {{ c.function.arguments }}"), "be read"),
-        (CALLS % ("", "{{ c.function.name }}({{ c.function.arguments }})"), "be read"),
-    ],
-)
-def test_a_tool_call_format_is_understood_or_refused(template, message):
-    try:
-        refusal = check_call_format(renderer_with(template, tools=[TOOL]))
-    except ConfigError as error:
-        refusal = str(error)
-    assert message in refusal if message else refusal is None

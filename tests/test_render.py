@@ -1,4 +1,4 @@
-"""These tests check templates, BOS and tool calls, on a tokenizer that keeps every character."""
+"""These tests check templates, BOS and the tools' descriptions, on a tokenizer that keeps every character."""
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.task import DataSettings
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.envs.dialect import ToolCall, parse_calls, uses_tags
+from asyncrl.tasks.envs.dialect import Dialect, Reply
 from asyncrl.tasks.envs.tools import tool_schemas
 
 TURNS = (
@@ -18,8 +18,8 @@ WITH_TOOLS = "{% if tools %}Use <tool_call> for {{ tools | tojson }}{% endif %}"
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
-def renderer_with(template, adds_bos=False, tools=(), **settings):
-    specials = ["<s>", "<|end|>", "<|user|>", "<|assistant|>", "<|system|>", "<|tool|>"]
+def renderer_with(template, adds_bos=False, tools=(), marks=(), **settings):
+    specials = ["<s>", "<|end|>", "<|user|>", "<|assistant|>", "<|system|>", "<|tool|>", *marks]
     symbols = specials + sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -73,10 +73,10 @@ def test_a_system_prompt_and_a_prompt_template():
 
 def test_an_observation_is_cut_and_cannot_end_its_turn():
     renderer = renderer_with(TURNS)
-    said = [{"role": "tool", "content": "a<|e<|end|>nd|>bcdefg"}]
-    after_stop = renderer.between_turns(said, last_token=1, limit=4)
+    said = [{"role": "tool", "content": renderer.as_plain_text("a<|e<|end|>nd|>bcdefg", limit=4)}]
+    after_stop = Dialect(renderer).ids_after(Reply(), 1, said, [])
     assert renderer.tokenizer.decode(after_stop) == "\n<|tool|>abcd<|end|>\n<|assistant|>"
-    assert renderer.between_turns(said, last_token=50, limit=4) == [1, *after_stop]
+    assert Dialect(renderer).ids_after(Reply(), 50, said, []) == [1, *after_stop]
 
 
 @pytest.fixture
@@ -94,24 +94,3 @@ def test_tools_are_described_by_the_template_or_else_by_us(tools):
     own, ours = (renderer_with(template, tools=tools) for template in (WITH_TOOLS, TURNS))
     assert rendered(own, "Hi").startswith('Use <tool_call> for [{"type": "function"')
     assert rendered(ours, "Hi").startswith("<|system|>You can call these functions")
-    bare = renderer_with("{{ tools | tojson }}" + TURNS, tools=tools)
-    assert [uses_tags(renderer) for renderer in (own, ours, bare)] == [True, True, False]
-
-
-ADD = ToolCall("add", {"a": 1})
-
-
-@pytest.mark.parametrize(
-    ("text", "tagged", "calls"),
-    [
-        ('<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>' * 2, True, [ADD, ADD]),
-        ('<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}</tool_call>', True, [ADD]),
-        ("<tool_call>add(1)</tool_call>", True, [ToolCall(None, {})]),
-        ('<think><tool_call>{"name": "add", "arguments": {}}</tool_call></think> 2', True, []),
-        ('{"name": "add", "arguments": {"a": 1}}', True, []),
-        ('<|python_tag|>{"name": "add", "parameters": {"a": 1}}', False, [ADD]),
-        ('Her record is {"name": "Ada"}', False, []),
-    ],
-)
-def test_calls_are_found(text, tagged, calls):
-    assert parse_calls(text, tagged) == calls

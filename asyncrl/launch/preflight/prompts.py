@@ -19,7 +19,7 @@ from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT
 from asyncrl.tasks.data.prepare import Prepared, RowRequirements, prepare
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.envs.dialect import check_call_format
+from asyncrl.tasks.envs.dialect import agent_warnings, check_call_format
 from asyncrl.tasks.envs.drivers import load_driver
 from asyncrl.tasks.envs.tools import tool_schemas
 from asyncrl.tasks.rewards.load import check_reward, needs_answer
@@ -65,6 +65,8 @@ def prepare_task(config: Config, source: ModelSource, column_rules: int) -> Prep
             if (env := task.env.model_dump_json()) not in renderers:
                 renderers[env] = _renderer_for(task.env, data, source)
                 warnings += _endless_turns(renderers[env], source.stop_tokens)
+                if task.env.agent:
+                    warnings += agent_warnings(renderers[env], source.stop_tokens)
             prepared = _prepare_source(config, task, common, renderers[env])
         prepared.info = structs.replace(prepared.info, number=number)
         sources.append(prepared)
@@ -96,7 +98,7 @@ def _renderer_for(env: EnvSettings, data: DataSettings, source: ModelSource) -> 
         load_driver(env)
     renderer = Renderer(source.tokenizer, data, tool_schemas(env))
     if renderer.tools:
-        check_call_format(renderer)
+        check_call_format(renderer, source.stop_tokens)
     return renderer
 
 

@@ -1,7 +1,9 @@
 """This module turns prompts and observations into token ids. No other tokenises them."""
 
+import contextlib
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +48,7 @@ class Renderer:
 
     def __init__(self, tokenizer: Any, settings: DataSettings, tools: list[Any]) -> None:
         self.tokenizer = tokenizer
-        self._settings = settings
+        self._settings, self.system_prompt = settings, settings.system_prompt
         self.tools = tools
         self.template = "" if settings.chat_template == "none" else _template_of(tokenizer, tools)
         self._prompt_template = _compile(settings.prompt_template)
@@ -62,11 +64,12 @@ class Renderer:
             ) from None
         if MARK not in probe:
             raise ConfigError("data.chat_template leaves the user's message out.")
-        self.knows_tools = bool(tools) and _name_of(tools[0]) in probe
         self._reply_opening = probe.rpartition(MARK)[2].strip()
         added = tokenizer.added_tokens_decoder.values()
-        self._specials = [token.content for token in added if token.special]
-        self.turn_marks = tuple(token for token in self._specials if token in probe)
+        specials = [token.content for token in added if token.special]
+        longest_first = sorted(specials, key=len, reverse=True)
+        self.special_tokens = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.turn_marks = tuple(token for token in specials if token in probe)
         bos = tokenizer.bos_token_id
         adds_bos = bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
         self._bos = bos if adds_bos or "bos_token" in self.template else None
@@ -76,8 +79,8 @@ class Renderer:
         if not self.template:
             return MARK
         chat = [{"role": "user", "content": MARK}]
-        self._needs_parts = MARK not in self._apply(chat, self.tools)
-        return self._apply(chat, self.tools)
+        self._needs_parts = MARK not in self.apply(chat, self.tools)
+        return self.apply(chat, self.tools)
 
     def text(
         self, prompt: str | Chat, row: Row, parts: PromptParts = NO_PARTS, images: int = 0
@@ -105,11 +108,8 @@ class Renderer:
     def after_reply(self) -> str:
         """Return what the template writes to end the model's turn."""
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-        return self.as_history(chat).partition(MARK)[2]
-
-    def as_history(self, chat: Chat) -> str:
-        """Render a chat whose turns have all ended."""
-        return self._apply(chat, self._known_tools, is_over=True)
+        tools = self.tools if self.tools and self.lists_tools else []
+        return self.apply(chat, tools, is_over=True).partition(MARK)[2]
 
     def encode_prompts(self, texts: list[str]) -> list[list[int]]:
         """Tokenise prompts so that each starts with exactly one BOS, if the model uses one."""
@@ -138,19 +138,9 @@ class Renderer:
         """Tokenise an observation without its special tokens, cut to `limit` tokens."""
         return self._encode([self.as_plain_text(text, limit)])[0]
 
-    def between_turns(self, messages: Chat, last_token: int, limit: int) -> list[int]:
-        """Return the ids that end the model's turn, say these messages, and open its next turn.
-
-        The turns so far are not rendered again: a template may change them, and they would not
-        tokenise as they were sampled.
-        """
-        messages = [m | {"content": self.as_plain_text(m["content"], limit)} for m in messages]
-        if not self.template:
-            return self._encode(["".join(message["content"] for message in messages)])[0]
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-        text = self._apply(before + messages, self._known_tools)
-        tokens = self._encode([text.partition(MARK)[2]])[0]
-        return tokens[1:] if tokens[:1] == [last_token] else tokens
+    def encode(self, text: str) -> list[int]:
+        """Tokenise text as it is, with the special tokens in it and no others."""
+        return self._encode([text])[0]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
@@ -158,11 +148,16 @@ class Renderer:
 
     def as_plain_text(self, text: str, limit: int) -> str:
         """Cut text to `limit` tokens, and remove special tokens, which could end a turn."""
-        text = text[: 64 * limit].encode(errors="replace").decode()
-        while found := [token for token in self._specials if token in text]:
-            text = text.replace(found[0], "")
+        text = self.without_special_tokens(text[: 64 * limit])
         tokens = self._encode([text])[0]
         return text if len(tokens) <= limit else self.tokenizer.decode(tokens[:limit])
+
+    def without_special_tokens(self, text: str) -> str:
+        """Remove special tokens, also those that removing others makes, and lone surrogates."""
+        text, removed = text.encode(errors="replace").decode(), 1
+        while removed:
+            text, removed = self.special_tokens.subn("", text)
+        return text
 
     def is_templated(self, text: str) -> bool:
         text = text.strip()
@@ -173,10 +168,6 @@ class Renderer:
         if self._prompt_template is None:
             return content
         return self._prompt_template.render(row | {"content": content})
-
-    @property
-    def _known_tools(self) -> list[Any]:
-        return self.tools if self.knows_tools else []
 
     def _first_prompt(self, chat: Chat, parts: PromptParts, images: int) -> str:
         """Render a chat with its system message, and with the tools of the run and of the row."""
@@ -189,19 +180,22 @@ class Renderer:
         own = [] if describes(system or "", parts.tools) else parts.tools
         names = set(map(_name_of, self.tools))
         tools = self.tools + [tool for tool in own if _name_of(tool) not in names]
-        if tools and not (self.knows_tools if self.tools else self._knows_row_tools):
-            listed = "\n".join(json.dumps(tool["function"]) for tool in tools)
-            system, tools = "\n\n".join(filter(None, [system, TOOL_GUIDE.format(tools=listed)])), []
+        if tools and not self.lists_tools:
+            system, tools = with_tool_guide(system, tools), []
         opening = [] if system is None else [{"role": "system", "content": system}]
         chat = opening + chat
-        return self._apply(with_image_parts(chat, images) if images else chat, tools)
+        return self.apply(with_image_parts(chat, images) if images else chat, tools)
 
     @functools.cached_property
-    def _knows_row_tools(self) -> bool:
-        probe = self._apply([{"role": "user", "content": "?"}], [PROBE_TOOL])
-        return _name_of(PROBE_TOOL) in probe
+    def lists_tools(self) -> bool:
+        """The template itself tells the model about the tools that it is given."""
+        tools = self.tools or [PROBE_TOOL]
+        with contextlib.suppress(Exception):
+            return _name_of(tools[0]) in self.apply([{"role": "user", "content": "?"}], tools)
+        return False
 
-    def _apply(self, chat: Chat, tools: list[Any], is_over: bool = False) -> str:
+    def apply(self, chat: Chat, tools: list[Any], is_over: bool = False) -> str:
+        """Render a chat. Unless it is over, the model's turn is opened, or its last one goes on."""
         is_begun = chat[-1]["role"] == "assistant"
         return self.tokenizer.apply_chat_template(
             with_text_parts(chat) if self._needs_parts else chat,
@@ -211,6 +205,12 @@ class Renderer:
             tokenize=False,
             **self._settings.chat_template_args,
         )
+
+
+def with_tool_guide(system: str | None, tools: list[Any]) -> str:
+    """Return the system message that explains tools, for a template that does not list them."""
+    listed = "\n".join(json.dumps(tool["function"]) for tool in tools)
+    return "\n\n".join(filter(None, [system, TOOL_GUIDE.format(tools=listed)]))
 
 
 def _name_of(tool: dict[str, Any]) -> str:
