@@ -1,4 +1,4 @@
-"""These tests check templates, BOS and the tools' descriptions, on a tokenizer that keeps every character."""
+"""These tests check templates, BOS and tools, on a tokenizer that keeps every character."""
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors

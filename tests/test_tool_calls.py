@@ -198,6 +198,7 @@ def test_a_malformed_call_can_be_answered(name):
     turn = FAMILIES[name].call.replace('"a":', "a").replace("<parameter=a>", "")
     (call,) = read(name, turn).calls
     assert call.name is None and "Error" in text_after(name, turn, [call.answer("Error")])
+    assert ("<function=" if name == "xml" else "JSON") in call.advice
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -9,7 +9,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Tools = list[dict[str, Any]]  # in OpenAI's form
@@ -18,6 +18,8 @@ Tools = list[dict[str, Any]]  # in OpenAI's form
 MOST_FALSE_STARTS = 32
 THOUGHT_MARKS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates accept no other ids.
+JSON_ADVICE = "a tool call must be a JSON object with a name and arguments."
+XML_ADVICE = "a tool call must be <function=NAME> around <parameter=NAME> tags, all of them closed."
 CLOSING_TAG = "</tool_call>"
 JSON_START = r'\{\s*"(?:name|type)"\s*:'
 CALL_START = re.compile(r"\s*(?:\{|<function=)")
@@ -50,6 +52,8 @@ class ToolCall:
     name: str | None  # None if the call could not be read
     arguments: dict[str, Any]
     id: str = field(default_factory=lambda: secrets.token_hex(5)[:9], compare=False)
+    # If the call could not be read, this tells the model what was expected.
+    advice: str = field(default=JSON_ADVICE, compare=False, repr=False)
 
     def answer(self, result: str) -> dict[str, Any]:
         """Return the message that gives this call its result."""
@@ -158,9 +162,9 @@ def _tagged_json(mark: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int
 
 def _tagged_xml(mark: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int]:
     written = XML_CALL.match(mark.string, _after_spaces(mark.string, mark.end()))
-    if written is None:
-        return _up_to_closing_tag(mark, _call_of(None), mark.end())
-    return _up_to_closing_tag(mark, _call_of(_parse_xml(written[0], tools)), written.end())
+    call = _call_of(written and _parse_xml(written[0], tools))
+    calls, end = _up_to_closing_tag(mark, call, (written or mark).end())
+    return [replace(call, advice=XML_ADVICE) for call in calls], end
 
 
 def _up_to_closing_tag(mark: re.Match[str], call: ToolCall, end: int) -> tuple[list[ToolCall], int]:
