@@ -35,6 +35,7 @@ def needed(command: str, *arguments: str) -> list[str]:
         "ray": is_a_job or config.run.launcher == "ray",
         "wandb": config.log.wandb_project,
         "tensorboard": config.log.tensorboard,
+        "mcp": any(task.env.mcp for task in config.tasks()),
     }
     names = [extra for extra, is_used in extras.items() if is_used]
     named = config.rollout.sglang_python or os.environ.get("ASYNCRL_SGLANG_PYTHON")

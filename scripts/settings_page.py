@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
+from asyncrl.config.env import McpServer
 from asyncrl.config.live import LIVE_KEYS
 from asyncrl.config.reward import Term
 from asyncrl.config.schema import Config
@@ -193,6 +194,7 @@ ENTRIES = {
         "- gsm8k-test.jsonl\n- {path: aime.parquet, name: aime, samples: 32, temperature: 1.0}",
     ),
     "reward.fn": (Term, "- math\n- {fn: mine.py:politeness, name: polite, weight: 0.5}"),
+    "env.mcp": (McpServer, "- server.py\n- {url: 'http://localhost:8000/mcp', stateless: true}"),
 }
 
 
@@ -244,7 +246,7 @@ def entry_blocks(setting: str) -> list[str]:
     """Describe the entries of a setting that may be a list."""
     entry, example = ENTRIES[setting]
     section, name = setting.split(".")
-    main_key = next(iter(entry.model_fields))
+    main_key = "url` or `command" if entry is McpServer else next(iter(entry.model_fields))
     return [
         f"### An entry of `{setting}`",
         paragraph(

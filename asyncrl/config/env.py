@@ -1,10 +1,79 @@
 """These settings make episodes of several turns, with an environment, an agent or tools."""
 
-from typing import Self
+import os
+import shlex
+from typing import Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import JsonValue, model_validator
 
 from asyncrl.config.section import Section, setting
+
+
+class McpServer(Section):
+    """This is one entry of `env.mcp`. An entry that is only text is a URL or a command."""
+
+    url: str | None = setting(
+        None,
+        "URL",
+        "The server answers streamable HTTP at this URL. If unset, a command starts it.",
+    )
+    command: str | None = setting(
+        None,
+        "command",
+        "asyncrl starts the server with this command, without a shell, and talks to it through "
+        "its standard input and output. A first word that ends in `.py` runs in asyncrl's Python. "
+        "If unset, the server is at a URL.",
+    )
+    cwd: str | None = setting(
+        None,
+        "path",
+        "The command runs in this folder. If unset, it runs in the working directory from which "
+        "the run was started.",
+    )
+    api_key_env: str | None = setting(
+        None,
+        "name",
+        "This environment variable holds a key, which the URL gets as a bearer token. "
+        "If unset, no key is sent.",
+    )
+    stateless: bool = setting(
+        False,
+        "switch",
+        "If true, episodes take turns with the same sessions. Otherwise each episode gets a "
+        "session of its own, and with a command also a server of its own.",
+    )
+
+    @property
+    def label(self) -> str:
+        """This names the server without the parts of its URL or command that may hold a secret."""
+        if self.url:
+            parts = urlsplit(self.url)
+            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        program, *arguments = shlex.split(self.command or "")
+        scripts = [word for word in arguments[:1] if word.endswith((".py", ".js"))]
+        return " ".join(map(os.path.basename, [program, *scripts]))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return {"url" if "://" in value.partition(" ")[0] else "command": value}
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if bool(self.url) == bool(words := shlex.split(self.command or "")):
+            raise ValueError("a server needs either a url or a command")
+        if self.url and not self.url.startswith(("http://", "https://")):
+            raise ValueError("a server's url must start with http:// or https://")
+        if self.url and not urlsplit(self.url).hostname:
+            raise ValueError("a server's url must name a host")
+        if words and "=" in words[0]:
+            raise ValueError("a command has no shell, so export its variables before the run")
+        if self.cwd if self.url else self.api_key_env:
+            raise ValueError("cwd is only for a command, and api_key_env only for a url")
+        return self
 
 
 class EnvSettings(Section):
@@ -27,8 +96,15 @@ class EnvSettings(Section):
     )
     tools: list[str] = setting(
         [],
-        "file.py:function",
-        "The model may call these Python functions as tools.",
+        "file.py:name",
+        "The model may call these Python functions as tools. An entry may also name a class: its "
+        "public methods are tools, and each episode gets an instance of its own.",
+    )
+    mcp: list[McpServer] = setting(
+        [],
+        "list",
+        "The model may call the tools of these MCP servers. Each entry is a URL, a command, or a "
+        "mapping with further keys.",
     )
     max_turns: int = setting(
         8,
@@ -66,7 +142,7 @@ class EnvSettings(Section):
 
     @property
     def has_tools(self) -> bool:
-        return bool(self.tools)
+        return bool(self.tools or self.mcp)
 
     @property
     def has_episodes(self) -> bool:

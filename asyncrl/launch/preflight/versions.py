@@ -57,6 +57,8 @@ def _missing_packages(config: Config) -> list[str]:
     ]:
         if is_used and _version_of(package) is None:
             missing.append(f"Logging to {extra} needs asyncrl's {extra} extra. Install it.")
+    if any(task.env.mcp for task in config.tasks()) and _version_of("mcp") is None:
+        missing.append("env.mcp needs asyncrl's mcp extra. Install it.")
     if config.learner.kernels == "transformer_engine" and not _version_of("transformer-engine"):
         missing.append("learner.kernels=transformer_engine, but asyncrl's te extra is missing.")
     return missing

@@ -49,14 +49,16 @@ def _wait_for_the_end(owner: int, worker: int) -> None:
 def _end_descendants(worker: int) -> None:
     with contextlib.suppress(OSError):
         os.killpg(worker, signal.SIGKILL)
+    os.kill(worker, signal.SIGKILL)  # It may have left its group, or not have made it yet.
     with contextlib.suppress(ChildProcessError):  # none is left
         while True:
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            # Most workers leave nothing behind, so they need no search through all processes.
             os.wait()
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
 
 
 def _prctl(option: int, value: int) -> None:

@@ -11,7 +11,8 @@ import signal
 import socket
 import subprocess
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from asyncrl.tasks.user_code import Sources
 from asyncrl.tasks.workers import keeper
@@ -32,31 +33,45 @@ class WorkerError(RuntimeError):
     """A worker could not be started, which is no fault of any call."""
 
 
+class KeeperProcess(Protocol):
+    """This is the part of `subprocess.Popen` by which a worker's keeper is controlled."""
+
+    def send_signal(self, sig: int, /) -> None: ...
+
+    def wait(self, timeout: float, /) -> object: ...
+
+
+def start_python(program: str, theirs: socket.socket) -> subprocess.Popen[bytes]:
+    """Start a new interpreter, and give it this process's id, the socket and `sys.path`."""
+    words = map(str, [os.getpid(), theirs.fileno(), *sys.path])
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, keeper.HELD)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-c", program, *words],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # what a user's function prints must not mix with a command's JSON
+            pass_fds=[theirs.fileno()],
+            process_group=0,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class Worker:
     """A worker runs one call at a time. It is killed, with its descendants, if a call overruns.
 
     One thread makes the calls and closes the worker. Any thread may end it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fork: Callable[[socket.socket], KeeperProcess] | None = None) -> None:
+        """Start the worker in a new interpreter, or else with the `fork` method of a `Forker`."""
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._call_ids = itertools.count()
         self.is_usable = True
-        words = map(str, [os.getpid(), theirs.fileno(), *sys.path])
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, keeper.HELD)
-        try:
+        with theirs:
             theirs.setblocking(True)  # whatever default timeout the user's code has set
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-c", PROGRAM, *words],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a user's function prints must not mix with a command's JSON
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
+            self._keeper: KeeperProcess = fork(theirs) if fork else start_python(PROGRAM, theirs)
 
     def load(self, loader: FunctionLoader, sources: Sources, timeout_s: float) -> CallResult:
         """Load the function from these sources. The result's value is all the sources it used.

@@ -1,0 +1,1 @@
+"""Tools are functions, methods and MCP servers that the model calls. They run in workers."""
