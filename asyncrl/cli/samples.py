@@ -71,6 +71,7 @@ def samples(
 
     lowest = -math.inf if min_reward is None else min_reward
     wanted = Selection(step, source, lowest, math.inf if max_reward is None else max_reward)
+    texts: Iterator[str]
     if as_json:
         texts = itertools.islice(_as_json(folder, wanted), limit)
     else:

@@ -55,7 +55,7 @@ class LedgerRow(msgspec.Struct, gc=False):
 
 def read_run(run: RunProgress, name: str) -> ReportedRun:
     folder, metrics = run.folder, run.metrics
-    places = np.linspace(0, len(metrics) - 1, STEPS_READ).round().astype(int) if metrics else []
+    places = np.linspace(0, len(metrics) - 1, STEPS_READ if metrics else 0).round().astype(int)
     steps = sorted({metrics[place]["step"] for place in places})
     with reading(folder):
         fates, set_aside = _read_ledger(folder.ledger, set(steps))
@@ -79,6 +79,13 @@ def open_samples(path: Path) -> pq.ParquetFile | None:
     with contextlib.suppress(FileNotFoundError):  # a restart has taken the step back
         return pq.ParquetFile(path)
     return None
+
+
+def sequence_numbers(file: pq.ParquetFile) -> list[int]:
+    """Return each row's number within its episode. In older files, every row is a response."""
+    if "sequence" not in file.schema_arrow.names:
+        return [0] * file.metadata.num_rows
+    return file.read(["sequence"])["sequence"].to_pylist()
 
 
 def _read_ledger(
@@ -111,12 +118,24 @@ def _some_responses(path: Path, turn: int) -> tuple[slice, list[tuple[np.ndarray
     tokens = sum(row_group.column(column).num_values for row_group in row_groups)
     every = max(1, min(round(tokens / TOKENS_READ_OF_A_STEP), len(row_groups)))
     part = slice(int(turn * GOLDEN_RATIO % 1 * every), None, every)
-    found, chosen = [], range(len(row_groups))[part]
+    found: list[tuple[np.ndarray, np.ndarray]] = []
+    chosen, all_numbers = range(len(row_groups))[part], sequence_numbers(file)
+    starts = np.cumsum([0, *(row_group.num_rows for row_group in row_groups)])
+    numbers, previous = (x for at in chosen for x in all_numbers[starts[at] : starts[at + 1]]), -1
     for batch in file.iter_batches(ROWS_AT_A_TIME, chosen, ["versions", "loss_mask", "logprobs"]):
         for row in zip(*batch.columns, strict=True):
             versions, mask, logprobs = (cell.values.to_numpy(zero_copy_only=False) for cell in row)
             own = mask | (logprobs != 0)
-            found.append((versions[own], mask[own]))
+            if (number := next(numbers)) == 0:
+                found.append((versions[own], mask[own]))
+            elif number == previous + 1:  # The sequences of an episode make one response.
+                found[-1] = (
+                    np.append(found[-1][0], versions[own]),
+                    np.append(found[-1][1], mask[own]),
+                )
+            else:
+                number = -1  # The episode began in a row group that is not read.
+            previous = number
     return part, found
 
 
