@@ -51,7 +51,7 @@ def contents(response):
     return [(x.prompt and list(x.prompt), list(x.tokens)) for x in response.sequences]
 
 
-@pytest.mark.parametrize("lost_at", [m.Branch, m.Outcome, m.Scored])
+@pytest.mark.parametrize("lost_at", [m.Branch, m.EpisodeSummary, m.Scored])
 def test_all_sequences_arrive_once_wherever_the_replica_is_lost(
     config, lost_at, monkeypatch, tmp_path
 ):

@@ -50,7 +50,14 @@ MOST_NAMED = 8  # the queue names at most this many replicas when it says what i
 GROUP_BYTES_PER_PASS = 2**24  # a whole step takes seconds to send, and replicas must not wait
 
 FromReplica = (
-    m.Chunks | m.Scored | m.GroupScored | m.Begin | m.Branch | m.Outcome | m.StreamPart | m.Serving
+    m.Chunks
+    | m.Scored
+    | m.GroupScored
+    | m.Begin
+    | m.Branch
+    | m.EpisodeSummary
+    | m.StreamPart
+    | m.Serving
 )
 
 
@@ -200,7 +207,7 @@ class QueueCore:
                     self._evaluation_ended(result)
             case m.Begin():
                 self.groups.begin(message)
-            case m.Branch() | m.Outcome():
+            case m.Branch() | m.EpisodeSummary():
                 self.groups.add_part(message)
             case m.Scored():
                 self._pacing.response_scored(message)

@@ -14,8 +14,8 @@ from asyncrl.wire.messages import (
     Begin,
     Branch,
     Chunk,
+    EpisodeSummary,
     GroupScored,
-    Outcome,
     Sampling,
     Scored,
     ScoreGroup,
@@ -83,13 +83,13 @@ class Evaluator:
         return lease in self._running
 
     def hear(
-        self, message: Begin | Branch | Outcome | Chunk | Scored | GroupScored
+        self, message: Begin | Branch | EpisodeSummary | Chunk | Scored | GroupScored
     ) -> Evaluated | None:
         """Take in a replica's message, and return the result if it was the version's last score."""
         sample, task = self._running[message.lease]
         if isinstance(message, Begin):
             task.so_far = Trajectory(prompt=message.prompt)
-        elif isinstance(message, Branch | Outcome | Chunk):
+        elif isinstance(message, Branch | EpisodeSummary | Chunk):
             message.add_to(task.so_far)
         elif isinstance(message, GroupScored):
             message.add_to(self._whole_group(sample, task))

@@ -24,8 +24,8 @@ from asyncrl.wire.messages import (
     Begin,
     Branch,
     Chunk,
+    EpisodeSummary,
     GroupScored,
-    Outcome,
     Scored,
     ScoreGroup,
     StreamPart,
@@ -136,7 +136,7 @@ class Groups:
         if chunk.version > newest_version:
             self.scheduler.tokens_sampled(lease.id, chunk.version)
 
-    def add_part(self, part: Branch | Outcome | StreamPart) -> None:
+    def add_part(self, part: Branch | EpisodeSummary | StreamPart) -> None:
         if lease := self.scheduler.leases.get(part.lease):
             part.add_to(self._trajectory(lease))
 

@@ -115,9 +115,9 @@ class RunningTask:
         self.trajectory.turns, self.trajectory.env_reward = ended.turns, ended.reward
         for start in range(0, len(ended.chat), CHAT_PART_CHARACTERS):
             part = ended.chat[start : start + CHAT_PART_CHARACTERS]
-            outcome = m.Outcome(self.task.lease, ended.last_sequence, ended.figures, part)
-            outcome.add_to(self.trajectory)
-            self.outbox.send(outcome)
+            summary = m.EpisodeSummary(self.task.lease, ended.last_sequence, ended.figures, part)
+            summary.add_to(self.trajectory)
+            self.outbox.send(summary)
 
     def cut_at_stop_string(self, output: Output, tokenizer: Tokenizer) -> Output | None:
         """Return the output up to the token that completes a stop string, if any token does."""

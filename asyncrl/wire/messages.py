@@ -50,7 +50,7 @@ class Branch(Base):
         trajectory.further.append(Trajectory(prompt=self.prompt))
 
 
-class Outcome(Base):
+class EpisodeSummary(Base):
     """This tells how an episode went, before its last chunk. A long chat takes several."""
 
     lease: int
@@ -428,7 +428,7 @@ Message = (
     | Serving
     | Begin
     | Branch
-    | Outcome
+    | EpisodeSummary
     | Chunks
     | StreamPart
     | Scored

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import sys
 
 from openai import AsyncOpenAI, AuthenticationError
@@ -18,6 +19,8 @@ async def run(row, base_url, api_key, starts_a_program=False):
     try:
         refused = await refusals_of_other_keys(client, api_key)
         chat, calls = await work(client, row["prompt"])
+        if starts_a_program:  # Episodes then take so long that the weights change meanwhile.
+            await asyncio.sleep(random.random() * 0.3)
         summary = await say(client, [*chat, {"role": "user", "content": "w50 w51"}])
         tasks = [f"w52 {summary.content} {word}" for word in ("w53", "w54")]
         found = await asyncio.gather(*(work(client, task) for task in tasks))

@@ -115,7 +115,7 @@ def _exchange(rollouter, listener, queue, is_lost_at):
         m.Chunk: queue.add_chunk,
         m.StreamPart: queue.add_part,
         m.Branch: queue.add_part,
-        m.Outcome: queue.add_part,
+        m.EpisodeSummary: queue.add_part,
         m.Scored: queue.add_score,
     }
     arrived, deadline = [], time.monotonic() + 60

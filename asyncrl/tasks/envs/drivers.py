@@ -12,10 +12,10 @@ from asyncrl.tasks.envs.gym import GymLoop
 from asyncrl.tasks.user_code import import_name
 
 # A driver returns the episode's reward, a mapping with the reward and other numbers, or None.
-Driver = Callable[[Episode], Awaitable[Any]]
+PlayEpisode = Callable[[Episode], Awaitable[Any]]
 
 
-def load_driver(settings: EnvSettings, say_once: Callable[[str], None] = print) -> Driver:
+def load_driver(settings: EnvSettings, say_once: Callable[[str], None] = print) -> PlayEpisode:
     """Return the driver that the settings describe, or raise `ConfigError` if it cannot work."""
     if settings.agent:
         from asyncrl.tasks.envs.agent import AgentLoop  # Only an agent needs an HTTP server.
