@@ -1,11 +1,12 @@
 """Bad luck is ridden out, and too much of it ends the run with the evidence."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from asyncrl.config import Config
+from asyncrl.queue.broken_sources import BrokenSources
 from asyncrl.queue.evaluation import Evaluated
 from asyncrl.queue.failure_rate import FailureRate
 from asyncrl.queue.groups import Finished
@@ -14,6 +15,7 @@ from asyncrl.trajectory import Group, Ints
 EXAMPLES = 3
 EXAMPLE_CHARACTERS = 300
 BAR = 40
+USERS_CHOICES = ("prompt_too_long", "overdue")  # The user chose these reasons.
 
 
 class RepeatedFailures:
@@ -22,17 +24,20 @@ class RepeatedFailures:
     def __init__(self, config: Config, decode: Callable[[Ints], str]) -> None:
         self._config, self._decode = config, decode
         self._rate = FailureRate(config.faults.max_repeats, config.batch.prompts)
+        self._sources = BrokenSources(config.faults.max_repeats)
+        self._last_failure: dict[int, str] = {}  # by source
         self._skipped = self._filtered = 0  # skipped steps in a row, and filtered groups in a row
         self._filtered_rewards: list[float] = []
         self._examples: deque[Group] = deque(maxlen=EXAMPLES)
 
     def group_ended(self, finished: Finished) -> str | None:
+        self._note_source(finished)
         if finished.reason is None:
             self._filtered = 0
             self._filtered_rewards.clear()
         elif finished.reason == "filtered":
             return self._group_filtered(finished.group)
-        elif finished.reason in ("prompt_too_long", "overdue"):  # the user chose these reasons
+        elif finished.reason in USERS_CHOICES:
             self._rate.leave_out(finished.group.id)
         elif among := self._rate.add_failure(finished.group.id):
             failed, where = self._rate.limit, finished.replica and f" on {finished.replica}"
@@ -54,6 +59,16 @@ class RepeatedFailures:
             "None of them changed the weights; their batches are saved under rejected/."
         )
 
+    def broken_source(self, in_flight: Iterable[Group]) -> str | None:
+        """The other sources' groups hide one that always fails from the rule for the whole run."""
+        if (number := self._sources.first_broken(in_flight)) is None:
+            return None
+        return (
+            f"{self._sources.limit} groups of {self._config.data.train_sources()[number].label} in "
+            f"a row were set aside (faults.max_repeats={self._config.faults.max_repeats}), and are "
+            f"saved under rejected/. The last is {self._last_failure[number]}"
+        )
+
     def evaluation_ended(self, result: Evaluated) -> str | None:
         name = next((row["set"] for row in result.rows if row["reward/mean"] is None), None)
         if name is None:
@@ -64,6 +79,15 @@ class RepeatedFailures:
             f"{prompt.row}:\n"
             f"{first.reward_error or f'The reward was {first.reward}.'}"
         )
+
+    def _note_source(self, finished: Finished) -> None:
+        group, reason = finished.group, finished.reason
+        if reason in (None, "filtered"):
+            self._sources.add_success(group)
+        elif reason not in USERS_CHOICES:
+            self._sources.add_failure(group)
+            last = f"row {group.prompt.row}, for {reason}:\n{finished.detail}"
+            self._last_failure[group.prompt.source_number] = last
 
     def _group_filtered(self, group: Group) -> str | None:
         self._filtered += 1

@@ -13,6 +13,7 @@ from asyncrl.queue.evaluation import PromptSet
 from asyncrl.queue.output import QueueOutput, StepCrashed
 from asyncrl.queue.prompts import DataWorkload
 from asyncrl.queue.resume import read_state, rewind
+from asyncrl.queue.source_numbers import restore_source_numbers
 from asyncrl.queue.workload import Workload
 from asyncrl.queue.writer import RecordWriter
 from asyncrl.records.checkpoints import scores_by_version
@@ -36,6 +37,7 @@ def serve(
     gc.set_threshold(100_000)  # or the collector keeps walking through every live trajectory
     config, folder, heartbeat = role.config, role.folder, role.heartbeat
     state = read_state(folder, role.spec.resume_step)
+    restore_source_numbers(state, config, folder)
     for note in rewind(folder, state, has_checkpoint=role.spec.resume_step is not None):
         heartbeat.say(note)
     tokenizer = Tokenizer.from_file(str(folder.model_files / "tokenizer.json"))

@@ -30,6 +30,7 @@ class QueueState(Struct):
     live: LiveSettings | None = None
     lead: LeadState = msgspec.field(default_factory=LeadState)
     cursor: DataCursor | None = None  # Older checkpoints lack it, and `read_state` fills it in.
+    lacks_source_numbers: bool = False  # `read_state` sets this for those checkpoints too.
     metrics_bytes: int = 0  # this and the next two say how much of each file the checkpoint covers
     ledger_bytes: int = 0
     timeline_bytes: int = 0

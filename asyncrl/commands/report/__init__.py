@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from asyncrl.commands.report import charts, curves
+from asyncrl.commands.report import by_name, charts, curves
 from asyncrl.commands.report.examples import examples_of
 from asyncrl.commands.report.ranking import Ranking
 from asyncrl.commands.report.reading import ReportedRun, read_run
@@ -19,6 +19,7 @@ def render(ranking: Ranking) -> str:
     settings = [standing.setting for standing in ranking.standings]
     runs = [read_run(setting.runs[0], setting.name) for setting in settings]
     of_first_seeds = [
+        *by_name.all_of(settings),
         ("Lag", "Of tokens in the loss, over up to 50 evenly spread steps.", charts.lags(runs)),
         (
             "Mismatch by lag",

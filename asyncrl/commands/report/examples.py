@@ -7,10 +7,16 @@ from typing import Any
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
-from asyncrl.commands.report.reading import ROWS_AT_A_TIME, ReportedRun, open_samples
+from asyncrl.commands.report.reading import (
+    ROWS_AT_A_TIME,
+    ReportedRun,
+    open_samples,
+    sequence_numbers,
+)
 from asyncrl.models.images import shorten_placeholders
 
-COLUMNS = ["step", "prompt_tokens", "tokens", "versions", "loss_mask", "reward"]
+COLUMNS = ["step", "prompt_tokens", "tokens", "versions", "loss_mask", "reward", "source"]
+MOST_SEQUENCES = 8  # of one episode
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class VersionedText:
 @dataclass(frozen=True)
 class ExampleResponse:
     step: int
+    about: str  # its source, and which of its episode's sequences it is
     reward: float
     prompt: str
     pieces: list[VersionedText]
@@ -41,7 +48,13 @@ def examples_of(run: ReportedRun) -> list[ExampleResponse]:
     spans = [len(cell.values.unique()) for batch in batches for cell in batch["versions"]]
     places = [spans.index(max(spans)), rewards.index(max(rewards)), rewards.index(min(rewards))]
     tokenizer = Tokenizer.from_file(str(run.folder.model_files / "tokenizer.json"))
-    return [_example(_row_at(file, place), tokenizer) for place in dict.fromkeys(places)]
+    numbers, examples = [*sequence_numbers(file), 0], []
+    for first in dict.fromkeys(place - numbers[place] for place in places):
+        count = numbers.index(0, first + 1) - first
+        for number in range(min(count, MOST_SEQUENCES)):
+            part = f", sequence {number + 1} of {count}" if count > 1 else ""
+            examples.append(_example(_row_at(file, first + number), part, tokenizer))
+    return examples
 
 
 def _row_at(file: pq.ParquetFile, place: int) -> dict[str, Any]:
@@ -51,7 +64,7 @@ def _row_at(file: pq.ParquetFile, place: int) -> dict[str, Any]:
     return file.read_row_group(number, COLUMNS).slice(place, 1).to_pylist()[0]
 
 
-def _example(row: dict[str, Any], tokenizer: Tokenizer) -> ExampleResponse:
+def _example(row: dict[str, Any], part: str, tokenizer: Tokenizer) -> ExampleResponse:
     pieces, end, shown = [], 0, 0
     marks = zip(row["versions"], row["loss_mask"], strict=True)
     for (version, is_trained), tokens in itertools.groupby(marks):
@@ -62,4 +75,5 @@ def _example(row: dict[str, Any], tokenizer: Tokenizer) -> ExampleResponse:
         pieces.append(VersionedText(text[shown:], version, row["step"] - 1 - version, is_trained))
         shown = len(text)
     prompt = tokenizer.decode(row["prompt_tokens"], skip_special_tokens=False)
-    return ExampleResponse(row["step"], row["reward"], shorten_placeholders(prompt), pieces)
+    about = row["source"].rpartition("/")[2] + part
+    return ExampleResponse(row["step"], about, row["reward"], shorten_placeholders(prompt), pieces)

@@ -1,11 +1,13 @@
 """The parts of a step's metrics row that the queue measures."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from asyncrl.records.metrics.scores import score_means
 from asyncrl.trajectory import Group, Trajectory
+
+REWARD_BY_SOURCE, SHARE_BY_SOURCE = "reward/by_source/", "share/by_source/"
 
 
 def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
@@ -28,6 +30,17 @@ def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
         "sequences/mean": len(sequences) / len(responses),
         **score_means(responses),
     }
+
+
+def source_metrics(groups: list[Group], labels: list[str]) -> dict[str, float]:
+    """Return each source's share of a step's groups, and its mean reward if it had responses."""
+    rewards: dict[int, list[float]] = defaultdict(list)
+    for group in groups:
+        rewards[group.prompt.source_number] += [x.reward or 0.0 for x in group.trajectories]
+    seats = Counter(group.prompt.source_number for group in groups if group.takes_seat)
+    row = {REWARD_BY_SOURCE + labels[x]: sum(rewards[x]) / len(rewards[x]) for x in sorted(rewards)}
+    total = max(1, seats.total())
+    return row | {SHARE_BY_SOURCE + label: seats[x] / total for x, label in enumerate(labels)}
 
 
 def _first_and_last_versions(response: Trajectory) -> set[int]:
