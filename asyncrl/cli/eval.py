@@ -8,7 +8,8 @@ from asyncrl.records.folder import RunFolder
 def evaluate(settings: Settings = None) -> None:
     """Evaluate the model in `model.path` on `data.eval`, without training.
 
-    The `eval` settings say how responses are sampled, and `reward.fn` scores them.
+    The `eval` settings say how responses are sampled, and `reward.fn` scores them, unless a set
+    has a `reward` section of its own.
 
     Example:
 

@@ -28,7 +28,8 @@ def score(
     """Try the config's reward on a file of responses, without training.
 
     The command prints a JSON line for each row, with the keys `row`, `reward`, `scores` and
-    `error`. It exits with 1 if any row could not be scored.
+    `error`. It exits with 1 if any row could not be scored. If sources have their own rewards, a
+    row's `source` column chooses among them.
 
     Example:
 

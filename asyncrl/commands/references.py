@@ -6,6 +6,7 @@ A reward that does not accept the reference is unlikely to accept any response o
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
@@ -56,16 +57,29 @@ class ReferenceRewards:
 
 
 def score_references(checked: CheckedRun) -> list[ReferenceRewards]:
+    """Score each source's references with its own reward."""
+    tasks, by_reward = checked.config.tasks(), defaultdict(list)
+    for task, source in zip(tasks, checked.train + checked.eval, strict=True):
+        if source.info.columns.answer:
+            by_reward[task.reward.model_dump_json()].append(source)
+    return [
+        summary
+        for sources in by_reward.values()
+        for summary in _score_sources(sources, tasks[sources[0].info.number].reward, checked)
+    ]
+
+
+def _score_sources(
+    sources: list[Prepared], reward: RewardSettings, checked: CheckedRun
+) -> list[ReferenceRewards]:
     """Score the references with those terms that compare answers. No service or model is asked."""
-    config = checked.config
-    terms = [x for x in config.reward.terms() if is_own(x) or x.fn in RULES_WITH_AN_ANSWER]
-    sources = [each for each in checked.train + checked.eval if each.info.columns.answer]
-    if not terms or not sources:
+    terms = [x for x in reward.terms() if is_own(x) or x.fn in RULES_WITH_AN_ANSWER]
+    if not terms:
         return []
-    settings = RewardSettings(fn=terms, timeout_s=config.reward.timeout_s, retries=0, max_workers=1)
+    settings = RewardSettings(fn=terms, timeout_s=reward.timeout_s, retries=0, max_workers=1)
     samples = [_sample(source, checked) for source in sources]
     rows = [responses for sample in samples for _, responses in sample]
-    results = iter(list(_score(rows, settings, config)) if rows else [])
+    results = iter(list(_score(rows, settings, checked.config)) if rows else [])
     is_math = any(term.fn == "math" for term in terms)
     return [
         _summary(source, sample, [next(results) for _ in sample], is_math)

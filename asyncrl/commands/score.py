@@ -1,15 +1,17 @@
 """`asyncrl score` scores a file of responses, with the workers and arguments of a real run."""
 
 import json
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
 from asyncrl.config import Config
-from asyncrl.config.task import DataSource
+from asyncrl.config.reward import RewardSettings
+from asyncrl.config.sources import SourceTask
+from asyncrl.config.task import DataSource, EvalSettings
 from asyncrl.errors import ConfigError
 from asyncrl.models.source import open_tokenizer
 from asyncrl.tasks.data.columns import (
@@ -24,7 +26,7 @@ from asyncrl.tasks.data.columns import (
 from asyncrl.tasks.data.files import read_rows, resolve_source
 from asyncrl.tasks.data.image_cells import with_marks
 from asyncrl.tasks.data.render import Renderer
-from asyncrl.tasks.data.rows import encode_row
+from asyncrl.tasks.data.rows import Row, encode_row
 from asyncrl.tasks.data.table import SourceInfo, reference_of
 from asyncrl.tasks.rewards.load import check_reward, group_pool, needs_answer, reward_pool
 from asyncrl.tasks.rewards.parameters import TOKEN_NAMES
@@ -38,17 +40,72 @@ def score_file(
     file: str, config: Config, say: Callable[[str], None]
 ) -> Iterator[tuple[str, CallResult]]:
     """Check every row of the file, and then yield each row's place and result, in their order."""
-    places, responses = _read_responses(resolve_source("FILE", file), config)
-    parameters = check_reward(config.reward, list(responses[0].reference["row"]))
-    built_in = {term.fn for term in config.reward.terms()}
+    path = resolve_source("FILE", file)
+    rows = list(read_rows(path, True, _names_a_response))
+    if not rows:
+        raise ConfigError(f"{path} has no rows.")
+    tasks = _tasks_by_label(path, config)
+    labels = [_label_of(row, where, tasks) for where, row in rows]
+    results = {}
+    for label, count in Counter(labels).items():
+        own = [row for row, its in zip(rows, labels, strict=True) if its == label]
+        results[label] = _score_task(own, tasks[label], config, say)
+        if list(tasks) != [None]:
+            say(f"{count} rows get the reward of {'the run' if label is None else label}.")
+    return zip([where for where, _ in rows], _merged(results, labels), strict=True)
+
+
+def _tasks_by_label(path: str, config: Config) -> dict[str | None, SourceTask]:
+    """A row's `source` counts only if sources have sections of their own. None is the run."""
+    data, tasks = config.data, dict[str | None, SourceTask]()
+    sources = [*data.train_sources(), *data.eval_sets(EvalSettings())]
+    has_own = [config.task_of(source).has_own_sections for source in sources]
+    for source in sources if any(has_own) else []:
+        name = source.name or Path(source.path).stem  # This is a row's default `data_source`.
+        of_the_file = source.model_copy(update={"path": path, "name": name})
+        tasks.setdefault(source.label, config.task_of(of_the_file))
+    if config.reward.fn is not None or not all(has_own):
+        plain = DataSource(path=path, prompt_key=data.prompt_key, answer_key=data.answer_key)
+        tasks[None] = config.task_of(plain)
+    return tasks
+
+
+def _label_of(row: Row, where: str, tasks: dict[str | None, SourceTask]) -> str | None:
+    if (named := str(row.get("source"))) in tasks:
+        return named
+    if None not in tasks and len(tasks) > 1:
+        raise ConfigError(
+            f"{where}: each source has its own reward, so the row needs a column source with one "
+            f"of {', '.join(map(str, tasks))}. Or set reward.fn for rows without one."
+        )
+    return None if None in tasks else next(iter(tasks))
+
+
+def _merged(
+    results: dict[str | None, Generator[CallResult, None, None]], labels: list[str | None]
+) -> Iterator[CallResult]:
+    """Take each row's result from its source's scorer, and close all scorers at the end."""
+    with ExitStack() as stack:
+        for each in results.values():
+            stack.enter_context(closing(each))
+        yield from (next(results[label]) for label in labels)
+
+
+def _score_task(
+    rows: list[tuple[str, Row]], task: SourceTask, config: Config, say: Callable[[str], None]
+) -> Generator[CallResult, None, None]:
+    """Check the rows at once. They are scored when the first result is asked for."""
+    responses, reward = _responses_in(rows, task, config), task.reward
+    parameters = check_reward(reward, list(responses[0].reference["row"]))
+    built_in = {term.fn for term in reward.terms()}
     if parameters & TOKEN_NAMES or "overlong" in built_in:
         encode = open_tokenizer(config.model).encode
         responses = [replace(x, tokens=encode(x.text, add_special_tokens=False)) for x in responses]
     if "format" in built_in and any(_closes_unopened_thinking(x.text) for x in responses):
         opening = _template_opening(config, say)
         responses = [replace(x, prompt_text=x.prompt_text + opening) for x in responses]
-    score = _score_groups if config.reward.scores_groups else _score
-    return zip(places, score(responses, config, say), strict=True)
+    score = _score_groups if reward.scores_groups else _score
+    return score(responses, reward, config.faults.start_s, say)
 
 
 def _closes_unopened_thinking(text: str) -> bool:
@@ -70,15 +127,15 @@ def _template_opening(config: Config, say: Callable[[str], None]) -> str:
 
 
 def _score_groups(
-    responses: list[Response], config: Config, say: Callable[[str], None]
-) -> Iterator[CallResult]:
+    responses: list[Response], reward: RewardSettings, start_s: float, say: Callable[[str], None]
+) -> Generator[CallResult, None, None]:
     """Score the rows that have the same prompt and answer together."""
-    groups, start_s = defaultdict(list), config.faults.start_s
+    groups = defaultdict(list)
     for number, response in enumerate(responses):
         groups[json.dumps([response.reference["prompt"], response.answer])].append(number)
     with (
-        closing(reward_pool(config.reward, start_s, say=say)) as scorer,
-        closing(group_pool(config.reward, start_s, scorer)) as pool,
+        closing(reward_pool(reward, start_s, say=say)) as scorer,
+        closing(group_pool(reward, start_s, scorer)) as pool,
     ):
         pending: dict[int, tuple[Future[CallResult], int]] = {}
         for numbers in groups.values():
@@ -90,11 +147,11 @@ def _score_groups(
 
 
 def _score(
-    responses: list[Response], config: Config, say: Callable[[str], None]
-) -> Iterator[CallResult]:
+    responses: list[Response], reward: RewardSettings, start_s: float, say: Callable[[str], None]
+) -> Generator[CallResult, None, None]:
     futures: deque[Future[CallResult]] = deque()
-    most = max(IN_FLIGHT, 2 * config.reward.request_limit())
-    with closing(reward_pool(config.reward, config.faults.start_s, say=say)) as pool:
+    most = max(IN_FLIGHT, 2 * reward.request_limit())
+    with closing(reward_pool(reward, start_s, say=say)) as pool:
         for response in responses:
             futures.append(pool.submit(response))
             if len(futures) > most:
@@ -103,13 +160,12 @@ def _score(
             yield future.result()
 
 
-def _read_responses(path: str, config: Config) -> tuple[list[str], list[Response]]:
-    data = config.data
-    source = DataSource(path=path, prompt_key=data.prompt_key, answer_key=data.answer_key)
-    use = ColumnUse({"answer"} if needs_answer(config.reward) else (), ignored=data.ignore_columns)
-    places, responses, info = [], [], None
-    for where, row in read_rows(path, True, _names_a_response):
-        info = info or SourceInfo(path, Path(path).stem, find_columns(row, where, source, use))
+def _responses_in(rows: list[tuple[str, Row]], task: SourceTask, config: Config) -> list[Response]:
+    source, needed = task.source, {"answer"} if needs_answer(task.reward) else set()
+    use = ColumnUse(needed, ignored=config.data.ignore_columns)
+    responses, info, name = [], None, source.name or Path(source.path).stem
+    for where, row in rows:
+        info = info or SourceInfo(source.path, name, find_columns(row, where, source, use))
         marked, marks = with_marks(value_at(row, info.columns.prompt))
         if marks and info.columns.prompt:
             row = with_value(row, info.columns.prompt, marked)
@@ -126,11 +182,8 @@ def _read_responses(path: str, config: Config) -> tuple[list[str], list[Response
             raise ConfigError(f"{where}: {info.columns.answer} is missing or empty.")
         prompt, limit = reference["prompt"], config.rollout.max_new_tokens
         prompt_text = prompt[-1]["content"] if prompt and isinstance(prompt, list) else prompt or ""
-        places.append(where)
         responses.append(Response(text, reference, prompt_text, max_new_tokens=limit))
-    if not responses:
-        raise ConfigError(f"{path} has no rows.")
-    return places, responses
+    return responses
 
 
 def _names_a_response(cells: list[str]) -> bool:

@@ -95,7 +95,8 @@ def _built_in(result: Conversion, data: TrainingData | None, has_penalty: bool) 
     if others := sorted(name for name in sources - signed if not ONE_OR_ZERO.fullmatch(name)):
         result.mark(
             f"The training data has the data_source {', '.join(others[:5])}, whose reward in verl "
-            "is not one of its maths rewards. Set reward.fn to your own function."
+            "is not one of its maths rewards. Set reward.fn to your own function, or give each "
+            "source of data.train a reward section of its own."
         )
     if not has_penalty and result.get("algo.advantage", "grpo") == "grpo":
         return {"fn": "math"}  # that advantage is the same at any scale
