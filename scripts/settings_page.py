@@ -49,7 +49,9 @@ asyncrl train my.yaml run.dir=runs/faster learner.lr=3e-6 'learner.betas=[0.9, 0
 
 An override's value is read as YAML, and `null` unsets a setting. Further dots reach into a mapping,
 as in `rollout.sglang_args.page_size=16`. Relative paths start at the working directory. If you name
-no file, the overrides apply to [the quickstart](../asyncrl/config/quickstart.yaml).
+no file, the overrides apply to [the quickstart](../asyncrl/config/quickstart.yaml). An override
+reaches [one source of a list](many-tasks.md#on-the-command-line) by its name or its place, as in
+`data.train.0.weight=2`.
 
 To build one file on another, name the other file as its `base`:
 
