@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import runpy
 from collections import Counter
 from pathlib import Path
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from asyncrl import load_config
 from asyncrl.config import dump_config
+from asyncrl.config.live import live_keys
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.queue.cursor import DataCursor, GroupResult, Redraw
 from asyncrl.queue.fork_cursor import cursor_for_fork
@@ -149,10 +151,7 @@ def test_a_resume_with_the_first_command_keeps_a_weight_that_was_set(tmp_path):
     [
         (weights(0, 0, 0), "every source of data.train has the weight 0"),
         (weights(-1), "data.train.0.weight: .* greater than or equal to 0"),
-        (["data.train.3.weight=1"], "the list has 3 sources"),
-        (["data.train.b.weight=1"], "number, as in data.train.0.weight"),
-        (["data.train.0=x"], "as in data.train.0.path"),
-        (["data.train=a", *weights(1)], "data.train is not a list of sources"),
+        (["data.train.3.weight=1"], "there is no source 3"),
         ([IN_TURN, *weights(2)], "no source may have a weight"),
         ([IN_TURN, "data.shuffle=false"], "data.shuffle cannot be false"),
         (["filter.keep=some"], "use all, varied, range or file.py:function"),
@@ -168,6 +167,15 @@ def test_settings_that_cannot_work_are_refused(overrides, message):
 def test_an_override_changes_one_source_although_yaml_repeats_it():
     config = load_config(None, ["data.train=[&x {path: a}, *x]", "data.train.1.weight=2"])
     assert [source.weight for source in config.data.train] == [None, 2]
+
+
+def test_a_live_key_finds_the_source_that_an_override_finds():
+    sources = "data.train=[{path: a, name: '1'}, {path: b, name: hard}, {path: c, name: v1.5}]"
+    config = load_config(None, [sources])
+    for given, place in {"0": 0, "1": 0, "hard": 1, "2": 2}.items():
+        key = live_keys(config)[f"data.train.{given}.weight"]
+        after = changes.changed(config, {key: 7})
+        assert after.data.train[place].weight == after.value_of(key) == 7
 
 
 # Forks
@@ -278,6 +286,19 @@ def test_a_sampler_sees_rows_by_their_numbers_in_the_file():
     rows = made_up_sources()["a"]
     assert (len(rows), list(rows), rows[7]) == (5, [0, 1, 3, 4, 7], {"id": "a7"})
     assert not any(number in rows for number in (2, 8, -1, 2**70, 3.0, "3"))
+
+
+def test_the_sampler_in_the_docs_repeats_unsolved_rows(tmp_path):
+    page = (EXAMPLE.parents[1] / "docs" / "curriculum.md").read_text()
+    (tmp_path / "mine.py").write_text(re.search(r"```python\n(class .*?)```", page, re.DOTALL)[1])
+    run = RunWithData(
+        tmp_path / "run", [f"data.sampler={tmp_path}/mine.py:UntilSolved", "run.steps=20"]
+    )
+    stop(run, 3)
+    run.start()
+    rows = run.finish().rows()
+    assert len(set(rows)) == 40
+    assert len({(source, row) for source, _, row in rows}) <= 6  # No made-up reward reaches 1.
 
 
 def test_the_example_prefers_rows_of_middling_success():

@@ -41,9 +41,9 @@ def test_weights_change_in_a_live_run_and_on_a_resume(start, cli, task, two_sour
     run.wait_for_step(1)
     assert cli("set", run.folder, "data.train.0.weight=0")[:2] == (
         0,
-        "data.train.0.weight is now 0.0.\n",
+        "data.train.a.weight is now 0.0.\n",
     )
-    assert cli("set", run.folder, "data.train.1.weight=0")[0] == 2
+    assert cli("set", run.folder, "data.train.b.weight=0")[0] == 2
     (change,) = read_jsonl(run.folder / "changes.jsonl")
     run.wait_for_step(change["step"] + 10)
     assert cli("stop", run.folder)[0] == 0
@@ -52,7 +52,7 @@ def test_weights_change_in_a_live_run_and_on_a_resume(start, cli, task, two_sour
     assert [entry["source"] for entry in drawn_in(run.folder)[-6:]] == ["b"] * 6
 
     again = ["check", *task, *settings, f"run.dir={run.folder}"]
-    assert "data.train.0.weight stays 0.0" in cli(*again)[1]
+    assert "data.train.a.weight stays 0.0" in cli(*again)[1]
     assert "data.shuffle was False and is now True" in cli(*again, "data.shuffle=true")[2]
 
     steps = len(read_jsonl(run.folder / "metrics.jsonl")) + 7

@@ -26,8 +26,8 @@ def set_live(
     """Change settings of a run while it trains.
 
     You can change `rollout.replicas`, `learner.lr`, every `staleness` setting, and the weight of a
-    training source, such as `data.train.0.weight` for the first. The learning rate and the
-    staleness settings take effect between two steps.
+    training source, as `data.train.NAME.weight` or `data.train.0.weight`. The learning rate and
+    the staleness settings take effect between two steps.
 
     Example:
 
@@ -41,7 +41,8 @@ def set_live(
     for change in changes:
         key = change.partition("=")[0]
         if key not in allowed:
-            raise ConfigError(f"{key} cannot change in a live run; {', '.join(allowed)} can.")
-        values[key] = wanted.value_of(key)
+            others = ", ".join(dict.fromkeys(allowed.values()))
+            raise ConfigError(f"{key} cannot change in a live run; {others} can.")
+        values[allowed[key]] = wanted.value_of(key)
     ask(folder, values, ANSWER_S)
     print("\n".join(f"{key} is now {value}." for key, value in values.items()))

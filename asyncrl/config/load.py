@@ -20,7 +20,6 @@ from asyncrl.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 TEXT_OR_LIST = ("data.train", "data.eval", "reward.fn")
-SOURCE_LISTS = ("data.train", "data.eval")  # An override reaches their entries by number.
 IN_A_SOURCE = re.compile(r"data\.(train|eval)\.([^.]+)\.")  # by its name, or its place from 0
 EXPONENT = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 MARK = "unconverted"  # an importer lists under this key what makes a config another experiment

@@ -549,7 +549,10 @@ class Config(Section):
         """Look up a setting by its dotted name, such as `learner.lr` or `data.train.0.weight`."""
         value: Any = self
         for part in key.split("."):
-            value = value[int(part)] if isinstance(value, list) else getattr(value, part)
+            if isinstance(value, list):  # As in an override, a source's name goes before a place.
+                value = next((x for x in value if x.name == part), None) or value[int(part)]
+            else:
+                value = getattr(value, part)
         return value
 
     def task_of(self, source: DataSource, is_held_out: bool = False) -> SourceTask:

@@ -69,7 +69,7 @@ class TrainSource(DataSource):
         "number",
         "Prompts are drawn from the sources in proportion to their weights. If unset, the weight "
         "is 1, but if no source has a weight above 0, prompts are drawn in proportion to the "
-        "sources' sizes. A weight of 0 pauses the source. **Live.**",
+        "sources' sizes. A weight of 0 pauses the source, and a live run can change it.",
         ge=0,
     )
 

@@ -39,8 +39,8 @@ class SampledOrder(RowOrder):
     def go_on_from(self, cursor: DataCursor) -> None:
         """Make the sampler and take it to this place, or raise `RunError`."""
         super().go_on_from(cursor)
-        counts = cursor.times_drawn or [Ints([0]) * len(x) for x in self._sources.values()]
-        self._cursor.times_drawn = list(map(Ints, counts))
+        never = [Ints([0] * len(rows)) for rows in self._sources.values()]
+        self._cursor.times_drawn = list(map(Ints, cursor.times_drawn)) or never
         self._cursor.later_calls = cursor.later_calls.copy()
         kind = import_name("data.sampler", str(self._config.data.sampler))
         if missing := [x for x in REQUIRED_METHODS if not callable(getattr(kind, x, None))]:
