@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncrl.config.env import EnvSettings
 from asyncrl.tasks.envs.agent.conversation import Conversation
-from asyncrl.tasks.envs.agent.server import Endpoint
+from asyncrl.tasks.envs.agent.server import AgentServer
 from asyncrl.tasks.envs.episode import Episode
 from asyncrl.tasks.envs.own_thread import OwnThread
 
@@ -28,10 +28,10 @@ class AgentLoop:
     ) -> None:
         self._agent, self._args, self._say = agent, settings.args, say_once
         self._said: set[str] = set()
-        self._endpoint = Endpoint()
+        self._server = AgentServer()
 
     async def __call__(self, episode: Episode) -> Any:
-        async with self._endpoint.serving(Conversation(episode, self._say_once)) as (url, key):
+        async with self._server.serving(Conversation(episode, self._say_once)) as (url, key):
             try:
                 return await episode.under_clock(self._call(episode.row, url, key))
             except Exception:

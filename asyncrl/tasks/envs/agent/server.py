@@ -33,7 +33,7 @@ class _Seat:
     pending: set[asyncio.Task] = field(default_factory=set)
 
 
-class Endpoint:
+class AgentServer:
     """The server starts with the first episode, in the event loop in which the agents run."""
 
     def __init__(self) -> None:
