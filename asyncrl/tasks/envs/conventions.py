@@ -138,7 +138,7 @@ def _with_results(renderer: Renderer, found: Conventions) -> Conventions:
 def _turn_with(renderer: Renderer, found: Conventions, ids: list[str]) -> str:
     """Return what follows the user's message if the model makes a call with each of these ids."""
     calls = [found.call_entry(call_id, NAME, {"place": PLACE}) for call_id in ids]
-    chat = [ASKED, {"role": "assistant", "content": "", "tool_calls": calls}]
+    chat: Chat = [ASKED, {"role": "assistant", "content": "", "tool_calls": calls}]
     return _render(renderer, chat, [PROBE_TOOL], is_over=True).partition(ASKED["content"])[2]
 
 

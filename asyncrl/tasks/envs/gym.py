@@ -39,7 +39,7 @@ class GymLoop:
         generate, opening = Generate(episode), await call(environment.reset, episode.row)
         opening = opening[0] if isinstance(opening, tuple) else opening  # Gym adds an info
         ids = generate.prompt if opening is None else generate.render(opening)
-        total, numbers = 0.0, {}
+        total, numbers = 0.0, dict[str, float]()
         while (turn := await generate(ids)).tokens:
             if results := await generate.use_tools(turn):
                 ids = ids + turn.tokens + results

@@ -23,7 +23,8 @@ def convert_messages(
     `names` has the names of the calls before these messages, by their ids. With `wraps_results`,
     the user says each result that has an id.
     """
-    names, converted = dict(names), []
+    names = dict(names)
+    converted: Chat = []
     for given in chat:
         message = {key: x for key, x in given.items() if x is not None and key != "tool_calls"}
         message = cleaned(message, clean)
