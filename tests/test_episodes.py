@@ -220,7 +220,7 @@ def test_a_tool_that_fails_or_never_ends_is_an_observation(tmp_path):
 @pytest.mark.parametrize("cannot", ["start", "load"])
 def test_a_tools_worker_that_cannot_work_is_no_observation(tmp_path, monkeypatch, cannot):
     if cannot == "start":
-        monkeypatch.setattr("asyncrl.tasks.workers.pool.Worker", lambda *_: 1 / 0)
+        monkeypatch.setattr("asyncrl.tasks.tools.starter.Worker", lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         play(tmp_path, "1 / 0", [call_of("it", 1), "Done"], as_tool=True)
 

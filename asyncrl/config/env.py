@@ -21,7 +21,7 @@ class McpServer(Section):
     command: str | None = setting(
         None,
         "command",
-        "asyncrl starts the server with this command, without a shell, and talks to it through "
+        "This command starts the server, without a shell, and asyncrl talks to it through "
         "its standard input and output. A first word that ends in `.py` runs in asyncrl's Python. "
         "If unset, the server is at a URL.",
     )

@@ -1,4 +1,4 @@
-"""A real MCP server with state. It uses stdio, or else HTTP on the socket that its argument names."""
+"""This MCP server has state. It uses stdio, or HTTP on the socket that its argument names."""
 
 import os
 import socket

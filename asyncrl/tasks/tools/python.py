@@ -23,7 +23,7 @@ def tools_in(entry: str) -> dict[str, Callable[..., Any]]:
         raise ConfigError(
             f"env.tools: the constructor of {_name_in(entry)} can be given only row: {error}."
         ) from None
-    tools = {}
+    tools: dict[str, Callable[..., Any]] = {}
     for name, method in inspect.getmembers(found, inspect.isroutine):
         if callable(method) and not name.startswith("_") and name != "close":
             takes_no_self = isinstance(
