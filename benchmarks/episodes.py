@@ -8,6 +8,7 @@ tool call in place of the turn's last token, since a random model would make non
 import argparse
 import itertools
 import json
+import logging
 import random
 import tempfile
 import time
@@ -69,15 +70,16 @@ class Watched:
 
     def __init__(self, engine: Any, lengths: Iterator[int]) -> None:
         self._engine, self._lengths = engine, lengths
-        self.cancel, self.tokens = engine.cancel, 0
+        self.cancel, self.tokens, self.cpu_s = engine.cancel, 0, 0.0
 
     def submit(self, request: Request) -> None:
         request.max_tokens, request.may_stop = next(self._lengths), False
         self._engine.submit(request)
 
     def poll(self) -> list[Output]:
-        outputs = []
-        for output in self._engine.poll():
+        began, polled, outputs = time.thread_time(), self._engine.poll(), []
+        self.cpu_s += time.thread_time() - began
+        for output in polled:
             self.tokens += len(output.tokens)
             tokens = [OTHER_TOKEN if token <= CALL_TOKEN else token for token in output.tokens]
             if output.finish:
@@ -86,8 +88,8 @@ class Watched:
         return outputs
 
 
-def measure(role: Any, engine: Any, env: EnvSettings, options: Any) -> tuple[float, float, float]:
-    """Return the tokens a second, the share of time with a request, and the mean requests."""
+def measure(role: Any, engine: Any, env: EnvSettings, options: Any) -> list[float]:
+    """Return the tokens, time with a request, requests and engine's CPU time, for a second."""
     chance, turns = random.Random(0), 1 if env.has_episodes else TURNS
     bounds = options.turn_tokens // 2, 3 * options.turn_tokens // 2
     lengths = (sum(chance.randint(*bounds) for _ in range(turns)) for _ in itertools.count())
@@ -104,7 +106,7 @@ def measure(role: Any, engine: Any, env: EnvSettings, options: Any) -> tuple[flo
         stack.callback(rollouter.queue.close)
         work = keep_full(rollouter, queue)
         for seconds in (options.warmup, options.seconds):
-            watched.tokens, busy_s, request_s = 0, 0.0, 0.0
+            watched.tokens, watched.cpu_s, busy_s, request_s = 0, 0.0, 0.0, 0.0
             began = last = time.monotonic()
             while last - began < seconds:
                 requests = next(work)
@@ -115,7 +117,7 @@ def measure(role: Any, engine: Any, env: EnvSettings, options: Any) -> tuple[flo
                 )
         for request in rollouter.sampling:
             engine.cancel(request)
-    return watched.tokens / (last - began), busy_s / (last - began), request_s / (last - began)
+    return [total / (last - began) for total in (watched.tokens, busy_s, request_s, watched.cpu_s)]
 
 
 def keep_full(rollouter: Rollouter, queue: Listener) -> Iterator[int]:
@@ -166,6 +168,7 @@ def main() -> None:
     parser.add_argument("--warmup", type=float, default=20)
     parser.add_argument("--seconds", type=float, default=40)
     options = parser.parse_args()
+    logging.getLogger("asyncio").disabled = True  # It would list each episode that is left running.
     with tempfile.TemporaryDirectory() as scratch:
         folder, context = Path(scratch), 2 * TURNS * options.turn_tokens
         settings = [*make_task(folder), f"rollout.max_running={AT_ONCE}"]
@@ -194,13 +197,16 @@ def main() -> None:
             ),
             "env.agent": EnvSettings(agent=f"{code}:agent"),
         }
-        print("| | Tokens a second | Against single turns | Time with work | Mean requests |")
+        print(
+            "| | Tokens a second | Against single turns | With work | Mean requests | Computing |"
+        )
         with closing(start_engine(options.engine, checked.config, checked.model, folder)) as engine:
             rates = []
             for name, env in envs.items():
-                rate, busy, requests = measure(role, engine, env, options)
+                rate, busy, requests, computing = measure(role, engine, env, options)
                 rates.append(rate)
                 row = f"{name} | {rate:,.0f} | {rate / rates[0]:.2f} | {busy:.3f} | {requests:.0f}"
+                row += f" | {computing:.2f}" if options.engine == "embedded" else " |"
                 print(f"| {row} |", flush=True)
 
 

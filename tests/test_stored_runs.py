@@ -121,7 +121,7 @@ def test_whatever_changes_the_prompts_is_named(templated):
         "data.prompt_template={{ hint }} {{ content }}",
         "data.prompt_template=null",
         "data.system_prompt=1",
-        "data.chat_template={{ messages[-1].content }}",
+        "data.chat_template={% for m in messages %}{{ m.content }}{% endfor %}",
         "data.chat_template_args={enable_thinking: false}",
         "env.tools=[]",
     ]:
