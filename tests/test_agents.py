@@ -231,6 +231,15 @@ while True:
         assert ["reward of 0" in note for note in played.notes] == ([] if stops else [True])
 
 
+def test_an_agent_that_raises_some_turns_after_a_limit_is_still_trained_on(play):
+    body = """
+results = await asyncio.gather(ask([user("x" * 1000)]), return_exceptions=True)
+await ask()
+raise results[0]
+"""
+    assert play(body, "a").ended.reward == 0
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -7,17 +7,22 @@ import pyarrow.parquet as pq
 import pytest
 
 from asyncrl import RunError, load_config
+from asyncrl.config.env import EnvSettings
 from asyncrl.learner.bound import check_bound
 from asyncrl.queue.state import QueueState, decode_state, pack_state
 from asyncrl.records.metrics.step import batch_metrics
 from asyncrl.records.samples import read_groups, write_samples
 from asyncrl.rollout import running_task
+from asyncrl.rollout.rollouter import Rollouter
+from asyncrl.tasks.data.render import PROBE_TOOL
+from asyncrl.tasks.envs.episode import Budget
 from asyncrl.tasks.envs.episodes import Episodes
-from asyncrl.trajectory import Ints, Trajectory
+from asyncrl.trajectory import Ints, Prompt, Trajectory
 from asyncrl.wire import messages as m
-from tests.made_up.rollouts import new_queue, restarted, run_replica, stored_bytes
+from tests.made_up.rollouts import ScriptedEngine, new_queue, restarted, run_replica, stored_bytes
+from tests.support.cluster import wait_until
 from tests.support.emulated.replica import Rewards
-from tests.test_episodes import play
+from tests.test_episodes import call_of, play
 from tests.test_queue import CONFIG, Overdue, chunk, serving, snapshot
 from tests.test_render import TURNS, renderer_with
 
@@ -164,7 +169,94 @@ def test_the_numbers_in_a_games_infos_are_figures(tmp_path):
 class it:
     def reset(self, row): return None
     def step(self, action):
-        return "", 1, action == "b", False, {"solved": action == "b", "score": 9}
+        info = {"solved": action == "b", "score": 9, "board": {(0, 1): 2}, (0, 2): 3}
+        info["earlier"] = info  # A game may keep anything in its infos and its messages.
+        return [{"role": "user", "content": "", (0, 1): 2}], 1, action == "b", False, info
 """
     ended, _ = play(tmp_path, source, "ab")
     assert (ended.reward, ended.figures) == (2, {"env/solved": 1, "env/score": 9})
+
+
+def test_any_number_of_sequences_may_use_up_their_tokens(tmp_path):
+    source = """
+async def it(row, generate):
+    for number in range(20):
+        ids = generate.render(str(number))
+        while (turn := await generate(ids)).tokens:
+            ids = ids + turn.tokens + generate.reply("This is too long.")
+"""
+    ended, _ = play(tmp_path, source, "x" * 20, new_tokens=10, max_turns=100)
+    assert (ended.error, ended.turns) == (None, 20)
+
+
+def test_a_task_that_outlives_its_episode_is_cancelled_in_generate(tmp_path):
+    """Otherwise it would wait for ever, and never close what it has opened."""
+    source = f"""
+import asyncio, pathlib
+kept = []
+async def helper(generate, name):
+    try:
+        await generate([41])
+    finally:
+        await asyncio.sleep(0)
+        pathlib.Path({str(tmp_path)!r}, name).touch()
+async def it(row, generate):
+    await generate([40])
+    kept.append(asyncio.create_task(helper(generate, "sampling")))
+    await asyncio.sleep(0)
+    kept.append(asyncio.create_task(helper(generate, "late")))
+"""
+    (tmp_path / "env.py").write_text(source)
+    settings, events = EnvSettings(fn=f"{tmp_path / 'env.py'}:it"), []
+    with closing(Episodes(settings, renderer_with(TURNS), start_s=30)) as episodes:
+        episodes.start(0, Prompt("test", 0, Ints(), '{"row": {}}'), Budget(9, 9, 99))
+        wait_until(lambda: events.extend(episodes.events()) or events, timeout_s=30)
+        events[0].answer.set_result(([20], "stop"))
+        wait_until((tmp_path / "sampling").exists, timeout_s=10)
+        wait_until((tmp_path / "late").exists, timeout_s=10)
+
+
+def test_each_sequence_of_an_evaluation_has_its_own_random_numbers(config, monkeypatch):
+    """With one seed, all choices and retries of a request would be the same."""
+    seeds, submit, sampling = [], ScriptedEngine.submit, m.Sampling
+    monkeypatch.setattr(ScriptedEngine, "submit", lambda *x: seeds.append(x[1].seed) or submit(*x))
+    monkeypatch.setattr(m, "Sampling", lambda *given: sampling(*given, seed=2**63 - 1))
+    with closing(Episodes(config.env, renderer_with(TURNS), start_s=30)) as episodes:
+        run_replica(config, new_queue(config), SCRIPTS, episodes)
+    assert seeds[0] == 2**63 - 1 == max(seeds) and len(set(seeds[:3])) == 3
+
+
+def test_a_slow_turn_of_many_calls_is_no_stall(task, tmp_path, monkeypatch):
+    """Each call of an instance has its own deadline, so each result must renew the patience."""
+    source = f"""
+import pathlib, time
+note = pathlib.Path({str(tmp_path)!r}, "note")
+class it:
+    def wait(self, n: int):
+        if n == 1:
+            self.answered_at = time.monotonic()
+            return
+        note.with_name("draft").write_text(str(self.answered_at))
+        note.with_name("draft").rename(note)
+        while note.exists():
+            time.sleep(0.01)
+"""
+    (tmp_path / "tool.py").write_text(source)
+    sizes = ["batch={prompts: 1, samples_per_prompt: 1}", "run.steps=1"]
+    settings = [f"env.tools=[{tmp_path / 'tool.py'}:it]", "rollout.max_new_tokens=500"]
+    config = load_config(None, [*task, *sizes, *settings])
+    renderer = renderer_with(TURNS, tools=[PROBE_TOOL])
+    note, work_once, patience = tmp_path / "note", Rollouter.work_once, []
+
+    def work_and_look(rollouter):
+        is_in_second_call = note.exists()
+        work_once(rollouter)
+        if is_in_second_call:
+            patience.append(rollouter.patient_until - float(note.read_text()))
+            note.unlink()
+
+    monkeypatch.setattr(Rollouter, "work_once", work_and_look)
+    calls = renderer.encode(call_of("wait", 1) + call_of("wait", 2))
+    with closing(Episodes(config.env, renderer, start_s=30)) as episodes:
+        run_replica(config, new_queue(config), [calls, [20]], episodes)
+    assert patience[0] >= config.env.timeout_s

@@ -166,7 +166,7 @@ class Rollouter:
         }
         request.report_every = running.report_interval(self.config.rollout.chunk_tokens)
         request.deadline, request.may_stop = running.task.deadline, sampling.may_stop
-        request.seed, request.images = sampling.seed, running.task.prompt.images
+        request.seed, request.images = running.seed, running.task.prompt.images
         running.outside.count_requests(+1)
         self.engine.submit(request)
         self.sampling[number] = running
@@ -203,6 +203,8 @@ class Rollouter:
                 self._sample(self.playing[event.episode].begin_turn(event), event.order.max_tokens)
             else:
                 self._end_episode(self.playing.pop(event.episode), event)
+        # One turn may make many calls, which run one after the other with a deadline each.
+        self.patient_until = max(self.patient_until, episodes.tool_answered_at + episodes.timeout_s)
         if self.playing and time.monotonic() < self.patient_until:
             self.heartbeat.advance()  # a slow tool is no stall: it has its own deadline
 

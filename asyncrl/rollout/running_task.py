@@ -72,6 +72,12 @@ class RunningTask:
         """The engine continues from these tokens: the prompt, and the response so far."""
         return [*self.trajectory.prompt_in(self.task.prompt), *self.trajectory.tokens]
 
+    @property
+    def seed(self) -> int | None:
+        """Each sequence has a seed of its own, or a retry would repeat the reply before it."""
+        seed = self.task.sampling.seed
+        return hash((seed, self.sequence)) % 2**63 if seed is not None and self.sequence else seed
+
     def bytes_from_engine(self, stream: str) -> int:
         return len(self.engine_streams.get(stream, b""))
 

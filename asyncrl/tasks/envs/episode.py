@@ -15,7 +15,7 @@ from asyncrl.tasks.envs.dialect import Dialect, Reply, ToolCall
 from asyncrl.trajectory import Prompt
 
 # Every sub-agent that is under way may need an empty turn to learn that the episode is over. Code
-# that asks for more than this many is taken to be in a loop that will never end.
+# that gets more than this many in a row is taken to be in a loop that will never end.
 MOST_EMPTY_TURNS = 16
 
 
@@ -89,6 +89,7 @@ class Episode:
         self.figures: dict[str, float] = Counter()  # type: ignore[assignment]
         self.turns = 0
         self.finish: str | None = None
+        self.has_met_limit = False  # Unlike `finish`, this outlasts the later turns.
         self._budget, self._sample = budget, sample
         # The row's images go with every request, so their placeholders must be in each.
         self._opening = self.prompt if prompt.images else []
@@ -133,7 +134,7 @@ class Episode:
             self._sequences.append(sequence)
 
         order = TurnRequest(added, min(room, max_tokens or room), stop, sequence.number)
-        self.turns, sequence.is_sampling = self.turns + 1, True
+        self.turns, self._empty_turns, sequence.is_sampling = self.turns + 1, 0, True
         with self.clock_paused():
             tokens, finish = await self._sample(order)
         reply = self.dialect.read(tokens, tools, stop)
@@ -141,6 +142,7 @@ class Episode:
         sequence.ids, sequence.chat = ids + tokens, [*narrate(sequence.chat, added), reply.message]
         self._by_last_turn.pop(sequence.number, None)
         self._by_last_turn[sequence.number] = sequence
+        self.has_met_limit |= sequence.tokens_left == 0 and finish == "length"
         self.finish = "turns" if self.finish == "turns" else finish
         text = self.dialect.renderer.tokenizer.decode(tokens, skip_special_tokens=True)
         return Turn(tokens, text, finish, reply)
@@ -184,12 +186,12 @@ class Episode:
         if not ids:
             raise ValueError(problem)
         if len(ids) > limit:
-            self.finish = "length"
+            self.finish, self.has_met_limit = "length", True
             raise PromptTooLong(problem)
 
     def _empty_turn(self, reason: str) -> Turn:
         self._empty_turns += 1
-        self.finish = reason
+        self.finish, self.has_met_limit = reason, True
         if self._empty_turns > MOST_EMPTY_TURNS:
             raise TooManyTurns(
                 f"The model was called again after it gave {MOST_EMPTY_TURNS} empty turns. The "

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import json
+import math
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -77,6 +78,10 @@ class Episodes:
         self._thread = LoopThread("episodes")
         self._failure: BaseException | None = None
 
+    @property
+    def tool_answered_at(self) -> float:
+        return self._toolbox.answered_at if self._toolbox else -math.inf
+
     def start(self, episode: int, prompt: Prompt, budget: Budget) -> None:
         def forget(running: Future[None]) -> None:
             self._running.pop(episode, None)
@@ -125,10 +130,13 @@ class Episodes:
 
     async def _run(self, episode: int, prompt: Prompt, budget: Budget) -> None:
         async def sample(order: TurnRequest) -> tuple[list[int], str]:
+            if has_ended:
+                raise asyncio.CancelledError
             wanted = TurnWanted(episode, order, Future())
-            wanted.answer.set_running_or_notify_cancel()  # the sampler will answer, come what may
+            wanted.answer.set_running_or_notify_cancel()  # so that the sampler can always answer
             self._events.put(wanted)
-            return await asyncio.wrap_future(wanted.answer)
+            answers.append(asyncio.wrap_future(wanted.answer))
+            return await answers[-1]
 
         def end_with(error: BaseException) -> None:
             exits.append(error)
@@ -136,6 +144,8 @@ class Episodes:
             task.cancel()
 
         exits: list[BaseException] = []
+        answers: list[asyncio.Future[tuple[list[int], str]]] = []
+        has_ended = False
         task = asyncio.current_task()
         ON_EXIT.set(end_with)
         EPISODE.set(episode)
@@ -154,6 +164,10 @@ class Episodes:
             if isinstance(error, TimeoutError) and not error.args:
                 text += f"No answer within env.timeout_s={self._settings.timeout_s:g}."
             ended = Ended(episode, "error", error=text)
+        has_ended = True
+        if not self._thread.loop.is_closed():
+            for answer in answers:  # A task that the episode leaves behind must not wait for ever.
+                answer.cancel()
         self._events.put(ended)
 
 
@@ -168,7 +182,7 @@ def _end_of(number: int, episode: Episode, result: Any) -> Ended:
         figures |= {f"env/{name}": value for name, value in others.items()}
         result = result.get(total)
     reward = None if result is None else float(result)
-    chat = json.dumps(episode.messages(), default=str)
+    chat = json.dumps(episode.messages(), default=str, skipkeys=True)
     return Ended(
         number, episode.finish, episode.turns, reward, None, episode.last_sequence, figures, chat
     )

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from asyncrl.config.env import EnvSettings
 from asyncrl.tasks.envs.episode import Episode
 from asyncrl.tasks.envs.generate import Generate
@@ -46,7 +48,7 @@ class GymLoop:
                 continue
             observation, reward, done, *rest = await call(environment.step, turn.text)
             total += float(reward)
-            numbers |= numbers_in(rest[-1] if rest else None)
+            numbers |= _numbers_of(rest[-1] if rest else None)
             is_truncated = len(rest) == 2 and rest[0]  # Gymnasium's five values
             if done or is_truncated:
                 break
@@ -59,3 +61,9 @@ class GymLoop:
             if inspect.iscoroutinefunction(function):
                 return await function(*args)
             return await asyncio.wrap_future(thread.submit(lambda: function(*args)))
+
+
+def _numbers_of(info: Any) -> dict[str, float]:
+    """Look only at an info's own entries, since the rest may be a whole board or a frame."""
+    entries = info.items() if isinstance(info, dict) else []
+    return numbers_in({key: x for key, x in entries if isinstance(key, str) and np.isscalar(x)})

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -56,6 +57,7 @@ class Toolbox:
         self._episodes: set[_EpisodeTools] = set()
         self._failure: BaseException | None = None
         self._closed = False
+        self.answered_at = -math.inf  # The latest call got its result at this monotonic time.
         self._found = futures.ThreadPoolExecutor(1, "tools").submit(self._find_tools)
 
     @property
@@ -124,8 +126,9 @@ class Toolbox:
         """
         began = time.monotonic()
         result = await self._result_of(episode, call)
+        self.answered_at = time.monotonic()
         has_failed = result.status is not ToolStatus.ANSWERED
-        amounts = (1, has_failed, time.monotonic() - began)
+        amounts = (1, has_failed, self.answered_at - began)
         for keys in filter(None, {self._figures_of(None), self._figures_of(call.name)}):
             for key, amount in zip(keys, amounts, strict=True):
                 episode.figures[key] += amount

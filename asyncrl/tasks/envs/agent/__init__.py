@@ -36,7 +36,8 @@ class AgentLoop:
                 return await episode.under_clock(self._call(episode.row, url, key))
             except Exception:
                 # To set the group aside would hide all long episodes from training.
-                if episode.finish not in ("length", "turns") or episode.last_sequence is None:
+                was_limited = episode.has_met_limit or episode.finish == "length"
+                if not was_limited or episode.last_sequence is None:
                     raise
                 if FAILED_AT_A_LIMIT not in self._said:
                     traceback.print_exc()
