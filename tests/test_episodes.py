@@ -182,7 +182,8 @@ def test_a_group_that_blocks_the_loop_is_set_aside_before_its_replica_ends(
             raised.append(error)
 
     monkeypatch.setattr(Rollouter, "work_once", work_until_blocked)
-    arrived = run_replica(config, queue, [], Episodes(config.env, None, start_s=60))
+    episodes = Episodes(config.env, renderer_with(TURNS), start_s=60)
+    arrived = run_replica(config, queue, [], episodes)
     errors = [message.error for message in arrived if isinstance(message, m.Scored)]
     assert errors == [str(raised[0])] * config.batch.samples_per_prompt
     assert queue.scheduler.counts()["set_aside"] == 1
