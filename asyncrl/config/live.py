@@ -49,19 +49,20 @@ def source_weights(weights: Sequence[float | None]) -> SourceWeights:
     return tuple(weights) if any(weight is not None for weight in weights) else ()
 
 
+def weight_keys(config: Config) -> list[str]:
+    """Return the key of each listed training source's weight, with its name if a key can hold it."""
+    sources = config.data.train if isinstance(config.data.train, list) else []
+    return [
+        f"data.train.{x.name if x.name and not set(x.name) & set('.=') else place}.weight"
+        for place, x in enumerate(sources)
+    ]
+
+
 def live_keys(config: Config) -> dict[str, str]:
     """Map each key that may change in a live run to the key under which a change is recorded.
 
     An override finds a source by its name, or else by its place in the list.
     """
-    by_place, by_name = {}, {}
-    for place, source in enumerate(
-        config.data.train if isinstance(config.data.train, list) else []
-    ):
-        key = f"data.train.{place}.weight"
-        if source.name and not set(source.name) & set(".="):
-            named = f"data.train.{source.name}.weight"
-            by_place[key] = by_name[named] = named
-        else:
-            by_place[key] = key
-    return {key: key for key in LIVE_KEYS.values()} | by_place | by_name
+    keys = weight_keys(config)
+    by_place = {f"data.train.{place}.weight": key for place, key in enumerate(keys)}
+    return {key: key for key in LIVE_KEYS.values()} | by_place | {key: key for key in keys}
