@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from asyncrl.commands.report.progress import RunProgress
 from asyncrl.config.schema import all_settings
 from asyncrl.config.sources import take_own_sections
+from asyncrl.records.sinks import MAY_HOLD_SECRETS
 
 # These do not set runs apart. `sweep --halve` ends some sooner, on the whole run's schedule.
 IGNORED = ("run.seed", "run.dir", "run.steps", "learner.schedule_steps")
 MOST_KEYS_IN_A_NAME = 3
 NEVER_SHOWN = "the sources' own sections"  # They set runs apart, but may hold secrets.
+PLAIN = re.compile(r"(?!.*://)[\w./:+-]*")  # This is a number, a switch or a name, but no URL.
 
 
 @dataclass(frozen=True)
@@ -63,5 +65,8 @@ def _values_of(run: RunProgress) -> dict[str, str]:
 def _by_difference(configs: list[dict[str, str]]) -> list[str] | None:
     keys = [key for key in configs[0] if len({values[key] for values in configs}) > 1]
     if NEVER_SHOWN in keys or not 0 < len(keys) <= MOST_KEYS_IN_A_NAME:
+        return None
+    delicate = [key for key in keys if key.split(".")[0] in MAY_HOLD_SECRETS]
+    if not all(PLAIN.fullmatch(values[key]) for values in configs for key in delicate):
         return None
     return [" ".join(f"{key.split('.')[1]}={values[key]}" for key in keys) for values in configs]
