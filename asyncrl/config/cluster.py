@@ -124,8 +124,7 @@ class SlurmSettings(Section):
         [],
         "paths",
         "The container gets these mounts, each as `source` or `source:target`. The folders of the "
-        "run, the model, the data, the reward and the environment are mounted without being "
-        "listed.",
+        "run, the model, the data and your own code are mounted without being listed.",
     )
 
     @model_validator(mode="after")

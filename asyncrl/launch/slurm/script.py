@@ -172,7 +172,9 @@ def _command(config: Config) -> list[str]:
 def _mounts(config: Config) -> list[str]:
     run = RunFolder(str(config.run.dir))
     folders = {run.root, *(path.resolve() for path in run.linkable() if path.is_symlink())}
-    for text in _texts(config.model_dump(include={"model", "data", "reward", "env"})):
+    for text in _texts(
+        config.model_dump(include={"model", "data", "reward", "env", "filter", "algo"})
+    ):
         path = Path(re.sub(r"(?<=\.py):\w+$|@\w+$", "", text))
         if text.startswith("/") and len(text) < 1024 and path.exists():
             # A Hugging Face snapshot is a folder of links to files elsewhere.
