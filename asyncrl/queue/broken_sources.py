@@ -1,39 +1,46 @@
 """This rule finds a source whose groups all fail, among other sources that keep a run going."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
 from asyncrl.trajectory import Group
 
-REPEATS = 4  # A source may fail this many times `faults.max_repeats` groups in a row.
+REPEATS = 4  # A broken source has failed this many times `faults.max_repeats` groups in a row.
 
 
 class BrokenSources:
-    """A source's groups count in the order of their admission, as in `FailureRate`."""
+    """A source's groups count in the order of their admission, as in `FailureRate`.
+
+    One short outage can fail hundreds of groups in a large step. So the failures must also be
+    spread over `max_repeats` steps.
+    """
 
     def __init__(self, max_repeats: int) -> None:
-        self.limit = REPEATS * max_repeats
+        self._max_repeats, self._steps = max_repeats, 0
         self._last_success: dict[int, int] = {}  # by source: the greatest id that was scored
-        self._failed: dict[int, list[int]] = defaultdict(list)  # by source: the ids above that
+        # For each source, this maps each id above that one to the step in which its group failed.
+        self._failed: dict[int, dict[int, int]] = defaultdict(dict)
 
     def add_success(self, group: Group) -> None:
         source = group.prompt.source_number
         last = self._last_success[source] = max(group.id, self._last_success.get(source, -1))
         if source in self._failed:
-            self._failed[source] = [number for number in self._failed[source] if number > last]
+            self._failed[source] = {x: step for x, step in self._failed[source].items() if x > last}
 
     def add_failure(self, group: Group) -> None:
         if group.id > self._last_success.get(group.prompt.source_number, -1):
-            self._failed[group.prompt.source_number].append(group.id)
+            self._failed[group.prompt.source_number][group.id] = self._steps
 
-    def first_broken(self, in_flight: Iterable[Group]) -> int | None:
-        """Return the number of a source that has failed too often with nothing in between."""
-        suspects = {source for source, ids in self._failed.items() if len(ids) >= self.limit}
-        suspects_in_flight = [x for x in in_flight if x.prompt.source_number in suspects]
-        for source in sorted(suspects):
-            ids = sorted(self._failed[source])[: self.limit]
+    def step_ended(self, in_flight: Iterable[Group]) -> tuple[int, int] | None:
+        """If a source is broken, return its number, and how many of its groups failed in a row."""
+        self._steps += 1
+        limit, groups = REPEATS * self._max_repeats, list(in_flight)
+        for source in sorted(x for x, failed in self._failed.items() if len(failed) >= limit):
             # Failures often end first, so a group among them that is still running may succeed.
-            running = (x.id for x in suspects_in_flight if x.prompt.source_number == source)
-            if not any(self._last_success.get(source, -1) < x < ids[-1] for x in running):
-                return source
+            own = (group.id for group in groups if group.prompt.source_number == source)
+            end = min((x for x in own if x > self._last_success.get(source, -1)), default=math.inf)
+            steps = [step for number, step in self._failed[source].items() if number < end]
+            if len(steps) >= limit and len(set(steps)) >= self._max_repeats:
+                return source, len(steps)
         return None

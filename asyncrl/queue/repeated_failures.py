@@ -60,13 +60,15 @@ class RepeatedFailures:
         )
 
     def broken_source(self, in_flight: Iterable[Group]) -> str | None:
-        """The other sources' groups hide one that always fails from the rule for the whole run."""
-        if (number := self._sources.first_broken(in_flight)) is None:
+        """Hear that a step has ended. Working sources hide a broken one from `FailureRate`."""
+        sources = self._config.data.train_sources()
+        if len(sources) == 1 or (broken := self._sources.step_ended(in_flight)) is None:
             return None
+        number, count = broken
         return (
-            f"{self._sources.limit} groups of {self._config.data.train_sources()[number].label} in "
-            f"a row were set aside (faults.max_repeats={self._config.faults.max_repeats}), and are "
-            f"saved under rejected/. The last is {self._last_failure[number]}"
+            f"{count} groups of {sources[number].label} in a row were set aside "
+            f"(faults.max_repeats={self._config.faults.max_repeats}), and are saved under "
+            f"rejected/. The last is {self._last_failure[number]}"
         )
 
     def evaluation_ended(self, result: Evaluated) -> str | None:
