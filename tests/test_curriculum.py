@@ -145,6 +145,14 @@ def test_a_resume_with_the_first_command_keeps_a_weight_that_was_set(tmp_path):
     assert changes.kept_values(folder, changes.changed(first, {"data.train.2.weight": 2})) == {}
     assert changes.kept_values(folder, load_config(None, ["data.train=[a]"])) == {}
 
+    renamed, kept = (
+        changes.changed(first, {"data.train.2.name": "new"}),
+        {"data.train.new.weight": 0},
+    )
+    assert changes.kept_values(folder, renamed) == kept
+    folder.config.write_text(dump_config(changes.changed(renamed, kept)))  # The run has resumed.
+    assert changes.kept_values(folder, renamed) == kept
+
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
@@ -188,16 +196,47 @@ def test_a_fork_redraws_the_rows_in_flight_and_then_goes_on(tmp_path, settings):
     state, identity = stop(parent, 3), {"data.rows": ["same"], "run.seed": 0}
     assert state.groups
     order = parent.new_order()
-    order.go_on_from(cursor_for_fork(state, identity, identity | {"data.shuffle": True}))
+    order.go_on_from(
+        cursor_for_fork(state, identity, identity | {"data.shuffle": True}, order.sizes)
+    )
     drawn = [order.next_row() for _ in range(len(whole) - len(parent.rows()))]
     rows = [("abc"[n], epoch, ROWS_OF["abc"[n]][place]) for n, epoch, place in drawn]
     assert rows == [row for row in whole if row not in parent.rows()]
-    assert cursor_for_fork(state, identity, identity | {"data.rows": ["other"]}) == DataCursor()
+    assert cursor_for_fork(state, identity, identity | {"data.rows": ["other"]}, []) == DataCursor()
+
+
+def test_a_fork_of_an_older_checkpoint_finds_the_sources_although_they_have_moved(tmp_path):
+    parent = RunWithData(tmp_path, ["run.steps=20", "batch.prompts=5"])
+    state, sizes = stop(parent, 3), parent.new_order().sizes
+    expected = cursor_for_fork(state, {}, {}, sizes).redraws
+    assert len({redraw.source_number for redraw in expected}) > 1
+    for group in state.groups:
+        group.prompt = replace(group.prompt, source="moved", source_number=0)
+    state.lacks_source_numbers = True
+    assert cursor_for_fork(state, {}, {}, sizes).redraws == expected
+
+
+@pytest.mark.parametrize("overdue", ["wait", "split"])
+def test_a_forks_sampler_hears_of_each_choice_once(tmp_path, overdue):
+    settings = ["run.steps=40", "batch.prompts=5", f"staleness.overdue={overdue}", IN_TURN]
+    settings += ["staleness.max_lag=3", "staleness.lead=3"]
+    identity, observed = {"data.sampler": "InTurn"}, []
+    for seed in range(6):
+        parent = RunWithData(tmp_path / str(seed), settings, seed, Odds(slow_response=0.1))
+        order = parent.new_order()
+        cursor = cursor_for_fork(stop(parent, 3), identity, identity, order.sizes)
+        observed += cursor.observed
+        order.go_on_from(cursor)
+        for number, _, place in [order.next_row() for _ in cursor.redraws]:
+            order.group_ended(GroupResult(number, ROWS_OF["abc"[number]][place], [], "kept"))
+        state = json.loads(order.cursor().sampler_state)
+        assert len(state["told"]) == state["chosen"]
+    assert observed
 
 
 def test_a_forks_row_waits_while_its_source_is_paused():
     order = MixedOrder(made_up_sources(), 0, True)
-    order.go_on_from(DataCursor([Redraw("a", 0, 5, 7)]))
+    order.go_on_from(DataCursor([Redraw(0, 5, 7)]))
     order.set_weights((0, 1, 1))
     assert {order.next_row().source_number for _ in range(9)} == {1, 2}
     order.set_weights(())

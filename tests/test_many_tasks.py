@@ -12,13 +12,16 @@ from msgspec.structs import replace
 
 from asyncrl import ConfigError, load_config
 from asyncrl.commands.bench import for_benchmark
+from asyncrl.commands.report import by_name
 from asyncrl.commands.report.examples import examples_of
+from asyncrl.commands.report.progress import RunProgress
 from asyncrl.commands.report.reading import _some_responses
 from asyncrl.commands.report.settings import settings_of
 from asyncrl.config import dump_config
 from asyncrl.config.load import as_overrides
 from asyncrl.launch.preflight import preflight
 from asyncrl.launch.preflight.resolve import resolve_names
+from asyncrl.launch.slurm.script import _mounts
 from asyncrl.queue.cursor import DataCursor
 from asyncrl.queue.groups import Finished
 from asyncrl.queue.prompts import DataWorkload
@@ -26,14 +29,15 @@ from asyncrl.queue.repeated_failures import RepeatedFailures
 from asyncrl.queue.source_numbers import restore_source_numbers
 from asyncrl.queue.state import QueueState
 from asyncrl.records.folder import RunFolder
-from asyncrl.records.metrics.step import source_metrics
+from asyncrl.records.metrics.step import batch_metrics, source_metrics
 from asyncrl.records.samples import write_samples
-from asyncrl.records.sinks import without_secrets
+from asyncrl.records.sinks import _points, without_secrets
 from asyncrl.rollout.main import start_runners
 from asyncrl.run import lay_out
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
 from asyncrl.wire.messages import Scored
 from tests.made_up.rollouts import new_queue
+from tests.support.images import make_image_task
 
 CODE = '''
 def length(response, level=None): return len(response) * (level or 1)
@@ -222,20 +226,53 @@ def test_neither_wandb_nor_the_reports_names_get_a_sources_sections(given, tmp_p
     assert [setting.name for setting in settings_of(runs)] == ["6", "7"]
 
 
+@pytest.mark.parametrize(
+    ("setting", "names"),
+    [
+        ("env.mcp=['http://127.0.0.1/mcp?key=secret#']", ["0", "1"]),
+        ("env.mcp=['server.py --key secret#']", ["0", "1"]),
+        ("reward.fn=http://127.0.0.1/secret#", ["0", "1"]),
+        ("reward.args.key=secret#", ["0", "1"]),
+        ("reward.fn=mine.py:f#", ["fn=mine.py:f0", "fn=mine.py:f1"]),
+    ],
+)
+def test_the_reports_names_hold_no_url_or_argument_of_a_reward_or_env(tmp_path, setting, names):
+    def run(number, seed):
+        config = load_config(None, [setting.replace("#", number), f"run.seed={seed}"])
+        return SimpleNamespace(config=config, folder=RunFolder(tmp_path / f"{number}-seed{seed}"))
+
+    runs = [run(number, seed) for number in "01" for seed in (0, 1)]
+    assert [each.name for each in settings_of(runs)] == names
+    assert "secret" not in json.dumps(without_secrets(runs[0].config))
+
+
+@pytest.mark.slow
+def test_an_agent_is_refused_on_images(given, cli, tmp_path):
+    settings = make_image_task(tmp_path / "pictured", "qwen3_vl")
+    code, _, error = cli("check", *settings, "env.agent=code.py:agent")
+    assert (code, "has images, and an agent can send only text" in error) == (2, True), error
+
+
+def test_a_container_gets_the_folders_of_all_code(given, tmp_path):
+    for name in ("source", "filter", "algo"):
+        (tmp_path / name).mkdir()
+        shutil.copy("code.py", name)
+    code = [f"filter.keep={tmp_path}/filter/code.py:f", f"algo.advantage={tmp_path}/algo/code.py:f"]
+    source = OWN.replace("code.py", f"{tmp_path}/source/code.py")
+    mounts = _mounts(load_config(None, given(source) + code))
+    assert {f"{tmp_path}/{x}:{tmp_path}/{x}" for x in ("source", "filter", "algo")} <= set(mounts)
+
+
 def group_of(number, source, *rewards, **fields):
     prompt = Prompt("an earlier label", number, Ints([3]), "{}", source_number=source)
     return Group(number, 0, 1, prompt, [Trajectory(reward=x, **fields) for x in rewards])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("is_older", "numbers"), [(True, [1, 0, 1] * 2), (False, [0] * 6)])
-def test_an_older_checkpoints_groups_find_their_sources(given, is_older, numbers):
-    checked = preflight(load_config(None, given(PLAIN, OWN)))
-    checked.folder.root.mkdir()
-    lay_out(checked)
+def test_an_older_checkpoints_groups_find_their_sources(is_older, numbers):
     groups, cursor = [group_of(number, 0) for number in range(6)], DataCursor(weights=(1.0, 2.0))
     state = QueueState(groups=groups, cursor=cursor, lacks_source_numbers=is_older)
-    restore_source_numbers(state, checked.config, checked.folder)
+    restore_source_numbers(state, [3, 3])
     assert [group.prompt.source_number for group in groups] == numbers
 
 
@@ -267,21 +304,56 @@ def test_a_straggler_counts_for_its_sources_reward_but_not_for_its_share():
 @pytest.mark.parametrize("prompts", [2, 512])
 @pytest.mark.parametrize("works_every", [10, None])
 def test_a_source_that_always_fails_ends_the_run(given, prompts, works_every):
-    """A tenth of the groups are the rare source's. Its failures end before all other groups."""
+    """A tenth of the groups are the rare source's. Its failures end before the other groups."""
     config = load_config(None, [*given(PLAIN, OWN), f"batch.prompts={prompts}"])
-    failures, groups = RepeatedFailures(config, str), []
-    for number in range(1000):
-        is_rare = number % 10 == 0
-        fails = is_rare and not (works_every and number % (10 * works_every) == 0)
-        groups.append(Finished(group_of(number, int(is_rare)), "reward_error" * fails or None, "!"))
-    assert not any(failures.group_ended(each) for each in groups if each.reason)
-    reasons = [failures.broken_source(each.group for each in groups if not each.reason)]
-    assert not any(failures.group_ended(each) for each in groups if not each.reason)
-    reasons.append(failures.broken_source([]))
+    failures, reasons = RepeatedFailures(config, str), []
+    for first in range(0, max(200, 5 * prompts), prompts):
+        groups = []
+        for number in range(first, first + prompts):
+            is_rare = number % 10 == 0
+            fails = is_rare and not (works_every and number % (10 * works_every) == 0)
+            reason = "reward_error" if fails else None
+            groups.append(Finished(group_of(number, int(is_rare)), reason, "!"))
+        assert not any(map(failures.group_ended, sorted(groups, key=lambda x: not x.reason)))
+        reasons.append(failures.broken_source([]))
     if works_every:
-        assert reasons == [None, None]
+        assert not any(reasons)
     else:
-        assert all("20 groups of own in a row" in x and x.endswith("error:\n!") for x in reasons)
+        assert not any(reasons[:4]) and "groups of own in a row" in reasons[-1]
+        assert reasons[-1].endswith("error:\n!")
+
+
+@pytest.mark.parametrize("sources", [[OWN], [OWN, PLAIN]])
+def test_one_outage_in_a_large_step_breaks_no_source(given, sources):
+    """A step's first groups fail at once, and the others are still running as steps end."""
+    failures = RepeatedFailures(load_config(None, [*given(*sources), "batch.prompts=512"]), str)
+    for number in range(200):
+        assert not failures.group_ended(Finished(group_of(number, 0), "env_error", "!"))
+    running = [group_of(number, 0) for number in range(200, 512)]
+    assert not any(failures.broken_source(running) for _ in range(10))
+
+
+def test_a_group_that_is_still_running_may_clear_its_source(given):
+    failures = RepeatedFailures(load_config(None, given(OWN, PLAIN)), str)
+    for number in range(10, 400, 10):
+        assert not failures.group_ended(Finished(group_of(number, 0), "env_error", "!"))
+        assert not failures.broken_source([group_of(15, 0)])
+    assert "39 groups of own" in failures.broken_source([group_of(15, 1)])
+
+
+@pytest.mark.slow
+def test_an_episodes_figures_reach_the_loggers_and_the_report(monkeypatch, tmp_path):
+    figures = {"tools/calls/add": 3.0, "env/solved": 1.0}
+    group = group_of(0, 0, 1.0, figures=figures)
+    group.trajectories[0].extend([5], [-1.0], 0)
+    row = {"step": 1} | batch_metrics(1, [group])
+    monkeypatch.setattr("sys.stdin", [json.dumps(["step", row])])
+    ((_, _, logged),) = _points()
+    assert figures.items() <= logged.items()
+    run = RunProgress(RunFolder(tmp_path), load_config(None, []), [row], [])
+    charts = by_name.all_of(settings_of([run]))
+    lines = {title: [(x.name, *x.y) for x in chart.data] for title, _, chart in charts}
+    assert lines == {"Tools": [("calls/add", 3)], "Environments": [("solved", 1)]}
 
 
 @pytest.mark.slow

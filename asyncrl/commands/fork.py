@@ -55,7 +55,7 @@ def fork(parent: RunFolder, new: RunFolder, step: int | None, overrides: list[st
         first_state = QueueState(
             SchedulerState(step=step + 1, first_step=step + 1),
             live=LiveSettings.of(config),
-            cursor=cursor_for_fork(state, earlier, identity),
+            cursor=cursor_for_fork(state, earlier, identity, [x.rows for x in checked.train]),
         )
         with (checkpoints.path_of(draft, step) / checkpoints.QUEUE).open("wb") as file:
             write_state(file, pack_state(first_state), lambda: None)

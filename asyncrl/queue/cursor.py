@@ -9,7 +9,6 @@ from asyncrl.trajectory import Ints
 class Redraw(Struct, frozen=True):
     """This row was in flight at the checkpoint that the run was forked from."""
 
-    source: str
     source_number: int
     epoch: int
     row: int
@@ -34,8 +33,10 @@ class DataCursor(Struct):
     drawn_before: tuple[int, ...] = ()  # Each source gave so many rows before the pattern began.
     turn: int = 0  # The pattern has given this many rows.
 
-    # These three fields are the place of a user's sampler.
+    # These four fields are the place of a user's sampler.
     times_drawn: list[Ints] = []  # There is a count for each usable row of each source.
     sampler_state: str | None = None  # This JSON is what its `state_dict` last returned.
     # The sampler has had these calls since then. None stands for a call of `choose`.
     later_calls: list[GroupResult | None] = []
+    # A fork redraws these rows, each a source's number and a row, although it has their results.
+    observed: list[tuple[int, int]] = []

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from asyncrl.queue.cursor import DataCursor, Redraw
+from asyncrl.queue.source_numbers import restore_source_numbers
 from asyncrl.queue.state import QueueState
 
 # These parts of a run's identity decide the order of its rows. Older runs have these defaults.
@@ -20,7 +21,7 @@ def has_same_order(parent_identity: dict[str, Any], identity: dict[str, Any]) ->
 
 
 def cursor_for_fork(
-    parent: QueueState, parent_identity: dict[str, Any], identity: dict[str, Any]
+    parent: QueueState, parent_identity: dict[str, Any], identity: dict[str, Any], sizes: list[int]
 ) -> DataCursor:
     """Return the `cursor` of a fork's first state, given the state that `read_state` returned.
 
@@ -30,9 +31,13 @@ def cursor_for_fork(
     if not has_same_order(parent_identity, identity):
         return DataCursor()
     assert parent.cursor is not None
-    in_flight = [
-        Redraw(group.prompt.source, group.prompt.source_number, group.epoch, group.prompt.row)
-        for group in parent.groups
-        if group.id in parent.scheduler.admissions  # The others were trained but for stragglers.
-    ]
-    return replace(parent.cursor, redraws=in_flight + parent.cursor.redraws)
+    restore_source_numbers(parent, sizes)
+    redraws, observed = [], parent.cursor.observed.copy()
+    for group in parent.groups:
+        if (admission := parent.scheduler.admissions.get(group.id)) is None:
+            continue  # The group was trained but for its stragglers.
+        redraws.append(Redraw(group.prompt.source_number, group.epoch, group.prompt.row))
+        has_ended = all(group.trajectories[index].straggler for index in admission.unfinished)
+        if has_ended and identity.get("data.sampler"):
+            observed.append((group.prompt.source_number, group.prompt.row))
+    return replace(parent.cursor, redraws=redraws + parent.cursor.redraws, observed=observed)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from asyncrl.config.live import SourceWeights
 from asyncrl.errors import RunError
-from asyncrl.queue.cursor import DataCursor, GroupResult, Redraw
+from asyncrl.queue.cursor import DataCursor, GroupResult
 from asyncrl.tasks.data.mixture import Mixture
 from asyncrl.tasks.data.source_rows import SourceRows
 
@@ -23,6 +23,7 @@ class RowOrder(ABC):
 
     def __init__(self, sources: dict[str, SourceRows]) -> None:
         self.failure: str | None = None  # The run must save and end for this reason.
+        self.sizes = list(map(len, sources.values()))
         self._sources, self._names = sources, list(sources)
         self._cursor = DataCursor()
 
@@ -37,11 +38,11 @@ class RowOrder(ABC):
         """Draw a row, or raise `RunError` and stay at the same place."""
         weights = self._cursor.weights
         for position, redraw in enumerate(self._cursor.redraws):
-            number = self._number_of(redraw)
+            number, name = redraw.source_number, self._names[redraw.source_number]
             if weights and weights[number] == 0:
                 continue  # The row waits for as long as its source is paused.
-            if (place := self._sources[self._names[number]].place_of(redraw.row)) is None:
-                raise RunError(f"The fork's data lacks row {redraw.row} of {redraw.source}.")
+            if (place := self._sources[name].place_of(redraw.row)) is None:
+                raise RunError(f"The fork's data lacks row {redraw.row} of {name}.")
             del self._cursor.redraws[position]
             return DrawnRow(number, redraw.epoch, place)
         return self._new_row()
@@ -54,11 +55,6 @@ class RowOrder(ABC):
 
     @abstractmethod
     def _new_row(self) -> DrawnRow: ...
-
-    def _number_of(self, redraw: Redraw) -> int:
-        """Older checkpoints' prompts lack their source's number, and a fork may rename a source."""
-        is_named = redraw.source in self._sources
-        return self._names.index(redraw.source) if is_named else redraw.source_number
 
 
 class MixedOrder(RowOrder):
@@ -92,8 +88,8 @@ class MixedOrder(RowOrder):
 
     def _mixture(self) -> Mixture:
         if self._made is None:
-            sizes, cursor = list(map(len, self._sources.values())), self._cursor
+            cursor = self._cursor
             self._made = Mixture(
-                sizes, cursor.weights, self._seed, self._shuffle, cursor.drawn_before
+                self.sizes, cursor.weights, self._seed, self._shuffle, cursor.drawn_before
             )
         return self._made

@@ -42,6 +42,7 @@ class SampledOrder(RowOrder):
         never = [Ints([0] * len(rows)) for rows in self._sources.values()]
         self._cursor.times_drawn = list(map(Ints, cursor.times_drawn)) or never
         self._cursor.later_calls = cursor.later_calls.copy()
+        self._cursor.observed = cursor.observed.copy()
         kind = import_name("data.sampler", str(self._config.data.sampler))
         if missing := [x for x in REQUIRED_METHODS if not callable(getattr(kind, x, None))]:
             raise RunError(
@@ -72,8 +73,12 @@ class SampledOrder(RowOrder):
         assert not weights, "The settings refuse weights beside a sampler."
 
     def group_ended(self, result: GroupResult) -> None:
+        choice = result.source_number, result.row
         if result.fate == "prompt_too_long":
-            self._too_long.add((result.source_number, result.row))
+            self._too_long.add(choice)
+        if choice in self._cursor.observed:
+            self._cursor.observed.remove(choice)
+            return
         self._cursor.later_calls.append(result)  # If the call fails, a resume makes it again.
         if self.failure is None:
             with contextlib.suppress(RunError):

@@ -37,7 +37,7 @@ def serve(
     gc.set_threshold(100_000)  # or the collector keeps walking through every live trajectory
     config, folder, heartbeat = role.config, role.folder, role.heartbeat
     state = read_state(folder, role.spec.resume_step)
-    restore_source_numbers(state, config, folder)
+    restore_source_numbers(state, workload.order.sizes)
     for note in rewind(folder, state, has_checkpoint=role.spec.resume_step is not None):
         heartbeat.say(note)
     tokenizer = Tokenizer.from_file(str(folder.model_files / "tokenizer.json"))

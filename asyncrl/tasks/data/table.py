@@ -63,10 +63,6 @@ def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray
         shutil.copyfileobj(spool, file, 2**22)
 
 
-def table_size(stem: Path) -> int:
-    return len(np.load(stem.with_suffix(".npy"), mmap_mode="r"))
-
-
 class PromptTable:
     """A prompt table reads saved rows as prompts, and tokenises those that are not yet."""
 
