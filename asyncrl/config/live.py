@@ -50,7 +50,7 @@ def source_weights(weights: Sequence[float | None]) -> SourceWeights:
 
 
 def weight_keys(config: Config) -> list[str]:
-    """Return the key of each listed training source's weight, with its name if a key can hold it."""
+    """Return the key of each listed training source's weight, by its name where possible."""
     sources = config.data.train if isinstance(config.data.train, list) else []
     return [
         f"data.train.{x.name if x.name and not set(x.name) & set('.=') else place}.weight"
