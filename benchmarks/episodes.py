@@ -102,7 +102,6 @@ def measure(role: Any, engine: Any, env: EnvSettings, options: Any) -> list[floa
         role.spec.queue = queue.address
         weights: Any = SimpleNamespace(relay="", is_fetching=False, poll=lambda: None)
         rollouter = Rollouter(role, watched, weights, [SourceRunners(replica.Rewards(), episodes)])
-        rollouter.request_ids = role.request_ids  # The engine outlives this rollouter.
         stack.callback(rollouter.queue.close)
         work = keep_full(rollouter, queue)
         for seconds in (options.warmup, options.seconds):
@@ -115,8 +114,6 @@ def measure(role: Any, engine: Any, env: EnvSettings, options: Any) -> list[floa
                     busy_s + elapsed * bool(requests),
                     request_s + elapsed * requests,
                 )
-        for request in rollouter.sampling:
-            engine.cancel(request)
     return [total / (last - began) for total in (watched.tokens, busy_s, request_s, watched.cpu_s)]
 
 
@@ -165,8 +162,8 @@ def main() -> None:
     parser.add_argument("engine", choices=["embedded", "sglang", "emulated"])
     parser.add_argument("--turn-tokens", type=int, default=256, help="a turn's mean length")
     parser.add_argument("--sleep", type=float, default=0.5, help="a tool's mean time in seconds")
-    parser.add_argument("--warmup", type=float, default=20)
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--warmup", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=90)
     options = parser.parse_args()
     logging.getLogger("asyncio").disabled = True  # It would list each episode that is left running.
     with tempfile.TemporaryDirectory() as scratch:
@@ -188,7 +185,6 @@ def main() -> None:
             key=KEY,
             folder=SimpleNamespace(model_files=folder / "files"),
             heartbeat=SimpleNamespace(advance=lambda: None),
-            request_ids=itertools.count(),
         )
         envs = {
             "Single turns": EnvSettings(),
@@ -200,14 +196,16 @@ def main() -> None:
         print(
             "| | Tokens a second | Against single turns | With work | Mean requests | Computing |"
         )
-        with closing(start_engine(options.engine, checked.config, checked.model, folder)) as engine:
-            rates = []
-            for name, env in envs.items():
+        rates = []
+        for name, env in envs.items():
+            # Each case gets a new engine, since on a CPU, SGLang slows down as it is used.
+            engine = start_engine(options.engine, checked.config, checked.model, folder)
+            with closing(engine):
                 rate, busy, requests, computing = measure(role, engine, env, options)
-                rates.append(rate)
-                row = f"{name} | {rate:,.0f} | {rate / rates[0]:.2f} | {busy:.3f} | {requests:.0f}"
-                row += f" | {computing:.2f}" if options.engine == "embedded" else " |"
-                print(f"| {row} |", flush=True)
+            rates.append(rate)
+            row = f"{name} | {rate:,.0f} | {rate / rates[0]:.2f} | {busy:.3f} | {requests:.0f}"
+            row += f" | {computing:.2f}" if options.engine == "embedded" else " |"
+            print(f"| {row} |", flush=True)
 
 
 if __name__ == "__main__":
