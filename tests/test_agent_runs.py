@@ -57,7 +57,6 @@ def test_an_agents_gradient_is_that_of_transformers(start, with_agent, tmp_path,
     final = reference.load(run.folder / "model").named_parameters()
     difference = reference.largest_difference(final, replayed.named_parameters())
     assert difference < 2e-5
-    print(max(row["mismatch/abs_logprob_gap"] for row in metrics), difference)
 
 
 def test_an_agent_outlasts_updates_a_kill_and_a_stop(start, with_agent, triggers, task_folder):
