@@ -33,7 +33,7 @@ install() {
 # install_checkout [EXTRAS]. The build tools come first, since pip would not lock those itself.
 install_checkout() {
     local locked=(install "$root/.venv" -c "$root/scripts/lock.txt")
-    "${locked[@]}" hatchling editables setuptools &&
+    "${locked[@]}" setuptools hatchling editables &&
         "${locked[@]}" --no-build-isolation -e "$root${1:-}"
 }
 
