@@ -61,7 +61,7 @@ def test_an_agents_gradient_is_that_of_transformers(start, with_agent, tmp_path,
 
 def test_an_agent_outlasts_updates_a_kill_and_a_stop(start, with_agent, triggers, task_folder):
     settings = [*with_agent, "env.args={starts_a_program: true}", "staleness.max_lag=2"]
-    settings += ["staleness.lead=2"]
+    settings += ["staleness.lead=2", "env.args.slow_prompt=w0"]
     settings += ["run.steps=12", f"data.eval={task_folder / 'data.jsonl'}", "eval.every_steps=99"]
     run = start(*settings, environment=triggers.environment)
     run.wait_for_step(2)

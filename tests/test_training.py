@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -113,6 +114,7 @@ def test_the_folder_has_what_the_docs_say(run):
     records += [read_jsonl(run.folder / name)[0] for name in ("ledger.jsonl", "evals.jsonl")]
     keys = [key.replace("@1", "@k") for record in records for key in record]
     keys = [key.replace("lag_0", "lag_N") for key in keys]
+    keys = [re.sub("by_source/.*", "by_source/NAME", key) for key in keys]
     assert [key for key in keys if f"`{key}`" not in text] == []
     assert sum(row["weights/bytes_sent"] for row in rows) > 0
     resolved = yaml.safe_load((run.folder / "config.yaml").read_text())

@@ -2,16 +2,16 @@
 
 import asyncio
 import json
-import random
 import sys
 
 from openai import AsyncOpenAI, AuthenticationError
 
 TWICE = {"type": "function", "function": {"name": "twice", "parameters": {"type": "object"}}}
 playing = {}  # This holds the key of each running episode, by its URL.
+slow = set()  # These are the URLs of the episodes that wait for the others.
 
 
-async def run(row, base_url, api_key, starts_a_program=False):
+async def run(row, base_url, api_key, starts_a_program=False, slow_prompt=None):
     client = AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0)
     playing[base_url] = api_key
     if starts_a_program:
@@ -19,8 +19,8 @@ async def run(row, base_url, api_key, starts_a_program=False):
     try:
         refused = await refusals_of_other_keys(client, api_key)
         chat, calls = await work(client, row["prompt"])
-        if starts_a_program:  # Episodes then take so long that the weights change meanwhile.
-            await asyncio.sleep(random.random() * 0.3)
+        if row["prompt"] == slow_prompt:
+            await outlast_a_step(base_url)
         summary = await say(client, [*chat, {"role": "user", "content": "w50 w51"}])
         tasks = [f"w52 {summary.content} {word}" for word in ("w53", "w54")]
         found = await asyncio.gather(*(work(client, task) for task in tasks))
@@ -33,6 +33,15 @@ async def run(row, base_url, api_key, starts_a_program=False):
             program.kill()
     calls += sum(count for _, count in found)
     return {"reward": len(last.content or "") % 5 + calls, "calls": calls, "refused": refused}
+
+
+async def outlast_a_step(base_url):
+    """Wait until the other episodes have ended, and then until they have been trained on."""
+    slow.add(base_url)
+    others = set(playing)
+    while others & playing.keys() - slow:
+        await asyncio.sleep(0.05)
+    await asyncio.sleep(1.5)
 
 
 async def refusals_of_other_keys(client, own_key):
