@@ -138,6 +138,11 @@ SECTIONS = {
         "an older [version](glossary.md#version) of the weights sampled. That version is called "
         "the sampler below. See [algorithms](algorithms.md) for the formulas and the presets.",
     ),
+    "critic": (
+        "the value model of `gae`",
+        "The `critic` section describes the value model that `algo.advantage=gae` trains. The "
+        "critic has the policy's layout, optimizer settings and LoRA rank.",
+    ),
     "weights": (
         "how new weights reach the engines",
         "The `weights` section says how each new [version](glossary.md#version) gets from the "

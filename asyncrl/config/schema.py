@@ -13,8 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from asyncrl.config.algo import AlgoSettings
+from asyncrl.config.algo import GROUP_ADVANTAGES, AlgoSettings
 from asyncrl.config.cluster import ClusterSettings, SlurmSettings
+from asyncrl.config.critic import CriticSettings
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.reward import RewardSettings
 from asyncrl.config.section import Section, setting
@@ -523,6 +524,7 @@ class Config(Section):
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     algo: AlgoSettings = Field(default_factory=AlgoSettings)
+    critic: CriticSettings = Field(default_factory=CriticSettings)
     weights: WeightsSettings = Field(default_factory=WeightsSettings)
     staleness: StalenessSettings = Field(default_factory=StalenessSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
@@ -572,6 +574,33 @@ class Config(Section):
         """The run starts this many learner ranks, each of which takes a device."""
         return self.learner.ranks if self.mode is Mode.TRAIN else 0
 
+    def teacher_of(self, source: DataSource) -> str | None:
+        """Return the source's own teacher, or else the run's."""
+        return source.teacher or self.algo.teacher
+
+    @property
+    def distils(self) -> bool:
+        """The run distils if any of its training sources has a teacher."""
+        return any(map(self.teacher_of, self.data.train_sources()))
+
+    @property
+    def sampled_per_prompt(self) -> int:
+        """The replicas sample a group's responses, and for ReMax a greedy one after them."""
+        return self.batch.samples_per_prompt + (self.algo.method.advantage == "remax")
+
+    @model_validator(mode="after")
+    def _has_a_signal(self) -> Self:
+        advantage, loss = self.algo.method.advantage, self.algo.method.loss
+        if advantage != "gae" and self.critic.model_dump(exclude_defaults=True):
+            raise ValueError("The critic section is set, but only algo.advantage=gae has a critic")
+        if advantage == "none" and not self.distils and ".py:" not in loss:
+            raise ValueError("algo.advantage=none leaves nothing to learn without algo.teacher")
+        if self.algo.loss_needs.pairs and self.distils:
+            raise ValueError(f"A source has a teacher, for which algo.loss={loss} has no use")
+        if self.algo.loss_needs.pairs and self.batch.samples_per_prompt < 2:
+            raise ValueError(f"algo.loss={loss} needs batch.samples_per_prompt of 2 or more")
+        return self
+
     @model_validator(mode="after")
     def _can_split(self) -> Self:
         if self.staleness.overdue == "split" and (obstacle := obstacle_to_split(self)):
@@ -585,13 +614,16 @@ class Config(Section):
 def obstacle_to_split(config: Config) -> str | None:
     """Name a setting that rules out `staleness.overdue=split`, if there is one."""
     rewards = [task.reward for task in config.tasks() if not task.is_held_out]
+    algo = config.algo
     obstacles = {
         "filter.keep": config.filter.keep != "all",
         "a reward with batch: group": any(reward.scores_groups for reward in rewards),
-        "algo.correction=sequence": config.algo.correction == "sequence",
-        "algo.reject_beyond": config.algo.reject_beyond is not None,
-        "the gspo loss": config.algo.method.loss == "gspo",
-        "a loss that compares responses": config.algo.loss_needs.whole_groups,
+        "algo.correction=sequence": algo.correction == "sequence",
+        "algo.reject_beyond": algo.reject_beyond is not None,
+        "the gspo loss": algo.method.loss == "gspo",
+        "a loss that compares responses": algo.loss_needs.whole_groups or algo.loss_needs.pairs,
+        "algo.advantage=remax": algo.method.advantage == "remax",
+        "algo.kl_reward_coef": algo.kl_reward_coef and algo.method.advantage in GROUP_ADVANTAGES,
     }
     return next((name for name, is_set in obstacles.items() if is_set), None)
 

@@ -55,6 +55,13 @@ class DataSource(Section):
         "This section replaces the run's `env` section for this source, and has the same "
         "settings. If unset, the run's section applies.",
     )
+    teacher: str | None = setting(
+        None,
+        "name, path or URL",
+        "This teacher scores the responses to this source's prompts. If unset, `algo.teacher` "
+        "applies.",
+        min_length=1,
+    )
 
     @property
     def label(self) -> str:

@@ -36,8 +36,13 @@ class FromResponse:
 
 
 @dataclass(frozen=True)
+class FromScoring:
+    """A finished response gets the values while it is scored, from whatever the stream names."""
+
+
+@dataclass(frozen=True)
 class FromReferencePass:
-    """The learner runs the first weights, and gives `compute` their logprobs and entropies."""
+    """The learner runs the reference, and gives `compute` its logprobs and entropies."""
 
     compute: Callable[["Tensor", "Tensor"], "Tensor"]
 
@@ -48,7 +53,7 @@ class Stream:
 
     name: str
     dtype: str  # NumPy's name for the type in which the values travel
-    source: FromEngine | FromResponse | FromReferencePass
+    source: FromEngine | FromResponse | FromScoring | FromReferencePass
     # A loss that names the stream in its `LossNeeds` gets it too, whatever this says.
     is_wanted: Callable[[Config], bool] = lambda config: False
     shape: Callable[[Architecture], tuple[int, ...]] | None = None  # None: one number a token
@@ -71,7 +76,7 @@ class Stream:
 
     @property
     def travels(self) -> bool:
-        """A stream travels if the rollouter's side makes its values, which are sent and saved."""
+        """A stream travels if its values are made before the learner, and so are sent and saved."""
         return not isinstance(self.source, FromReferencePass)
 
     def shape_for(self, model: Architecture) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""This stream holds each token's log-probability under the weights that training started from."""
+"""This stream holds each token's log-probability under the reference model."""
 
 from asyncrl.algo.streams import FromReferencePass, Stream
 
@@ -6,5 +6,5 @@ STREAM = Stream(
     name="reference_logprobs",
     dtype="float32",
     source=FromReferencePass(lambda logprobs, entropy: logprobs),
-    is_wanted=lambda config: config.algo.kl_coef > 0,
+    is_wanted=lambda config: config.algo.uses_reference,
 )

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from asyncrl.algo.load import check_algo
 from asyncrl.config import Config
-from asyncrl.config.algo import ADVANTAGES
+from asyncrl.config.algo import GROUP_ADVANTAGES
 from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import check_local_gpus
@@ -112,7 +112,7 @@ def preflight(
     warnings += task.warnings
     if task.has_images and config.rollout.engine == "sglang":
         check_takes_images(source.hf_config.model_type)
-    is_centred = config.algo.method.advantage in ADVANTAGES
+    is_centred = config.algo.method.advantage in GROUP_ADVANTAGES and not config.distils
     if config.batch.samples_per_prompt == 1 and config.mode is Mode.TRAIN and is_centred:
         warnings.append("With batch.samples_per_prompt=1 every advantage is 0: nothing is learnt.")
 
