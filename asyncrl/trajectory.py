@@ -9,8 +9,11 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+LARGEST_SCORE = 3.4e38  # the largest float32, the type in which the loss is computed
 TOKEN_BYTES = 12  # an id, a log-probability and a version
 OF_A_SEQUENCE = ("prompt", "tokens", "logprobs", "versions", "observations", "streams", "too_old")
+
+TurnEnd = tuple[int, int]  # a turn's sequence, and the number of its tokens when the turn ended
 
 
 class Ints(array):
@@ -77,6 +80,8 @@ class Trajectory(Struct):
     last_sequence: int = 0  # This sequence had the episode's last turn.
     chat: str = ""  # This JSON holds an episode's messages, until the episode has its advantage.
     figures: dict[str, float] = {}  # An episode's tools and environment report these metrics.
+    turn_ends: list[TurnEnd] = []  # An episode has one for each turn that ended with tokens.
+    env_turn_rewards: list[float] = []  # These are the parts of `env_reward` that the turns earned.
 
     @property
     def sequences(self) -> list["Trajectory"]:

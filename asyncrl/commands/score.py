@@ -31,6 +31,7 @@ from asyncrl.tasks.data.table import SourceInfo, reference_of
 from asyncrl.tasks.rewards.load import check_reward, group_pool, needs_answer, reward_pool
 from asyncrl.tasks.rewards.parameters import TOKEN_NAMES
 from asyncrl.tasks.rewards.response import OPENS_THINKING, Response
+from asyncrl.tasks.rewards.terms import is_url
 from asyncrl.tasks.workers.process import CallResult
 
 IN_FLIGHT = 256
@@ -98,7 +99,8 @@ def _score_task(
     responses, reward = _responses_in(rows, task, config), task.reward
     parameters = check_reward(reward, list(responses[0].reference["row"]))
     built_in = {term.fn for term in reward.terms()}
-    if parameters & TOKEN_NAMES or "overlong" in built_in:
+    sends_tokens = any(is_url(x.fn) and "also_send" in x.args for x in reward.terms())
+    if parameters & TOKEN_NAMES or "overlong" in built_in or sends_tokens:
         encode = open_tokenizer(config.model).encode
         responses = [replace(x, tokens=encode(x.text, add_special_tokens=False)) for x in responses]
     if "format" in built_in and any(_closes_unopened_thinking(x.text) for x in responses):

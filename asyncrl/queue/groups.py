@@ -138,7 +138,10 @@ class Groups:
 
     def add_part(self, part: Branch | EpisodeSummary | StreamPart) -> None:
         if lease := self.scheduler.leases.get(part.lease):
-            part.add_to(self._trajectory(lease))
+            place = part.response if isinstance(part, StreamPart) else None
+            part.add_to(
+                self.by_id[lease.group].trajectories[lease.index if place is None else place]
+            )
 
     def add_score(self, scored: Scored) -> Finished | None:
         """Record a reward. If it was the group's last, return what became of the group."""

@@ -41,6 +41,8 @@ class ResponseDecoder:
             verbatim_text=self._verbatim(tokens),
             verbatim_last_turn=verbatim_last_turn,
             messages=trajectory.chat,
+            ended_turns=len(trajectory.turn_ends) or trajectory.turns,
+            env_turn_rewards=trajectory.env_turn_rewards or None,
         )
 
     def _plain(self, tokens: list[int]) -> str:

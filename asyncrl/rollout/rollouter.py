@@ -16,6 +16,7 @@ from asyncrl.records.metrics.spans import RECORDED_REPLICAS, SamplingWatch
 from asyncrl.role import Role
 from asyncrl.rollout.engines.interface import Engine, Output, Request
 from asyncrl.rollout.outbox import Outbox
+from asyncrl.rollout.placed_rewards import RewardPlacer
 from asyncrl.rollout.responses import ResponseDecoder
 from asyncrl.rollout.running_task import RunningTask, tokens_to_prefill
 from asyncrl.tasks.envs.episode import Budget
@@ -61,9 +62,10 @@ class Rollouter:
         self.playing: dict[int, RunningTask] = {}  # episodes, by lease
         self.patient_until = 0.0  # Until then, waiting for episodes is no stall.
         self.scoring: list[tuple[RunningTask, Future[CallResult]]] = []
-        self.scoring_groups: dict[int, tuple[float, Future[CallResult]]] = {}  # by lease
+        self.scoring_groups: dict[int, tuple[float, Future[CallResult], m.ScoreGroup]] = {}
         self.queue = Connection(role.spec.queue, role.key)
         self.outbox = Outbox(self.queue)
+        self.placer = RewardPlacer(self.config, self.outbox)
         self.outbox.send(
             m.ReplicaHello(role.spec.name, role.spec.attempt, role.spec.ip, weights.relay)
         )
@@ -219,7 +221,7 @@ class Rollouter:
 
     def _end_episode(self, running: RunningTask, ended: Ended) -> None:
         self._stop_sampling(running.task.lease)
-        running.record_end(ended)
+        running.record_end(ended, self.placer.is_wanted_for(running.task.prompt))
         self._finish(running, ended.finish, ended.error)
 
     def _add_output(self, output: Output) -> None:
@@ -286,7 +288,8 @@ class Rollouter:
         responses = [
             self.decoder.response_of(each, message.prompt, row, limit) for each in message.responses
         ]
-        self.scoring_groups[message.lease] = time.monotonic(), group_rewards.submit(responses)
+        future = group_rewards.submit(responses)
+        self.scoring_groups[message.lease] = time.monotonic(), future, message
 
     def _streams_of(self, task: m.Task) -> tuple[Stream, ...]:
         """An evaluation's responses reach no loss, so they get no streams."""
@@ -313,6 +316,7 @@ class Rollouter:
                 self.watch.count_score(time.monotonic() - running.sent_at)
                 outcome = future.result()
                 score = outcome.value or Score(None)
+                self.placer.send(running.task, score)
                 result = (
                     score.reward,
                     outcome.error,
@@ -327,7 +331,7 @@ class Rollouter:
             self.heartbeat.advance()  # a slow reward is no stall: it has its own deadline
 
     def _send_group_scores(self) -> None:
-        for lease, (began, future) in list(self.scoring_groups.items()):
+        for lease, (began, future, group) in list(self.scoring_groups.items()):
             self.heartbeat.advance()
             if future.done():
                 del self.scoring_groups[lease]
@@ -335,6 +339,7 @@ class Rollouter:
                 self.watch.count_score(seconds)
                 scores = [(score.reward, score.parts) for score in outcome.value or []]
                 result = (scores, outcome.error, outcome.retries, seconds)
+                self.placer.send_group(group, outcome.value)
                 self.outbox.send(m.GroupScored(lease, *result))
 
     def _is_scoring(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,12 +116,15 @@ class RunningTask:
         running.sequence = len(self.trajectory.further)
         self.further.append(running)
 
-    def record_end(self, ended: Ended) -> None:
+    def record_end(self, ended: Ended, keeps_turn_rewards: bool) -> None:
         """Note how an episode went, and tell the queue what its last chunk has no room for."""
         self.trajectory.turns, self.trajectory.env_reward = ended.turns, ended.reward
+        turns = ended.turn_ends, ended.turn_rewards if keeps_turn_rewards else []
         for start in range(0, len(ended.chat), CHAT_PART_CHARACTERS):
             part = ended.chat[start : start + CHAT_PART_CHARACTERS]
-            summary = m.EpisodeSummary(self.task.lease, ended.last_sequence, ended.figures, part)
+            summary = m.EpisodeSummary(
+                self.task.lease, ended.last_sequence, ended.figures, part, *turns
+            )
             summary.add_to(self.trajectory)
             self.outbox.send(summary)
 
@@ -169,9 +172,7 @@ class RunningTask:
     def send_streams(self) -> None:
         """Send the streams that were set here. The queue has the others already."""
         for name in sorted(self.unsent_streams):
-            content = self.trajectory.streams[name]
-            for start in range(0, len(content), STREAM_PART_BYTES):
-                part = content[start : start + STREAM_PART_BYTES]
+            for start, part in stream_parts(self.trajectory.streams[name]):
                 self.outbox.send(m.StreamPart(self.task.lease, name, start, part, self.sequence))
         self.unsent_streams.clear()
 
@@ -186,6 +187,12 @@ class RunningTask:
         )
         self.outbox.add_chunk(chunk)
         self.sent, self.sent_at = len(trajectory.tokens), time.monotonic()
+
+
+def stream_parts(content: bytes) -> Iterator[tuple[int, bytes]]:
+    """Cut a stream into parts that fit a message, with their offsets. An empty one has one part."""
+    for start in range(0, len(content) or 1, STREAM_PART_BYTES):
+        yield start, content[start : start + STREAM_PART_BYTES]
 
 
 def tokens_to_prefill(running_tasks: list[RunningTask]) -> int:

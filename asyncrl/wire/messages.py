@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from asyncrl.config.live import LiveSettings
-from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
+from asyncrl.trajectory import Group, Ints, Prompt, Trajectory, TurnEnd
 from asyncrl.wire.status import QueueStatus
 
 
@@ -57,9 +57,12 @@ class EpisodeSummary(Base):
     last_sequence: int
     figures: dict[str, float]
     chat_part: str
+    turn_ends: list[TurnEnd] = []
+    turn_rewards: list[float] = []
 
     def add_to(self, trajectory: Trajectory) -> None:
         trajectory.last_sequence, trajectory.figures = self.last_sequence, self.figures
+        trajectory.turn_ends, trajectory.env_turn_rewards = self.turn_ends, self.turn_rewards
         trajectory.chat += self.chat_part
 
 
@@ -109,12 +112,15 @@ class StreamPart(Base):
     offset: int
     content: bytes
     sequence: int = 0
+    response: int | None = None  # a place in the lease's group, if the group was scored as a whole
 
     def add_to(self, trajectory: Trajectory) -> None:
         """A part replaces all that came from its offset on. One that leaves a gap is ignored."""
         streams = trajectory.sequences[self.sequence].streams
         known = streams.get(self.name, b"")
-        if self.offset <= len(known):
+        if not (self.offset or self.content):
+            streams.pop(self.name, None)
+        elif self.offset <= len(known):
             streams[self.name] = known[: self.offset] + self.content
 
 

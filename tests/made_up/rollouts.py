@@ -4,6 +4,7 @@ import io
 import time
 import unittest.mock
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -79,7 +80,9 @@ def restarted(config, queue):
     return new_queue(config, decode_state(stored_bytes(pack_state(state))))
 
 
-def run_replica(config, queue, scripts, episodes=None, is_lost_at=lambda message: False):
+def run_replica(
+    config, queue, scripts, episodes=None, is_lost_at=lambda message: False, scorers=None
+):
     """Serve the queue's tasks, and return the messages that arrived before the replica was lost."""
     folder = Path(config.model.path)
     model = ModelFacts("", open_architecture(config.model), [], 3, 100, [])
@@ -95,9 +98,8 @@ def run_replica(config, queue, scripts, episodes=None, is_lost_at=lambda message
             heartbeat=unittest.mock.Mock(),
         )
         weights = SimpleNamespace(relay="", is_fetching=False, poll=lambda: None)
-        rollouter = Rollouter(
-            role, ScriptedEngine(scripts), weights, [SourceRunners(Rewards(), episodes)]
-        )
+        runners = replace(scorers or SourceRunners(Rewards()), episodes=episodes)
+        rollouter = Rollouter(role, ScriptedEngine(scripts), weights, [runners])
         rollouter.version = 0
         with closing(rollouter.queue):
             ((peer, _),) = listener.receive(30)
@@ -117,18 +119,21 @@ def _exchange(rollouter, listener, queue, is_lost_at):
         m.Branch: queue.add_part,
         m.EpisodeSummary: queue.add_part,
         m.Scored: queue.add_score,
+        m.GroupScored: queue.add_group_score,
     }
     arrived, deadline = [], time.monotonic() + 60
     while queue.scheduler.leases:
         assert time.monotonic() < deadline, "The rollouter did not finish its tasks."
         rollouter.work_once()
-        for _, received in listener.receive(0.002):
+        for peer, received in listener.receive(0.002):
             for message in received.chunks if isinstance(received, m.Chunks) else [received]:
                 if is_lost_at(message):
                     return arrived
                 if type(message) in handlers:
                     handlers[type(message)](message)
                     arrived.append(message)
+            while queue.to_score:
+                listener.send(peer, queue.to_score.pop()[1])
     return arrived
 
 

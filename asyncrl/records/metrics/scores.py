@@ -4,10 +4,9 @@ import statistics
 from collections import defaultdict
 from typing import Any, TypeGuard
 
-from asyncrl.trajectory import Trajectory
+from asyncrl.trajectory import LARGEST_SCORE, Trajectory
 
 MOST_ERRORS = 0.1  # the share of a set's responses that may go unscored
-LARGEST_SCORE = 3.4e38  # the largest float32, the type in which the loss is computed
 
 
 def is_usable(score: float | None) -> TypeGuard[float]:

@@ -11,7 +11,7 @@ from asyncrl.tasks.envs.generate import Generate
 from asyncrl.tasks.envs.gym import GymLoop
 from asyncrl.tasks.user_code import import_name
 
-# A driver returns the episode's reward, a mapping with the reward and other numbers, or None.
+# A driver returns the episode's reward, a mapping with rewards and other numbers, or None.
 PlayEpisode = Callable[[Episode], Awaitable[Any]]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,7 +13,7 @@ from asyncrl.config.env import EnvSettings
 from asyncrl.tasks.data.chats import Chat
 from asyncrl.tasks.data.prompt_parts import PromptParts
 from asyncrl.tasks.envs.dialect import Dialect, Reply, ToolCall
-from asyncrl.trajectory import Prompt
+from asyncrl.trajectory import Prompt, TurnEnd
 
 # Every sub-agent that is under way may need an empty turn to learn that the episode is over. Code
 # that gets more than this many in a row is taken to be in a loop that will never end.
@@ -26,7 +27,7 @@ class Turn:
     tokens: list[int]
     text: str  # without special tokens
     finish: str  # "stop"; "length"; or with no tokens, "turns"
-    _reply: Reply = field(default_factory=Reply, repr=False, compare=False)
+    reply: Reply = field(default_factory=Reply, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Episode:
         self._opening = self.prompt if prompt.images else []
         self._sequences: list[_Sequence] = []
         self._by_last_turn: dict[int, _Sequence] = {}  # The one that answered last is at the end.
+        self._requests = itertools.count()
+        self._answers: dict[int, TurnEnd | None] = {}  # by request; None is a turn without tokens
         self._empty_turns = self._pauses = 0
         self._clock: asyncio.Timeout | None = None
 
@@ -102,6 +105,11 @@ class Episode:
     def last_sequence(self) -> int | None:
         """This is the number of the sequence whose turn ended last, if any turn has ended."""
         return next(reversed(self._by_last_turn), None)
+
+    @property
+    def answers(self) -> list[TurnEnd | None]:
+        """These say where the turns ended, in the order of asking. An empty turn has no end."""
+        return [end for _, end in sorted(self._answers.items())]
 
     def messages(self) -> Chat:
         """Return the messages of all sequences, so ordered that the last turn is at the end."""
@@ -133,6 +141,7 @@ class Episode:
             self._check_prompt(ids)
             self._sequences.append(sequence)
 
+        request = next(self._requests)
         order = TurnRequest(added, min(room, max_tokens or room), stop, sequence.number)
         self.turns, self._empty_turns, sequence.is_sampling = self.turns + 1, 0, True
         with self.clock_paused():
@@ -140,6 +149,8 @@ class Episode:
         reply = self.dialect.read(tokens, tools, stop)
         sequence.is_sampling, sequence.tokens_left = False, room - len(tokens)
         sequence.ids, sequence.chat = ids + tokens, [*narrate(sequence.chat, added), reply.message]
+        length = self._budget.new_tokens - sequence.tokens_left
+        self._answers[request] = (sequence.number, length) if tokens else None
         self._by_last_turn.pop(sequence.number, None)
         self._by_last_turn[sequence.number] = sequence
         self.has_met_limit |= sequence.tokens_left == 0 and finish == "length"
@@ -197,4 +208,5 @@ class Episode:
                 f"The model was called again after it gave {MOST_EMPTY_TURNS} empty turns. The "
                 "episode has reached env.max_turns or rollout.max_new_tokens, and must end."
             )
+        self._answers[next(self._requests)] = None
         return Turn([], "", reason)

@@ -18,9 +18,9 @@ from asyncrl.tasks.envs.drivers import load_driver
 from asyncrl.tasks.envs.episode import Budget, Episode, TurnRequest
 from asyncrl.tasks.envs.loop import ON_EXIT, LoopThread
 from asyncrl.tasks.envs.tools import Toolbox
-from asyncrl.tasks.rewards.results import numbers_in
+from asyncrl.tasks.rewards.results import numbers_in, split_off_placed
 from asyncrl.tasks.workers.calls import error_text
-from asyncrl.trajectory import Prompt
+from asyncrl.trajectory import Prompt, TurnEnd
 
 BLOCKED_GRACE_S = 2  # beyond env.timeout_s, so that a short overrun costs only its own episode
 SYNC_AGENT = "Declare an agent that uses a sync client with a plain def. "
@@ -49,6 +49,8 @@ class Ended:
     last_sequence: int = 0
     figures: dict[str, float] = field(default_factory=dict)
     chat: str = ""  # This JSON holds the episode's messages.
+    turn_ends: list[TurnEnd] = field(default_factory=list)
+    turn_rewards: list[float] = field(default_factory=list)  # one for each of `turn_ends`, or none
 
 
 class LoopBlocked(RuntimeError):
@@ -175,14 +177,39 @@ def _end_of(number: int, episode: Episode, result: Any) -> Ended:
     """Describe an episode whose driver has returned this result."""
     if episode.finish is None or episode.last_sequence is None:
         raise RuntimeError("The episode must await at least one turn of the model.")
-    figures = dict(episode.figures)
+    reward, turn_rewards, figures = result, None, dict(episode.figures)
     if isinstance(result, dict):
-        total = next((key for key in ("reward", "score") if key in result), None)
-        others = numbers_in({key: value for key, value in result.items() if key != total})
-        figures |= {f"env/{name}": value for name, value in others.items()}
-        result = result.get(total)
-    reward = None if result is None else float(result)
-    chat = json.dumps(episode.messages(), default=str, skipkeys=True)
+        name = "env.agent" if episode.settings.agent else "env.fn"
+        placed, others = split_off_placed(result, name)
+        if "token_rewards" in placed:
+            raise ValueError(f"{name} may return turn_rewards, but only reward.fn token_rewards.")
+        reward = others.pop("reward") if "reward" in others else others.pop("score", None)
+        figures |= {f"env/{key}": value for key, value in numbers_in(others).items()}
+        if (given := placed.get("turn_rewards")) is not None:
+            turn_rewards = _of_turns_with_tokens(given, episode.answers, name)
+            reward = sum(given) if reward is None else reward
     return Ended(
-        number, episode.finish, episode.turns, reward, None, episode.last_sequence, figures, chat
+        number,
+        episode.finish,
+        episode.turns,
+        reward=None if reward is None else float(reward),
+        last_sequence=episode.last_sequence,
+        figures=figures,
+        chat=json.dumps(episode.messages(), default=str, skipkeys=True),
+        turn_ends=[end for end in episode.answers if end],
+        turn_rewards=turn_rewards or [],
     )
+
+
+def _of_turns_with_tokens(
+    rewards: list[float], answers: list[TurnEnd | None], name: str
+) -> list[float]:
+    """The rewards may count the empty turns too, which an agent cannot tell from short ones."""
+    if len(rewards) == len(answers):
+        return [reward for reward, end in zip(rewards, answers, strict=True) if end]
+    if len(rewards) != (turns := len(answers) - answers.count(None)):
+        raise ValueError(
+            f"{name} returned {len(rewards)} turn_rewards, but the episode needs {turns}, one for "
+            "each turn."
+        )
+    return rewards

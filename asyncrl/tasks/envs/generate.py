@@ -61,7 +61,7 @@ class Generate:
             raise ValueError("generate.reply needs a turn with tokens to reply to.")
         limit = self._episode.settings.max_observation_tokens
         chat = [x | {"content": self._renderer.as_plain_text(x["content"], limit)} for x in chat]
-        ids = self._episode.dialect.ids_after(turn._reply, turn.tokens[-1], chat, self._tools)
+        ids = self._episode.dialect.ids_after(turn.reply, turn.tokens[-1], chat, self._tools)
         return self._remember(ids, chat)
 
     async def use_tools(self, turn: Turn) -> list[int]:
@@ -69,7 +69,7 @@ class Generate:
 
         The list is empty if the turn has no calls, or was cut off at a limit.
         """
-        episode, calls = self._episode, turn._reply.calls
+        episode, calls = self._episode, turn.reply.calls
         if episode.run_tool is None or turn.finish != "stop" or not calls:
             return []
         results = [""] * len(calls)

@@ -17,7 +17,7 @@ from asyncrl.tasks.rewards.results import numbers_in
 
 
 class GymLoop:
-    """A gym loop plays each episode in a new environment, and sums its rewards.
+    """A gym loop plays each episode in a new environment, and collects its rewards.
 
     A turn that calls tools goes to the tools, and every other turn to `step`.
     """
@@ -26,7 +26,7 @@ class GymLoop:
         self._class, self._settings = environment_class, settings
         self._slots = asyncio.Semaphore(settings.max_concurrent)
 
-    async def __call__(self, episode: Episode) -> dict[str, float]:
+    async def __call__(self, episode: Episode) -> dict[str, Any]:
         with contextlib.closing(OwnThread()) as thread:
             call = functools.partial(self._call, thread)
             environment = await call(functools.partial(self._class, **self._settings.args))
@@ -36,25 +36,26 @@ class GymLoop:
                 if hasattr(environment, "close"):
                     await call(environment.close)
 
-    async def _play(self, environment: Any, episode: Episode, call: Any) -> dict[str, float]:
-        """Return the reward, and the latest value of each number in the steps' infos."""
+    async def _play(self, environment: Any, episode: Episode, call: Any) -> dict[str, Any]:
+        """Return each turn's reward, and the latest value of each number in the steps' infos."""
         generate, opening = Generate(episode), await call(environment.reset, episode.row)
         opening = opening[0] if isinstance(opening, tuple) else opening  # Gym adds an info
         ids = generate.prompt if opening is None else generate.render(opening)
-        total, numbers = 0.0, dict[str, float]()
+        rewards, numbers = list[float](), dict[str, float]()
         while (turn := await generate(ids)).tokens:
             if results := await generate.use_tools(turn):
                 ids = ids + turn.tokens + results
+                rewards.append(0.0)
                 continue
             observation, reward, done, *rest = await call(environment.step, turn.text)
-            total += float(reward)
+            rewards.append(float(reward))
             numbers |= _numbers_of(rest[-1] if rest else None)
             is_truncated = len(rest) == 2 and rest[0]  # Gymnasium's five values
             if done or is_truncated:
                 break
             said = observation if isinstance(observation, list) else str(observation)
             ids = ids + turn.tokens + generate.reply(said)
-        return numbers | {"reward": total}
+        return {**numbers, "reward": sum(rewards), "turn_rewards": rewards}
 
     async def _call(self, thread: OwnThread, function: Callable[..., Any], *args: Any) -> Any:
         async with self._slots, asyncio.timeout(self._settings.timeout_s):

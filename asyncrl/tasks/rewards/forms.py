@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ from asyncrl.tasks.rewards.parameters import (
     unfilled,
 )
 from asyncrl.tasks.rewards.response import Response, Score
-from asyncrl.tasks.rewards.results import as_scores, numbers_in
+from asyncrl.tasks.rewards.results import as_scores, check_placed, numbers_in
 from asyncrl.tasks.user_code import import_name
 from asyncrl.tasks.workers.process import awaited_result
 
@@ -76,7 +77,9 @@ class UserReward:
             self._make_function()
             return self(responses)
         scores = as_scores(result, len(responses), self._term.fn, may_abstain=parameters.is_trl)
-        return [Score(score.reward, numbers_in(logged) | score.parts) for score in scores]
+        for score, response in zip(scores, responses, strict=True):
+            check_placed(score, response, self._term.fn)
+        return [replace(score, parts=numbers_in(logged) | score.parts) for score in scores]
 
     def _use(self, function: Callable[..., Any]) -> None:
         self._function, self.parameters = function, parameters_of(function)

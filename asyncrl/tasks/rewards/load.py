@@ -13,7 +13,7 @@ from asyncrl.tasks.modules import resolve_module
 from asyncrl.tasks.rewards import oracles, rules
 from asyncrl.tasks.rewards.forms import UserReward
 from asyncrl.tasks.rewards.response import Response, Score
-from asyncrl.tasks.rewards.results import as_score
+from asyncrl.tasks.rewards.results import as_score, check_placed
 from asyncrl.tasks.rewards.scorers import GroupScorer, Scorer
 from asyncrl.tasks.rewards.terms import is_remote, is_url, name_of, weighted_sum
 from asyncrl.tasks.user_code import resolve_name
@@ -152,7 +152,7 @@ def _load_term(term: Term) -> Reward:
     function = _built_in(term)
     if isinstance(function, oracles.RewardModel):
         function.load()
-    return lambda response: as_score(function(response), term.fn)
+    return lambda response: check_placed(as_score(function(response), term.fn), response, term.fn)
 
 
 def _built_in(term: Term) -> Any:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -90,11 +90,19 @@ class RemoteOracle:
         return {"Content-Type": self.content_type} | authorization
 
 
-def service(url: str, api_key_env: str | None = None) -> RemoteOracle:
+def service(
+    url: str, api_key_env: str | None = None, also_send: Sequence[str] = ()
+) -> RemoteOracle:
     """Return a reward that posts each response to a URL: as JSON, or as OAT's services take it."""
+    is_oat = url.rstrip("/").endswith("/get_feedback")
+    if not set(also_send) <= {"tokens", "episode"}:
+        raise ValueError(f"also_send is a list of tokens, episode or both, not {also_send}")
+    if also_send and is_oat:
+        raise ValueError("OAT's format has no room for also_send")
 
     def write(response: Response) -> bytes:
         asked = {key: response.reference[key] for key in ("prompt", "answer", "row")}
+        asked |= {name: getattr(response, name) for name in also_send}
         return json.dumps(asked | {"response": response.text}).encode()
 
     def write_for_oat(response: Response) -> bytes:
@@ -105,7 +113,7 @@ def service(url: str, api_key_env: str | None = None) -> RemoteOracle:
         return msgspec.msgpack.decode(reply)["batch_score"]
 
     key = _key_in(api_key_env)
-    if url.rstrip("/").endswith("/get_feedback"):
+    if is_oat:
         return RemoteOracle(url, write_for_oat, read_from_oat, key, "application/msgpack")
     return RemoteOracle(url, write, json.loads, key)
 

@@ -28,6 +28,8 @@ class Response:
     messages: str = ""  # This JSON holds an episode's messages. It is empty for a single turn.
     # The terms with `batch: group` have given this response these scores already, by their names.
     group_scores: dict[str, "Score"] = field(default_factory=dict)
+    ended_turns: int = 1  # This leaves out any turn that the episode's end cut off.
+    env_turn_rewards: list[float] | None = None
 
     @property
     def as_produced(self) -> str:
@@ -79,6 +81,9 @@ class Score:
 
     reward: float | None  # None: this function has nothing to say about this row
     parts: dict[str, float] = field(default_factory=dict)
+    # These say which of the response's tokens and turns earned parts of `reward`.
+    token_rewards: list[float] | None = None
+    turn_rewards: list[float] | None = None
 
 
 def valid_text(text: str) -> str:

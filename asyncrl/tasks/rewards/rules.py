@@ -63,13 +63,13 @@ def overlong(buffer: int, factor: float = 1.0) -> RuleReward:
     return rule
 
 
-def env() -> RuleReward:
+def env() -> Callable[[Response], dict[str, Any]]:
     """Pass on the reward that the episode's environment gave."""
 
-    def rule(response: Response) -> float:
+    def rule(response: Response) -> dict[str, Any]:
         if response.env_reward is None:
             raise ValueError("env.fn or env.agent gave no reward. Return one, or set reward.fn.")
-        return response.env_reward
+        return {"score": response.env_reward, "turn_rewards": response.env_turn_rewards}
 
     return rule
 

@@ -13,7 +13,7 @@ from asyncrl.tasks.rewards.endpoint import Endpoint, RequestFailed, Unavailable
 from asyncrl.tasks.rewards.oracles import RemoteOracle
 from asyncrl.tasks.rewards.outages import Outages
 from asyncrl.tasks.rewards.response import Response, Score, valid_text
-from asyncrl.tasks.rewards.results import as_score
+from asyncrl.tasks.rewards.results import as_score, check_placed
 from asyncrl.tasks.workers.process import CallResult
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 10.0
@@ -100,7 +100,8 @@ class Service:
             return failure
         self._outages.succeeded(time.monotonic())
         try:
-            return as_score(oracle.read(reply), "The service")
+            score = as_score(oracle.read(reply), "The service")
+            return check_placed(score, response, "The service")
         except Exception as error:
             return error
 

@@ -1,5 +1,7 @@
 """A reward is the weighted sum of its terms, some of which may be remote."""
 
+from itertools import zip_longest
+
 from asyncrl.config.reward import Term
 from asyncrl.tasks.rewards.response import Score
 
@@ -19,11 +21,13 @@ def name_of(term: Term) -> str:
 
 def weighted_sum(terms: list[Term], scores: list[Score]) -> Score:
     """Add up the terms' scores. With several terms, each becomes a sub-score under its name."""
-    weighted, parts = [], {}
+    weighted, parts, by_token, by_turn = [], {}, None, None
     for term, score in zip(terms, scores, strict=True):
         if score.reward is None:
             continue
         weighted.append(term.weight * score.reward)
+        by_token = _plus(by_token, term.weight, score.token_rewards)
+        by_turn = _plus(by_turn, term.weight, score.turn_rewards)
         if len(terms) == 1:
             parts = score.parts
         else:
@@ -31,4 +35,12 @@ def weighted_sum(terms: list[Term], scores: list[Score]) -> Score:
             parts |= {f"{name_of(term)}/{key}": part for key, part in score.parts.items()}
     if not weighted:
         raise ValueError("Every reward function returned None for this response.")
-    return Score(sum(weighted), parts)
+    return Score(sum(weighted), parts, by_token, by_turn)
+
+
+def _plus(
+    sums: list[float] | None, weight: float, values: list[float] | None
+) -> list[float] | None:
+    if values is None:
+        return sums
+    return [old + weight * new for old, new in zip_longest(sums or [], values, fillvalue=0.0)]

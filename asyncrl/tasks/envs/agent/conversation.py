@@ -79,9 +79,9 @@ class Conversation:
             )
             if turn.tokens:
                 answered = _Answered(
-                    earlier, Ints(added + turn.tokens), turn._reply, turn.finish != "stop"
+                    earlier, Ints(added + turn.tokens), turn.reply, turn.finish != "stop"
                 )
-                (fingerprint,) = _fingerprints(fingerprints[-1], [turn._reply.message])
+                (fingerprint,) = _fingerprints(fingerprints[-1], [turn.reply.message])
                 self._answered.setdefault(fingerprint, []).append(answered)
             return turn
 

@@ -37,7 +37,7 @@ def as_events(completion: dict[str, Any], includes_usage: bool) -> str:
 
 
 def _choice_of(index: int, turn: Turn) -> dict[str, Any]:
-    message, reason = turn._reply.message, "stop" if turn.finish == "stop" else "length"
+    message, reason = turn.reply.message, "stop" if turn.finish == "stop" else "length"
     if "tool_calls" in message:
         message["content"] = message["content"] or None
         reason = "tool_calls" if reason == "stop" else reason
