@@ -27,8 +27,18 @@ def rloo(rewards: Sequence[float]) -> list[float]:
     return [centred * factor for centred in dr_grpo(rewards)]
 
 
+def remax(rewards: Sequence[float]) -> list[float]:
+    """Subtract from each reward that of the greedy response, which comes last."""
+    return [reward - rewards[-1] for reward in rewards]
+
+
 BUILT_IN: dict[str, Callable[[Sequence[float]], list[float]]] = {
     "grpo": grpo,
     "dr_grpo": dr_grpo,
     "rloo": rloo,
+    "remax": remax,
+    "none": lambda rewards: [0.0] * len(rewards),
+    # The learner works these two out for each token. Until then, the reward stands in for them.
+    "gae": list,
+    "reinforce_pp": list,
 }

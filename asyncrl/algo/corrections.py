@@ -24,7 +24,7 @@ def correct(tokens: Tokens, settings: AlgoSettings, m2_cutoff: float = math.inf)
     log_ratio = tokens.proximal_logprobs - tokens.sampler_logprobs
     if settings.correction == "sequence":
         log_ratio = tokens.response_sum(log_ratio)
-    elif settings.correction == "none":
+    elif settings.correction == "none" or settings.loss_needs.pairs:
         log_ratio = torch.zeros_like(log_ratio)
     ratio, masked = ratio_of(log_ratio), _rejected(tokens, settings)
     if settings.correction == "m2po":  # M2PO's mask takes the place of a cap

@@ -5,6 +5,7 @@ from collections import Counter
 
 import torch
 
+from asyncrl.algo.distillation import teacher_sums
 from asyncrl.algo.objective import Objective, k3
 from asyncrl.algo.tokens import Tokens
 
@@ -17,6 +18,7 @@ MEANS = (
     "loss/masked",
     "kl/reference",
 )
+OF_PAIRS = ("preference/accuracy", "preference/margin")
 LOG_LIMIT = 300.0  # the exponential of this limit, squared, still fits a float64
 
 
@@ -31,6 +33,9 @@ def sums_of(tokens: Tokens, result: Objective) -> dict[str, float]:
         "mismatch/kl": k3(log_ratio),
     }
     sums = {name: values.sum() for name, values in by_token.items()} | {"loss": result.total}
+    sums |= teacher_sums(tokens)
+    for name, values in result.by_response.items():
+        sums[name] = (values / tokens.response_sum(torch.ones_like(log_ratio))).sum()
     by_response = log_ratio.new_zeros(len(tokens.responses.unique()))
     by_response.index_add_(0, tokens.responses, log_ratio)
     for unit, logs in (("tokens", log_ratio), ("responses", by_response)):
@@ -54,6 +59,11 @@ def metrics_of(sums: Counter[str]) -> dict[str, float]:
         mean = sums[f"ratios of {unit}"] / (sums[unit] or math.nan)
         mean_square = sums[f"squares of {unit}"] / (sums[unit] or math.nan)
         metrics[f"ratio/ess_{unit}"] = mean * mean / mean_square
+    if sums["tokens with a teacher"]:
+        metrics["kl/teacher"] = sums["kl/teacher"] / sums["tokens with a teacher"]
+    if "preference/margin" in sums:
+        metrics |= {name: sums[name] / sums["responses"] for name in OF_PAIRS}
+        metrics["preference/pairs"] = sums["responses"] / 2
     lags = [int(name.split()[-1]) for name in sums if name.startswith("tokens at lag")]
     for lag in sorted(lags):
         gap = sums[f"gaps at lag {lag}"] / sums[f"tokens at lag {lag}"]

@@ -1,21 +1,13 @@
 """The built-in losses give each token's loss, before its importance weight."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from asyncrl.algo.tokens import Tokens, ratio_of
+from asyncrl.algo import preferences
+from asyncrl.algo.tokens import TokenLoss, Tokens, ratio_of, unclipped
 from asyncrl.config.algo import Method
-
-
-class TokenLoss(NamedTuple):
-    """A loss returns each token's value, and whether it clipped that token."""
-
-    loss: Tensor
-    clipped: Tensor
-
 
 Loss = Callable[[Tokens, Method], TokenLoss]
 
@@ -52,11 +44,6 @@ def dppo(tokens: Tokens, method: Method) -> TokenLoss:
     return TokenLoss(-weight * tokens.advantages * tokens.logprobs, clipped)
 
 
-def unclipped(loss: Tensor) -> TokenLoss:
-    """Mark a loss as having clipped no token."""
-    return TokenLoss(loss, torch.zeros_like(loss, dtype=torch.bool))
-
-
 def _clip(ratio: Tensor, advantages: Tensor, method: Method) -> TokenLoss:
     """Apply PPO's pessimistic bound, as the limits that it puts on the ratio for each sign."""
     if_good = ratio.clamp(max=1 + method.clip_high)
@@ -65,4 +52,13 @@ def _clip(ratio: Tensor, advantages: Tensor, method: Method) -> TokenLoss:
     return TokenLoss(-advantages * limited, (limited != ratio) & (advantages != 0))
 
 
-BUILT_IN: dict[str, Loss] = {"pg": pg, "ppo": ppo, "gspo": gspo, "cispo": cispo, "dppo": dppo}
+BUILT_IN: dict[str, Loss] = {
+    "pg": pg,
+    "ppo": ppo,
+    "gspo": gspo,
+    "cispo": cispo,
+    "dppo": dppo,
+    "dpo": preferences.dpo,
+    "ipo": preferences.ipo,
+    "simpo": preferences.simpo,
+}

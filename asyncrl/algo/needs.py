@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from asyncrl.algo.streams import Stream, all_streams
+from asyncrl.algo.streams import Stream, all_streams, token_advantages
 from asyncrl.config import Config
-from asyncrl.config.algo import LOSSES
+from asyncrl.config.algo import LOSSES, RETURN_ADVANTAGES
 from asyncrl.errors import ConfigError
+from asyncrl.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Needs:
 
     streams: tuple[Stream, ...]
     passes_every_response: bool  # even a response without an advantage can have a gradient
+    has_critic: bool
+    trains_on_pairs: bool  # the loss sees each pair of responses as a whole group
     keeps_groups_together: bool  # a group's responses are all in one micro-batch
     keeps_episodes_together: bool  # and so are an episode's sequences, which count as one response
     shares_prefixes: bool
@@ -21,12 +24,22 @@ class Needs:
 
     @property
     def has_reference(self) -> bool:
-        """Return whether the learner keeps the starting weights, for a reference forward pass."""
+        """Return whether the learner keeps other weights, for a reference forward pass."""
         return any(not stream.travels for stream in self.streams)
+
+    @property
+    def reads_first_weights(self) -> bool:
+        """A resume reads them too, as the reference or for a critic that the checkpoint lacks."""
+        return self.has_reference or self.has_critic
 
     def needs_pass(self, advantage: float) -> bool:
         """Say whether the learner has to run the model on a response with this advantage."""
         return self.passes_every_response or advantage != 0
+
+    def trains_on(self, response: Trajectory) -> bool:
+        """Say the same of a whole response, whose tokens may have advantages that add up to 0."""
+        has_own = any(token_advantages.STREAM.name in x.streams for x in response.sequences)
+        return has_own or self.needs_pass(response.advantage)
 
 
 def needs_of(config: Config) -> Needs:
@@ -38,13 +51,21 @@ def needs_of(config: Config) -> Needs:
             f"{', '.join(known)}."
         )
     streams = tuple(x for x in known.values() if x.name in declared.streams or x.is_wanted(config))
-    is_regularised = bool(algo.kl_coef or algo.entropy_coef)
+    # With any of these, a response's gradient does not follow from its advantage in the queue.
+    has_more_signal = (
+        bool(algo.kl_coef or algo.kl_reward_coef or algo.entropy_coef)
+        or algo.method.advantage in RETURN_ADVANTAGES
+        or algo.method.whiten
+        or config.distils
+    )
     # A shared token is computed once, so the model could see only one response's value for it.
     can_share = not any(stream.is_read_by_model for stream in streams)
     return Needs(
         streams=streams,
-        passes_every_response=is_regularised or declared.every_response or declared.whole_groups,
-        keeps_groups_together=declared.whole_groups,
+        passes_every_response=has_more_signal or declared.every_response or declared.whole_groups,
+        has_critic=algo.method.advantage == "gae",
+        trains_on_pairs=declared.pairs,
+        keeps_groups_together=declared.whole_groups or declared.pairs,
         keeps_episodes_together=_sees_whole_responses(config),
         shares_prefixes=config.learner.share_prefixes and can_share,
         loss_may_read_layers=algo.method.loss not in LOSSES
@@ -62,4 +83,5 @@ def _sees_whole_responses(config: Config) -> bool:
         or algo.correction == "sequence"
         or algo.reject_beyond is not None
         or algo.ess_scaled_lr
+        or algo.kl_reward_coef > 0
     )

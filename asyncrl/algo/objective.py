@@ -1,6 +1,7 @@
 """A step minimises a sum over its micro-batches, divided by one number when it closes."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ class Objective(NamedTuple):
 
     total: Tensor
     by_token: dict[str, Tensor]  # figures whose means are metrics
+    by_response: Mapping[str, Tensor]  # these figures are averaged over responses instead
 
 
 def objective(
@@ -36,13 +38,13 @@ def objective(
     losses = correction.weights * own.loss
     if settings.entropy_coef:
         losses = losses - settings.entropy_coef * tokens.entropy
-    if settings.kl_coef:
-        reference = tokens.streams[reference_logprobs.STREAM.name]
+    if (reference := tokens.streams.get(reference_logprobs.STREAM.name)) is not None:
         by_token["kl/reference"] = k3(reference - tokens.logprobs).clamp(max=KL_LIMIT)
+    if settings.kl_coef:
         losses = losses + settings.kl_coef * by_token["kl/reference"]
     if method.aggregation == "sequence_mean":
         losses = losses / tokens.response_sum(torch.ones_like(losses))
-    return Objective((losses * ~correction.masked).sum(), by_token)
+    return Objective((losses * ~correction.masked).sum(), by_token, own.by_response)
 
 
 def denominator(aggregation: Aggregation, lengths: list[int], max_new_tokens: int) -> int:

@@ -1,7 +1,8 @@
-"""This module defines what a loss gets to see."""
+"""This module defines what a loss gets to see, and what it returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +37,19 @@ class Tokens:
     def response_mean(self, values: Tensor) -> Tensor:
         """Give each token the mean of the values over its response."""
         return self.response_sum(values) / self.response_sum(torch.ones_like(values))
+
+
+class TokenLoss(NamedTuple):
+    """A loss returns each token's value, and whether it clipped that token."""
+
+    loss: Tensor
+    clipped: Tensor
+    by_response: Mapping[str, Tensor] = {}  # figures whose means over responses are metrics
+
+
+def unclipped(loss: Tensor) -> TokenLoss:
+    """Mark a loss as having clipped no token."""
+    return TokenLoss(loss, torch.zeros_like(loss, dtype=torch.bool))
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:

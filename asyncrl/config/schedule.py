@@ -32,15 +32,15 @@ def round_up(steps: int, period: int) -> int:
     return -(-steps // period) * period
 
 
-def learning_rate(config: Config, live: LiveSettings, step: int) -> float:
+def learning_rate(config: Config, peak: float, step: int) -> float:
     """Return the learning rate of a step, counted from 1.
 
     The rate reaches its floor only after the last step, so that every step learns.
     """
     settings = config.learner
     if step <= settings.warmup_steps:
-        return live.lr * step / settings.warmup_steps
+        return peak * step / settings.warmup_steps
     decay_steps = max((settings.schedule_steps or config.run.steps) - settings.warmup_steps, 1)
     done = min((step - 1 - settings.warmup_steps) / decay_steps, 1.0)
     left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return live.lr * (1 - (1 - settings.min_lr_ratio) * (1 - left[settings.lr_schedule]))
+    return peak * (1 - (1 - settings.min_lr_ratio) * (1 - left[settings.lr_schedule]))

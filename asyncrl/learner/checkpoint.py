@@ -1,7 +1,7 @@
 """Each learner rank saves its own share of a checkpoint, and any layout can load the whole."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from asyncrl.learner.disk import Progress, ignore_progress
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.model import Policy
 from asyncrl.learner.pieces import ParameterLocation, Piece, places_of
+from asyncrl.learner.trained_model import TrainedModel
 from asyncrl.learner.trainer import Trainer
 from asyncrl.records.checksums import verify
 
@@ -38,9 +39,12 @@ class BackgroundSaver:
         folder.mkdir(parents=True, exist_ok=True)
         pieces = [
             dataclasses.replace(piece, data=piece.data.to("cpu", copy=trains_on))
-            for piece in _pieces_to_save(trainer)
+            for prefix, model in _models_of(trainer).items()
+            for piece in _named(prefix, _pieces_to_save(model))
         ]
-        counters: dict[str, Any] = {"updates": trainer.updates}
+        counters: dict[str, Any] = {
+            f"{prefix}updates": model.updates for prefix, model in _models_of(trainer).items()
+        }
         if trainer.loss_scale:
             counters["loss_scale"] = dataclasses.asdict(trainer.loss_scale)
         self._writing = self._thread.submit(
@@ -69,22 +73,18 @@ def verify_on_ranks(checkpoint: Path, group: dist.ProcessGroup) -> None:
 
 
 def load_checkpoint(trainer: Trainer, folder: Path, version: int) -> None:
-    """Restore the weights, the buffers, Adam's state and the counters."""
+    """Restore the weights, the buffers, Adam's state and the counters.
+
+    A fork may have a critic that its checkpoint lacks. That critic keeps its first weights.
+    """
     counters = storage.read_counters(folder)
-    trainer.version, trainer.updates = version, counters["updates"]
+    trainer.version = version
     if trainer.loss_scale:
         trainer.loss_scale = LossScale(**counters["loss_scale"])
-    places = places_of(trainer.policy)
-    pieces = _whole_weights(places)
-    for share in shares_of(trainer.optimizer, trainer.policy) if trainer.updates else []:
-        create_state(share, trainer.updates)
-        pieces += _optimizer_pieces(share, places[share.parameter])
-    storage.read(folder, pieces)
-    if not trainer.updates:
-        trainer.optimizer.reload_model_params()
-    for share in shares_of(trainer.optimizer, trainer.policy):
-        if share.parameter.dtype == torch.float32:  # An offloading optimizer updates a copy of it.
-            share.master.data.copy_(share.weights)
+    for prefix, model in _models_of(trainer).items():
+        if f"{prefix}updates" in counters:
+            model.updates = counters[f"{prefix}updates"]
+            _load_model(model, folder, prefix)
 
 
 def load_model_only(policy: Policy, folder: Path) -> None:
@@ -92,22 +92,43 @@ def load_model_only(policy: Policy, folder: Path) -> None:
     storage.read(folder, _whole_weights(places_of(policy)))
 
 
-def _pieces_to_save(trainer: Trainer) -> Iterator[Piece]:
+def _models_of(trainer: Trainer) -> dict[str, TrainedModel]:
+    """Return the models by the prefix of their tensors' and counters' names in a checkpoint."""
+    return {"": trainer.actor} | ({"critic.": trainer.critic.model} if trainer.critic else {})
+
+
+def _named(prefix: str, pieces: Iterable[Piece]) -> list[Piece]:
+    return [dataclasses.replace(piece, key=prefix + piece.key) for piece in pieces]
+
+
+def _load_model(model: TrainedModel, folder: Path, prefix: str) -> None:
+    places = places_of(model.module)
+    pieces = _whole_weights(places)
+    for share in shares_of(model.optimizer, model.module) if model.updates else []:
+        create_state(share, model.updates)
+        pieces += _optimizer_pieces(share, places[share.parameter])
+    storage.read(folder, _named(prefix, pieces))
+    if not model.updates:
+        model.optimizer.reload_model_params()
+    for share in shares_of(model.optimizer, model.module):
+        if share.parameter.dtype == torch.float32:  # An offloading optimizer updates a copy of it.
+            share.master.data.copy_(share.weights)
+
+
+def _pieces_to_save(model: TrainedModel) -> Iterator[Piece]:
     """With the distributed optimizer, a rank saves just the weights that it updates."""
-    places, is_distributed = (
-        places_of(trainer.policy),
-        trainer.optimizer.config.use_distributed_optimizer,
-    )
+    places = places_of(model.module)
+    is_distributed = model.optimizer.config.use_distributed_optimizer
     for parameter, place in places.items():
         if place.is_first_copy and not (is_distributed and parameter.requires_grad):
             yield from place.pieces(parameter)
-    for share in shares_of(trainer.optimizer, trainer.policy):
+    for share in shares_of(model.optimizer, model.module):
         place = places[share.parameter]
         if not (place.is_first_in_model if is_distributed else place.is_first_copy):
             continue
         if is_distributed:
             yield from place.pieces(share.weights, share.start)
-        if trainer.updates:  # before the first update, Adam has no state
+        if model.updates:  # before the first update, Adam has no state
             yield from _optimizer_pieces(share, place)
 
 

@@ -17,6 +17,7 @@ from asyncrl.learner.logprobs import Head, token_scores
 from asyncrl.learner.lora import ADAPTER, Adapter
 from asyncrl.learner.microbatch import MicroBatch
 from asyncrl.learner.plain_head import plain_scores
+from asyncrl.learner.value_head import ValueHead
 from asyncrl.models.architecture import PACKED, Architecture
 from asyncrl.models.family import TensorRule
 from asyncrl.models.general.build import (
@@ -47,6 +48,7 @@ class GeneralPolicy(torch.nn.Module):
         config: Config,
         fast_paths: Collection[str] = (),
         images: ImageReader | None = None,
+        is_critic: bool = False,
     ) -> None:
         super().__init__()
         self.config, self.architecture, self.images = options, model, images
@@ -60,6 +62,7 @@ class GeneralPolicy(torch.nn.Module):
             tower.requires_grad_(False)
         if config.lora.rank:
             self._add_adapters(config)
+        self.value_head = self._value_head(dtype) if is_critic else None
         if config.learner.megatron_args.get("recompute_granularity"):
             blocks = [x for x in self.inner.modules() if isinstance(x, GradientCheckpointingLayer)]
             for layer in {*decoder_layers(self.inner)[1], *blocks}:
@@ -76,9 +79,12 @@ class GeneralPolicy(torch.nn.Module):
     def sharded_state_dict(self, **_: Any) -> dict[str, ShardedTensor]:
         """Describe each tensor for a checkpoint. All ranks hold copies of it."""
         copy = (0, 0, parallel_state.get_data_parallel_rank())
+        tensors = own_tensors(self.inner)
+        if self.value_head:
+            tensors = tensors | dict(self.value_head.named_parameters("value_head"))
         return {
             name: ShardedTensor.from_rank_offsets(name, tensor, replica_id=copy)
-            for name, tensor in own_tensors(self.inner).items()
+            for name, tensor in tensors.items()
         }
 
     def set_input_tensor(self, _: Any) -> None:
@@ -90,14 +96,23 @@ class GeneralPolicy(torch.nn.Module):
         hidden = hidden_states(self.inner, self._tap, batch.pack, layout, images)
         linear, vocabulary = self.inner.get_output_embeddings(), self.architecture.vocab_size
         hidden = hidden.index_select(0, batch.predictors).to(linear.weight.dtype)
-        if linear.bias is None and self._tap.cap is None:
+        if self.value_head:
+            scores = self.value_head(hidden, batch.targets)
+        elif linear.bias is None and self._tap.cap is None:
             temperature = self.temperature / self._tap.scale
             head = Head(linear.weight, vocabulary, temperature, self.fuses_head)
             scores = token_scores(hidden, head, batch.targets)
         else:
             logits_of = functools.partial(self._logits, linear)
             scores = plain_scores(hidden, logits_of, batch.targets)
-        return scores.new_zeros(2, len(batch.versions)).index_copy(1, batch.target_order, scores)
+        return batch.in_target_order(scores)
+
+    def _value_head(self, dtype: torch.dtype) -> ValueHead:
+        """The output layer stays where transformers expects it, but is no longer trained."""
+        linear = self.inner.get_output_embeddings()
+        if not self.architecture.tied_embeddings:
+            linear.requires_grad_(False)
+        return ValueHead(linear.weight.shape[1], dtype)
 
     def _logits(self, linear: torch.nn.Linear, hidden: Tensor) -> Tensor:
         logits = linear(hidden)[:, : self.architecture.vocab_size].float()

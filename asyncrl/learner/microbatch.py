@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from asyncrl.algo.needs import Needs
-from asyncrl.algo.streams import Stream
+from asyncrl.algo.streams import Stream, token_advantages
 from asyncrl.config import Config
 from asyncrl.learner.logprobs import Targets
 from asyncrl.learner.shares import RoundShare, TrainingSequence, response_numbers, stream_in
@@ -46,6 +46,11 @@ class MicroBatch:
     advantages: Tensor
     versions: Tensor
     sampler_logprobs: Tensor
+
+    def in_target_order(self, scores: Tensor) -> Tensor:
+        """Put rows of scores for `targets` in the order of `responses`, with 0 for other ranks'."""
+        whole = scores.new_zeros(len(scores), len(self.versions))
+        return whole.index_copy(1, self.target_order, scores)
 
     @functools.cached_property
     def branches(self) -> Branches:
@@ -122,10 +127,15 @@ def _build(
         target_responses=target_responses,
         target_groups=target_groups,
         target_streams={x.name: on_device(_at_targets(x, sequences, model)) for x in for_loss},
-        advantages=on_device(sampled([x.advantage for x in responses]), torch.float32),
+        advantages=on_device(sampled(list(map(_advantages_of, responses))), torch.float32),
         versions=on_device(sampled([x.versions for x in responses]), torch.long),
         sampler_logprobs=on_device(sampled([x.logprobs for x in responses]), torch.float32),
     )
+
+
+def _advantages_of(response: Trajectory) -> float | np.ndarray:
+    stream = token_advantages.STREAM
+    return stream.numbers_of(response) if stream.name in response.streams else response.advantage
 
 
 def _pack_evenly(inputs: list[np.ndarray], config: Config, share: bool) -> Pack:

@@ -17,12 +17,16 @@ from asyncrl.learner.microbatch import MicroBatch
 from asyncrl.learner.names import rules_for
 from asyncrl.learner.options import LayeredConfig
 from asyncrl.learner.routing import take_over_routing
+from asyncrl.learner.value_head import ValueHead
 from asyncrl.models.architecture import Architecture, family_of
 from asyncrl.models.family import CARRIED, TensorRule, TensorRules
 
 
 class Policy(GPTModel):
-    """A policy is one stage of the model. The last returns `token_scores` for the targets."""
+    """A policy is one stage of the model. The last returns `token_scores` for the targets.
+
+    The critic is the same model with a value head, whose one row of scores holds the values.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,7 @@ class Policy(GPTModel):
         model: Architecture,
         config: Config,
         fast_paths: Collection[str] = (),
+        is_critic: bool = False,
     ) -> None:
         if needs_of(config).shares_prefixes and not family_of(model).shares_prefixes:
             raise ConfigError(
@@ -42,7 +47,7 @@ class Policy(GPTModel):
             max_sequence_length=model.context_length,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
-            share_embeddings_and_output_weights=model.tied_embeddings,
+            share_embeddings_and_output_weights=model.tied_embeddings and not is_critic,
             position_embedding_type="rope",
             rotary_base=model.rope_theta,
             scatter_embedding_sequence_parallel=False,
@@ -57,13 +62,17 @@ class Policy(GPTModel):
         self.frequencies = self.rotary_pos_emb.inv_freq.to(config.run.device)
         if model.rope_frequencies:
             self.frequencies = self.frequencies.new_tensor(model.rope_frequencies)
-        if self.pre_process:
+        if is_critic and self.post_process:
+            del self.output_layer
+        if self.pre_process and not is_critic:
             self.carried = _carried_tensors(model, options.params_dtype)
         self.rules = self._find_rules()  # This comes before the adapters, which have no rules.
         if config.lora.rank:
             add_adapters(self, self.rules, config)
+        if is_critic and self.post_process:  # Megatron's checkpoints expect a head of this name.
+            self.output_layer = ValueHead(model.hidden_size, options.params_dtype)
         for layer in self.decoder.layers:
-            take_over_routing(layer, config.learner.replay_routing)
+            take_over_routing(layer, config.learner.replay_routing and not is_critic)
         _mark_shards(self)
 
     def model_tensors(self) -> Iterator[tuple[str, Tensor, TensorRule]]:
@@ -103,6 +112,21 @@ class Policy(GPTModel):
         return hidden.requires_grad_() if torch.is_grad_enabled() else hidden
 
     def _score(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        is_critic = isinstance(self.output_layer, ValueHead)
+        scores = self._values(hidden, batch) if is_critic else self._token_scores(hidden, batch)
+        # A loss needs whole responses. Each context-parallel rank gets its own tokens' gradient.
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(
+            batch.in_target_order(scores), group=parallel_state.get_context_parallel_group()
+        )
+
+    def _values(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        if self.config.sequence_parallel:  # Every rank has the whole head, so nothing is summed.
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=False
+            )
+        return self.output_layer(hidden[:, 0].index_select(0, batch.predictors), batch.targets)
+
+    def _token_scores(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         # Either call sums the gradients that the shards of the vocabulary send back.
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
@@ -115,11 +139,7 @@ class Policy(GPTModel):
         head = Head(
             weight, self.architecture.vocab_size, self.temperature, self.fuses_head, sharers
         )
-        scores = token_scores(hidden[:, 0].index_select(0, batch.predictors), head, batch.targets)
-        scores = scores.new_zeros(2, len(batch.versions)).index_copy(1, batch.target_order, scores)
-        # A loss needs whole responses. Each context-parallel rank gets its own tokens' gradient.
-        group = parallel_state.get_context_parallel_group()
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(scores, group=group)
+        return token_scores(hidden[:, 0].index_select(0, batch.predictors), head, batch.targets)
 
 
 def _carried_tensors(model: Architecture, dtype: torch.dtype) -> torch.nn.Module:

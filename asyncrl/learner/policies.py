@@ -16,10 +16,13 @@ def build_policy(
     config: Config,
     fast_paths: Collection[str] = (),
     images: ImageReader | None = None,
+    is_critic: bool = False,
 ) -> Any:
     """Return a `Policy` or a `GeneralPolicy` on the run's device, without its weights."""
     if model.family != GENERAL:
-        return Policy(options, model, config, fast_paths).to(config.run.device)
+        return Policy(options, model, config, fast_paths, is_critic).to(config.run.device)
     from asyncrl.learner.general_model import GeneralPolicy  # transformers takes seconds to import.
 
-    return GeneralPolicy(options, model, config, fast_paths, images).to(config.run.device)
+    return GeneralPolicy(options, model, config, fast_paths, images, is_critic).to(
+        config.run.device
+    )

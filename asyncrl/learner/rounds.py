@@ -82,7 +82,7 @@ class RoundCollector:
 
     def size_of(self, group: Group) -> tuple[int, float]:
         """Count the tokens that a group's pass computes, and the pairs of them that attend."""
-        with_pass = [x for x in group.trajectories if self._needs.needs_pass(x.advantage)]
+        with_pass = [x for x in group.trajectories if self._needs.trains_on(x)]
         lengths = [len(x.tokens) for x in with_pass]
         # What further sequences share is not known here, so each counts with all of its prompt.
         lengths += [len(x.tokens) + len(x.prompt or ()) for each in with_pass for x in each.further]

@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections import Counter
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -78,3 +80,21 @@ def from_all_ranks(value: Any, group: dist.ProcessGroup | None = None) -> list[A
     by_rank = [None] * dist.get_world_size(group)
     dist.all_gather_object(by_rank, value, group=group)
     return by_rank
+
+
+def sum_over_ranks(own: Mapping[str, float]) -> Counter[str]:
+    """Add up the figures that all ranks passed, by their names."""
+    sums: Counter[str] = Counter()
+    for part in from_all_ranks(dict(own)):
+        sums.update(part)
+    return sums
+
+
+def counts_for_its_copy() -> bool:
+    """Return True on one of the ranks of a stage that have the same micro-batches."""
+    from megatron.core import parallel_state
+
+    return not (
+        parallel_state.get_tensor_model_parallel_rank()
+        or parallel_state.get_context_parallel_rank()
+    )

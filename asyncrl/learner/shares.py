@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.algo.needs import Needs
+from asyncrl.algo.pairs import pairs_of
 from asyncrl.algo.streams import Stream
 from asyncrl.config import Config
 from asyncrl.models.architecture import Architecture
@@ -43,6 +44,12 @@ def deal_round(
     groups: list[Group], config: Config, needs: Needs, model: Architecture
 ) -> list[RoundShare]:
     """Return a share for each data-parallel copy, which holds the streams of all layers."""
+    if needs.trains_on_pairs:
+        groups = [
+            replace(group, trajectories=[group.trajectories[place] for place in pair])
+            for group in groups
+            for pair in pairs_of(group.trajectories)
+        ]
     responses = [(number, x) for number, group in enumerate(groups) for x in group.trajectories]
     lengths = [response.trained for _, response in responses]
     sequences = [
@@ -50,7 +57,7 @@ def deal_round(
             each, group, groups[group].prompt, number if needs.keeps_episodes_together else None
         )
         for number, (group, response) in enumerate(responses)
-        if needs.needs_pass(response.advantage)
+        if needs.trains_on(response)
         for each in response.one_for_each_sequence()
         if each.trained
     ]

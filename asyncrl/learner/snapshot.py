@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 
 class Snapshot:
-    """A snapshot copies only what is trained, so with LoRA it is tiny."""
+    """A snapshot copies only what is trained, so with LoRA it is tiny, unless it is `whole`."""
 
-    def __init__(self, policy: torch.nn.Module) -> None:
-        self._parameters = [p for p in policy.parameters() if p.requires_grad]
+    def __init__(self, policy: Any, whole: bool = False) -> None:
+        self._parameters = [p for p in policy.parameters() if whole or p.requires_grad]
+        if whole:
+            self._parameters += [x for _, x, rule in policy.model_tensors() if rule.is_buffer]
         self._copies = [parameter.detach().clone() for parameter in self._parameters]
 
     @contextmanager

@@ -1,22 +1,21 @@
 """A step adds up gradients over its rounds, and then reduces, clips and updates once."""
 
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
-from megatron.core.optimizer import get_megatron_optimizer
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from asyncrl.algo import diagnostics, second_moment
 from asyncrl.algo.corrections import interpolate
+from asyncrl.algo.distillation import with_teacher
 from asyncrl.algo.load import load_loss
 from asyncrl.algo.needs import needs_of
 from asyncrl.algo.objective import denominator, objective
@@ -25,23 +24,24 @@ from asyncrl.algo.tokens import Tokens
 from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import learning_rate
+from asyncrl.learner import token_advantages
+from asyncrl.learner.critic import Critic
 from asyncrl.learner.fusions import try_fusions
 from asyncrl.learner.loss_scale import LossScale
 from asyncrl.learner.mapping import load_weights
 from asyncrl.learner.microbatch import MicroBatch, micro_batches
 from asyncrl.learner.options import megatron_options
 from asyncrl.learner.policies import build_policy
-from asyncrl.learner.setup import from_all_ranks
+from asyncrl.learner.setup import counts_for_its_copy, from_all_ranks, sum_over_ranks
 from asyncrl.learner.shares import RoundShare, deal_round
 from asyncrl.learner.snapshot import Snapshot
+from asyncrl.learner.trained_model import TrainedModel
 from asyncrl.models.architecture import Architecture
+from asyncrl.models.companions import CRITIC, REFERENCE
 from asyncrl.models.fast_paths import warnings_about
 from asyncrl.models.folder import StoredWeights
 from asyncrl.models.images import ImageReader
 from asyncrl.trajectory import Group
-
-# Megatron calls it with the last stage's scores, for a loss, a count of tokens and what to keep.
-LossFunction = Callable[[Tensor], tuple[Tensor, int, Any]]
 
 
 @dataclass(frozen=True)
@@ -52,53 +52,72 @@ class StepResult:
     metrics: dict[str, float | None]
 
 
+@dataclass
+class OpenRound:
+    """On the last stage, each of these lists has a tensor for each micro-batch, if it is in use."""
+
+    share: RoundShare
+    reference: list[Tensor]  # the reference's scores
+    advantages: list[Tensor] = field(default_factory=list)
+
+
 class Trainer:
-    """A trainer holds one rank's model and optimizer. All ranks call each method alike."""
+    """A trainer holds one rank's models and optimizers. All ranks call each method alike."""
 
     def __init__(
         self,
         config: Config,
         model: Architecture,
-        # The weights are None if a checkpoint is loaded next, and no reference is needed.
+        # The weights are None if a checkpoint is loaded next, and nothing else starts from them.
         weights: StoredWeights | Path | None,
         on_progress: Callable[[], None] = lambda: None,
         images: ImageReader | None = None,  # Without images, a vision tower is not trained.
+        companions: Mapping[str, StoredWeights | Path] = {},  # See `models.companions`.
     ) -> None:
         self.config = config
         self.live = LiveSettings.of(config)  # the loop replaces it between two steps
         self.model = model
         self.needs = needs_of(config)
-        if weights is None and self.needs.has_reference:
-            raise ValueError("The objective needs a reference, so the first weights must be given.")
+        if weights is None and self.needs.reads_first_weights:
+            raise ValueError("A reference or a critic starts from the first weights. Give them.")
         self.device = torch.device(config.run.device)
         self.version = 0
-        self.updates = 0  # the number of steps that were not skipped
         self.loss_scale = LossScale() if config.learner.dtype == "float16" else None
-        self.rounds: list[RoundShare] = []  # the rounds of the open step
-        self._on_progress = on_progress
+        self._rounds: list[OpenRound] = []  # the rounds of the open step
         problems = try_fusions(config, model)
         self.fast_paths = {name for name, problem in problems.items() if not problem}
         self.warnings = warnings_about(problems, "the learner")
         options = megatron_options(config, model, self.fast_paths)
-        self.policy = build_policy(options.transformer, model, config, self.fast_paths, images)
+        build = functools.partial(
+            build_policy, options.transformer, model, config, self.fast_paths, images
+        )
+        self.policy = build()
+        self._reference: Snapshot | None = None
+        if config.algo.reference:
+            load_weights(self.policy, companions[REFERENCE])
+            self._reference = Snapshot(self.policy, whole=True)
         if weights is not None:
             load_weights(self.policy, weights)
-        self._ddp = DistributedDataParallel(options.transformer, options.data_parallel, self.policy)
-        # The offloading optimizer refuses a float32 parameter's shard that autograd has recorded.
-        with torch.set_grad_enabled(not options.optimizer.optimizer_cpu_offload):
-            self.optimizer = get_megatron_optimizer(options.optimizer, [self._ddp])
+        self.actor = TrainedModel(self.policy, options, config.learner, on_progress)
+        if self.needs.has_reference and self._reference is None:
+            self._reference = Snapshot(self.policy)
+        self.critic: Critic | None = None
+        if self.needs.has_critic and weights is not None:
+            values = build(is_critic=True)
+            load_weights(values, companions[CRITIC] if config.critic.path else weights)
+            self.critic = Critic(TrainedModel(values, options, config.learner, on_progress), config)
         self._loss = load_loss(config.algo.method.loss)
-        self._reference = Snapshot(self.policy) if self.needs.has_reference else None
         self._published: Snapshot | None = None
         self._published_updates = 0
         self._sums: Counter[str] = Counter()
+        self._whitens = config.algo.method.whiten
         self._masks_by_step = config.algo.correction == "m2po"
         self._histogram = torch.zeros(2, second_moment.BINS, dtype=torch.float64).to(self.device)
         self._m2_cutoff = math.inf
 
     def mark_published(self) -> None:
         """Take the present weights for the published ones, which a loss may clip against."""
-        self._published, self._published_updates = None, self.updates
+        self._published, self._published_updates = None, self.actor.updates
         is_proximal = self.config.algo.method.proximal == "published"
         if is_proximal and self.live.publish_every > 1:
             self._published = Snapshot(self.policy)
@@ -111,119 +130,129 @@ class Trainer:
     def accumulate_share(self, share: RoundShare) -> list[tuple[MicroBatch, Tensor]]:
         """Add one round's gradients. The last stage returns each micro-batch's logprobs.
 
-        M2PO's mask depends on the whole step, so there the round is only scored for now.
+        Whitening and M2PO's mask depend on the whole step, so with them the policy's backward
+        passes wait until the step closes.
         """
-        self.rounds.append(share)
-        with torch.set_grad_enabled(not self._masks_by_step):
-            return self._pass(share, only_scores=self._masks_by_step)
+        batches = self._batches_of(share)
+        self._rounds.append(this := OpenRound(share, self._scores_under(self._reference, batches)))
+        self._estimate_advantages(this, batches)
+        return [] if self._whitens else self._pass(this, batches, only_scores=self._masks_by_step)
+
+    def score(self, share: RoundShare) -> tuple[float, int]:
+        """Return the sum of a round's log-probabilities, and their count, without training."""
+        scores = self.actor.scores_of(self._batches_of(share))
+        own = [x[0].double() for x in scores if counts_for_its_copy()]
+        sums = sum_over_ranks(
+            {"total": sum(float(x.sum()) for x in own), "count": sum(map(len, own))}
+        )
+        return sums["total"], sums["count"]
 
     def close_step(self) -> StepResult:
         """Update the weights with the rounds' gradient, unless that is not finite."""
-        if self._masks_by_step:
-            histogram = torch.stack(from_all_ranks(self._histogram.cpu())).sum(dim=0)
-            self._m2_cutoff = second_moment.cutoff_of(histogram, self.config.algo.m2_limit)
-            self._histogram.zero_()
-            self._pass_all_rounds()
-        norm = self._reduce()
-        while not math.isfinite(norm) and self.loss_scale and self.loss_scale.shrink():
+        if self._whitens or self._masks_by_step:
+            self._pass_whole_step(is_scored=not self._whitens)
+        norms = self._reduce()
+        while not math.isfinite(sum(norms)) and self.loss_scale and self.loss_scale.shrink():
             self._clear_gradients()
-            self._pass_all_rounds()
-            norm = self._reduce()
+            for each in self._rounds:
+                self._estimate_advantages(each, self._batches_of(each.share))
+            self._pass_whole_step(is_scored=True)
+            norms = self._reduce()
         self.version += 1
-        lengths = [length for share in self.rounds for length in share.lengths]
-        aggregation = self.config.algo.method.aggregation
-        count = denominator(aggregation, lengths, self.config.rollout.max_new_tokens)
-        divisor = count * self._scale
-        metrics = self._metrics(norm / divisor, count)
-        lr = learning_rate(self.config, self.live, self.version)
-        if self.config.algo.ess_scaled_lr:
-            lr *= math.sqrt(metrics["ratio/ess_responses"] or 1.0)
-        if math.isfinite(norm):
-            limit = self.config.learner.max_grad_norm
-            clipping = min(1.0, limit / (norm / divisor + 1e-6)) if limit else 1.0
-            self._update(clipping / divisor, lr)
+        skipped, lengths = not math.isfinite(sum(norms)), self._lengths()
+        metrics = self._close_for_policy(norms[0], lengths, skipped)
+        if self.critic:
+            metrics |= self._close_for_critic(self.critic, norms[1], lengths, skipped)
+        if self.loss_scale and not skipped:
+            self.loss_scale.count_good_step()
         self._clear_gradients()
-        self.rounds = []
-        return StepResult(not math.isfinite(norm), {"lr": lr, **metrics})
+        self._histogram.zero_()
+        self._rounds = []
+        return StepResult(skipped, {k: x if math.isfinite(x) else None for k, x in metrics.items()})
 
     @property
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
 
-    def _pass_all_rounds(self) -> None:
-        for share in self.rounds:
-            self._pass(share, only_scores=False)
+    @property
+    def _policy_waits(self) -> bool:
+        return self.critic is not None and self.critic.is_warming_up
 
-    def _pass(self, share: RoundShare, only_scores: bool) -> list[tuple[MicroBatch, Tensor]]:
+    def _batches_of(self, share: RoundShare) -> list[MicroBatch]:
         flash = "attention" in self.fast_paths
-        batches = micro_batches(share, self.config, self.needs, self.model, flash)
-        if not batches:
+        return micro_batches(share, self.config, self.needs, self.model, flash)
+
+    def _lengths(self) -> list[int]:
+        return [length for each in self._rounds for length in each.share.lengths]
+
+    def _estimate_advantages(self, this: OpenRound, batches: list[MicroBatch]) -> None:
+        """Give the round its advantages. A critic adds its own gradient meanwhile."""
+        algo, here = self.config.algo, batches if parallel_state.is_pipeline_last_stage() else []
+        penalties = token_advantages.penalties_of(here, this.reference, algo.kl_reward_coef)
+        if self.critic:
+            rewards = list(map(token_advantages.rewards_of, here, penalties))
+            this.advantages = self.critic.learn(batches, rewards, self._scale)
+        else:
+            this.advantages = token_advantages.without_critic(this.share, here, penalties, algo)
+
+    def _pass_whole_step(self, is_scored: bool) -> None:
+        """Run all of the policy's passes. `is_scored` says that M2PO has seen the rounds."""
+        if self._whitens:
+            white = iter(token_advantages.whiten([x for r in self._rounds for x in r.advantages]))
+            for each in self._rounds:
+                each.advantages = [next(white) for _ in each.advantages]
+        if self._masks_by_step:
+            for each in [] if is_scored else self._rounds:
+                self._pass(each, self._batches_of(each.share), only_scores=True)
+            histogram = torch.stack(from_all_ranks(self._histogram.cpu())).sum(dim=0)
+            self._m2_cutoff = second_moment.cutoff_of(histogram, self.config.algo.m2_limit)
+        for each in self._rounds:
+            self._pass(each, self._batches_of(each.share), only_scores=False)
+
+    def _pass(
+        self, this: OpenRound, batches: list[MicroBatch], only_scores: bool
+    ) -> list[tuple[MicroBatch, Tensor]]:
+        if self._policy_waits:
             return []
-        has_moved = self.updates > self._published_updates
+        has_moved = self.actor.updates > self._published_updates
         published = self._scores_under(self._published if has_moved else None, batches)
-        reference = self._scores_under(None if only_scores else self._reference, batches)
         end = self._end_with_histogram if only_scores else self._end_with_loss
-        loss_functions = [
-            functools.partial(end, *inputs)
-            for inputs in zip(batches, published, reference, strict=True)
-        ]
-        return self._run(batches, loss_functions, forward_only=only_scores)
+        # A list that is not in use is empty, and so are all on the stages before the last.
+        inputs = itertools.zip_longest(batches, this.advantages, published, this.reference)
+        ends = [functools.partial(end, *each) for each in inputs]
+        return self.actor.run(batches, ends, forward_only=only_scores)
 
-    def _run(
-        self, batches: list[MicroBatch], loss_functions: Sequence[LossFunction], forward_only: bool
-    ) -> list[Any]:
-        def forward(
-            work: Iterator[tuple[MicroBatch, LossFunction]], model: Any
-        ) -> tuple[Tensor, LossFunction]:
-            batch, loss_function = next(work)
-            self._on_progress()
-            return model(batch), loss_function
-
-        # Without a finalize_model_grads_func, the schedule leaves the gradients alone.
-        return get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=zip(batches, loss_functions, strict=True),
-            model=self._ddp,
-            num_microbatches=len(batches),
-            seq_length=self.config.learner.micro_batch_tokens,  # stages send the real shapes
-            micro_batch_size=1,
-            forward_only=forward_only,
-        )
-
-    def _scores_under(
-        self, snapshot: Snapshot | None, batches: list[MicroBatch]
-    ) -> Sequence[Tensor | None]:
+    def _scores_under(self, snapshot: Snapshot | None, batches: list[MicroBatch]) -> list[Tensor]:
         """Return each micro-batch's logprobs and entropies under other weights, if any."""
-        found = []  # stays empty on all stages but the last
-        if snapshot is not None:
-            with snapshot.in_place():
-                loss_functions = [lambda scores: (scores.sum(), 0, scores)] * len(batches)
-                found = self._run(batches, loss_functions, forward_only=True)
-        return found or [None] * len(batches)
+        if snapshot is None:
+            return []
+        with snapshot.in_place():
+            return self.actor.scores_of(batches)
 
-    def _end_with_loss(
-        self, batch: MicroBatch, published: Tensor | None, reference: Tensor | None, scores: Tensor
-    ) -> tuple[Tensor, int, Any]:
-        tokens = self._tokens_of(batch, published, reference, scores)
+    def _end_with_loss(self, batch: MicroBatch, *tensors: Any) -> tuple[Tensor, int, Any]:
+        tokens = self._tokens_of(batch, *tensors)
         result = objective(tokens, self._loss, self.config.algo, self._m2_cutoff)
         if parallel_state.get_tensor_model_parallel_rank() == 0 and batch.responses:
             self._sums["packed"] += len(batch.tokens)
-            if parallel_state.get_context_parallel_rank() == 0:
-                self._sums.update(diagnostics.sums_of(tokens, result))
+        if counts_for_its_copy() and batch.responses:
+            self._sums.update(diagnostics.sums_of(tokens, result))
         return result.total * self._scale, len(tokens.ids), (batch, tokens.logprobs.detach())
 
-    def _end_with_histogram(
-        self, batch: MicroBatch, published: Tensor | None, reference: Tensor | None, scores: Tensor
-    ) -> tuple[Tensor, int, Any]:
+    def _end_with_histogram(self, batch: MicroBatch, *tensors: Any) -> tuple[Tensor, int, Any]:
         """Ranks that share a micro-batch each count it, which leaves every mean as it is."""
-        tokens = self._tokens_of(batch, published, reference, scores)
+        tokens = self._tokens_of(batch, *tensors)
         self._histogram += second_moment.histogram_of(tokens)
-        return scores.sum(), 0, (batch, tokens.logprobs)
+        return tokens.logprobs.sum(), 0, (batch, tokens.logprobs)
 
     def _tokens_of(
-        self, batch: MicroBatch, published: Tensor | None, reference: Tensor | None, scores: Tensor
+        self,
+        batch: MicroBatch,
+        advantages: Tensor,
+        published: Tensor | None,
+        reference: Tensor | None,
+        scores: Tensor,
     ) -> Tokens:
-        """Join the scores under the present, published and first weights."""
+        """Join the scores under the present, the published and the reference's weights."""
         logprobs, entropy = scores
         sampler, lags = batch.sampler_logprobs, self.version - batch.versions
         proximal = logprobs.detach() if published is None else published[0]
@@ -231,18 +260,19 @@ class Trainer:
             proximal = sampler
         elif self.config.algo.method.proximal == "interpolated":
             proximal = interpolate(proximal, sampler, lags)
-        return Tokens(
+        tokens = Tokens(
             logprobs=logprobs,
             entropy=entropy,
             sampler_logprobs=sampler,
             proximal_logprobs=proximal,
-            advantages=batch.advantages,
+            advantages=advantages,
             lags=lags,
             responses=batch.target_responses,
             groups=batch.target_groups,
             ids=batch.target_ids,
             streams=batch.target_streams | self._streams_from(reference),
         )
+        return with_teacher(tokens, self.config.algo.teacher_coef)
 
     def _streams_from(self, reference: Tensor | None) -> dict[str, Tensor]:
         """Make the streams whose values come from the scores of the reference's pass."""
@@ -254,43 +284,39 @@ class Trainer:
             if isinstance(stream.source, FromReferencePass)
         }
 
-    def _reduce(self) -> float:
-        """Return the summed gradient's norm. All ranks get the same, so they skip together."""
-        finalize_model_grads([self._ddp])
-        self.optimizer.prepare_grads()
-        return float(self.optimizer.get_grad_norm())
+    def _reduce(self) -> list[float]:
+        """Return the norm of the policy's summed gradient, and then that of any critic's."""
+        return [self.actor.reduce(), *([self.critic.model.reduce()] if self.critic else [])]
 
-    def _update(self, factor: float, lr: float) -> None:
-        settings = self.config.learner
-        for group in self.optimizer.param_groups:  # set at every step, since the rate can change
-            group["lr"] = lr
-            group["betas"] = settings.betas
-            group["eps"] = self.optimizer.config.adam_eps
-            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-            group["fused"] = True
-        parts = self.optimizer.chained_optimizers  # experts have an optimizer of their own
-        for parameter in [each for part in parts for each in part.get_parameters()]:
-            # An offloading optimizer has no float32 parameter here to hang the gradient on.
-            getattr(parameter, "decoupled_grad", parameter.grad).mul_(factor)
-        self.optimizer.step_with_ready_grads()
-        self.updates += 1
-        if self.loss_scale:
-            self.loss_scale.count_good_step()
-
-    def _clear_gradients(self) -> None:
-        self._ddp.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        self._sums.clear()
-
-    def _metrics(self, norm: float, count: int) -> dict[str, float | None]:
-        sums: Counter[str] = Counter()
-        for part in from_all_ranks(self._sums):
-            sums.update(part)
+    def _close_for_policy(self, norm: float, lengths: list[int], skips: bool) -> dict[str, float]:
+        aggregation = self.config.algo.method.aggregation
+        count = denominator(aggregation, lengths, self.config.rollout.max_new_tokens)
+        sums = sum_over_ranks(self._sums)
         metrics = {
-            "grad_norm": norm,
+            "grad_norm": norm / (count * self._scale),
             "loss": sums["loss"] / count,
             "loss/scale": self._scale,
             "tokens/packed": sums["packed"],
             **diagnostics.metrics_of(sums),
         }
-        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        lr = 0.0 if self._policy_waits else learning_rate(self.config, self.live.lr, self.version)
+        if self.config.algo.ess_scaled_lr and metrics["ratio/ess_responses"] > 0:
+            lr *= math.sqrt(metrics["ratio/ess_responses"])
+        if not (skips or self._policy_waits):
+            self.actor.update(norm, count * self._scale, lr)
+        return {"lr": lr, **metrics}
+
+    def _close_for_critic(
+        self, critic: Critic, norm: float, lengths: list[int], skips: bool
+    ) -> dict[str, float]:
+        divisor = max(sum(lengths), 1) * self._scale
+        lr = learning_rate(self.config, self.config.critic.lr, self.version)
+        if not skips:
+            critic.model.update(norm, divisor, lr)
+        return critic.metrics() | {"critic/grad_norm": norm / divisor, "critic/lr": lr}
+
+    def _clear_gradients(self) -> None:
+        self.actor.clear_gradients()
+        self._sums.clear()
+        if self.critic:
+            self.critic.clear()

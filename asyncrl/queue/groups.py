@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from asyncrl.algo.filters import load_own_filter
 from asyncrl.algo.load import load_advantage
+from asyncrl.algo.own_advantage import set_advantage
 from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schema import Mode
+from asyncrl.config.task import FilterSettings
 from asyncrl.errors import RunError
 from asyncrl.queue.flaws import Flaw, first_flaw
 from asyncrl.queue.scheduler import Lease, Limits, Scheduler
@@ -52,7 +54,7 @@ class Groups:
         limits = Limits(
             steps=config.run.steps if config.mode is Mode.TRAIN else 0,
             prompts=config.batch.prompts,
-            samples=config.batch.samples_per_prompt,
+            samples=config.sampled_per_prompt,
             max_lag=live.max_lag,
             max_running=config.rollout.max_running,
             overdue=live.overdue,
@@ -75,6 +77,7 @@ class Groups:
         )
         self._own_filter = load_own_filter(config.filter)
         self._advantage = load_advantage(config.algo.method.advantage)
+        self._group_size = config.batch.samples_per_prompt  # ReMax samples one response more.
         self.handed_out: list[Group] = []  # the groups that the open step has been given
         self._overdue: set[int] = set()  # the groups that were overdue in the open step
         # These groups may have ended in the open step, which can have begun before a checkpoint.
@@ -103,6 +106,8 @@ class Groups:
             if group := self.by_id.get(lease.group):
                 so_far = self._trajectory(lease)
                 sampling = self._workload.sampling_for(lease.group, lease.index)
+                if lease.index >= self._group_size:
+                    sampling = replace(sampling, temperature=0.0)
                 deadline = self.scheduler.admission_of(group.id).deadline
                 task = Task(lease.id, group.prompt, so_far, sampling, group.id, deadline)
                 tasks.append((lease.replica, task))
@@ -247,9 +252,12 @@ class Groups:
 
     def _conclude(self, group: Group) -> Finished:
         """Give the group's responses their advantages, or forget the group if it has a flaw."""
+        greedy = group.trajectories[self._group_size :]  # It is a baseline, and is not trained on.
+        del group.trajectories[self._group_size :]
         responses = _punctual(group)
-        flaw = first_flaw(responses, self._filter) or self._ask_own_filter(group)
-        if flaw := flaw or self._set_advantages(responses):
+        flaw = first_flaw(greedy, FilterSettings()) if greedy else None
+        flaw = flaw or first_flaw(responses, self._filter) or self._ask_own_filter(group)
+        if flaw := flaw or self._set_advantages(responses + greedy):
             self.events["filter/groups"] += flaw.reason == "filtered"
             return Finished(self.by_id.pop(group.id), *flaw)
         return Finished(group)
@@ -285,15 +293,14 @@ class Groups:
         self, responses: list[Trajectory], beside: Sequence[Trajectory] = ()
     ) -> Flaw | None:
         """An error is returned and not raised, so that the run can save before it ends."""
-        compared = [*beside, *responses]
-        rewards = [response.reward or 0.0 for response in compared]
         try:
-            advantages = self._advantage(rewards, [response.sampled for response in compared])
+            advantages = self._advantage([*beside, *responses])
         except RunError as error:
             self.fatal_error = self.fatal_error or str(error)
             return Flaw("advantage_error", str(error))
         for response, advantage in zip(responses, advantages[len(beside) :], strict=True):
-            response.advantage, response.chat = advantage, ""
+            set_advantage(response, advantage)
+            response.chat = ""
         return None
 
 

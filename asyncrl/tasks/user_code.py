@@ -13,7 +13,7 @@ import json
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import machinery
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -263,3 +263,11 @@ def _read(path: str) -> bytes | None:
         return Path(path).read_bytes()
     except OSError:
         return None
+
+
+def call_setting(setting: str, call: Callable[[], Any]) -> Any:
+    """Call the user's function that a setting names, and raise `RunError` if it fails."""
+    try:
+        return call()
+    except Exception:
+        raise RunError(f"{setting} failed:\n{traceback.format_exc().strip()}") from None

@@ -108,6 +108,13 @@ class Stream:
         tokens = len(content) // self.bytes_per_token(model)
         return np.frombuffer(content, self.dtype, tokens * math.prod(shape)).reshape(tokens, *shape)
 
+    def numbers_of(self, response: Trajectory) -> np.ndarray:
+        """Return a value for each of a response's tokens, for a stream of one number a token."""
+        values = self.blank(len(response.tokens), ())
+        known = np.frombuffer(response.streams.get(self.name, b""), self.dtype)[: len(values)]
+        values[: len(known)] = known
+        return values
+
     def values_of(
         self, response: Trajectory, prompt_length: int, model: Architecture
     ) -> np.ndarray:
