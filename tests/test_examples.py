@@ -71,6 +71,12 @@ def test_calculator(run_example, tmp_path):
 
 
 @pytest.mark.extended
+def test_preferences(run_example):
+    row = run_example("preferences.py")
+    assert (row["reward/mean"], row["preference/pairs"] > 0) == (pytest.approx(0.5), True)
+
+
+@pytest.mark.extended
 def test_guessing_game(run_example):
     row = run_example("guessing_game.py")
     assert row["turns/mean"] > 1

@@ -16,6 +16,7 @@ from asyncrl import load_config
 from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight.images import image_layouts_of
 from asyncrl.launch.preflight.prompts import prepare_task
+from asyncrl.launch.preflight.sections import check_rewards
 from asyncrl.models.images import ImageReader, image_path, shorten_placeholders
 from asyncrl.models.processor import load_processor
 from asyncrl.models.source import open_source, save_model_files
@@ -60,7 +61,7 @@ def load(models, tmp_path):
         given = [f"model.path={models[model]}", f"data.train={path}", "rollout.max_new_tokens=8"]
         config = load_config(None, [*given, *settings])
         source = open_source(config.model)
-        task = prepare_task(config, source, CURRENT_RULES)
+        task = prepare_task(config, source, CURRENT_RULES, check_rewards(config))
         data, images, files = task.train[0], tmp_path / "images", tmp_path / "files"
         save_table(tmp_path / "table", data.info, data.spool, data.index)
         if data.images:

@@ -11,7 +11,7 @@ from pathlib import Path
 from asyncrl.config import Config
 from asyncrl.config.reward import RewardSettings
 from asyncrl.config.sources import SourceTask
-from asyncrl.config.task import DataSource, EvalSettings
+from asyncrl.config.task import DataSource, EvalSet, EvalSettings
 from asyncrl.errors import ConfigError
 from asyncrl.models.source import open_tokenizer
 from asyncrl.tasks.data.columns import (
@@ -64,7 +64,7 @@ def _tasks_by_label(path: str, config: Config) -> dict[str | None, SourceTask]:
     for source in sources if any(has_own) else []:
         name = source.name or Path(source.path).stem  # This is a row's default `data_source`.
         of_the_file = source.model_copy(update={"path": path, "name": name})
-        tasks.setdefault(source.label, config.task_of(of_the_file))
+        tasks.setdefault(source.label, config.task_of(of_the_file, isinstance(source, EvalSet)))
     if config.reward.fn is not None or not all(has_own):
         plain = DataSource(path=path, prompt_key=data.prompt_key, answer_key=data.answer_key)
         tasks[None] = config.task_of(plain)
@@ -97,7 +97,7 @@ def _score_task(
 ) -> Generator[CallResult, None, None]:
     """Check the rows at once. They are scored when the first result is asked for."""
     responses, reward = _responses_in(rows, task, config), task.reward
-    parameters = check_reward(reward, list(responses[0].reference["row"]))
+    parameters = check_reward(reward, list(responses[0].reference["row"])).parameters
     built_in = {term.fn for term in reward.terms()}
     sends_tokens = any(is_url(x.fn) and "also_send" in x.args for x in reward.terms())
     if parameters & TOKEN_NAMES or "overlong" in built_in or sends_tokens:
@@ -164,6 +164,7 @@ def _score(
 
 def _responses_in(rows: list[tuple[str, Row]], task: SourceTask, config: Config) -> list[Response]:
     source, needed = task.source, {"answer"} if needs_answer(task.reward) else set()
+    needed |= {"prompt" for term in task.reward.terms() if term.fn == "compare"}
     use = ColumnUse(needed, ignored=config.data.ignore_columns)
     responses, info, name = [], None, source.name or Path(source.path).stem
     for where, row in rows:
@@ -180,7 +181,7 @@ def _responses_in(rows: list[tuple[str, Row]], task: SourceTask, config: Config)
             reference = reference_of(row, info)
         except ValueError as error:
             raise ConfigError(f"{where}: {info.columns.prompt} {error}.") from None
-        if use.needed and reference["answer"] in (None, "", []):
+        if "answer" in needed and reference["answer"] in (None, "", []):
             raise ConfigError(f"{where}: {info.columns.answer} is missing or empty.")
         prompt, limit = reference["prompt"], config.rollout.max_new_tokens
         prompt_text = prompt[-1]["content"] if prompt and isinstance(prompt, list) else prompt or ""

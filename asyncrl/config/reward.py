@@ -45,6 +45,11 @@ class Term(Section):
         "the data's prompts are plain text.",
     )
 
+    @property
+    def compares_with(self) -> JsonValue:
+        """The `compare` reward compares a response with its `group`, or with the `reference`."""
+        return self.args.get("against", "group") if self.fn == "compare" else None
+
 
 Terms = Annotated[Text | Annotated[list[Term], entries("fn"), Tag("<list>")], TEXT_OR_LIST]
 
@@ -116,7 +121,16 @@ class RewardSettings(Section):
     @property
     def scores_groups(self) -> bool:
         """A reward that scores groups is called only when all responses to a prompt have ended."""
-        return any(term.batch == "group" for term in self.terms())
+        return any("group" in (term.batch, term.compares_with) for term in self.terms())
+
+    def in_evaluation(self) -> Self:
+        """Return the reward of held-out responses, which `compare` compares with references."""
+        terms = self.terms()
+        if not any(term.compares_with == "group" for term in terms):
+            return self
+        terms = [term.model_copy(update={"args": _against_reference(term)}) for term in terms]
+        single = {"args": terms[0].args}
+        return self.model_copy(update={"fn": terms} if isinstance(self.fn, list) else single)
 
     def terms(self) -> list[Term]:
         """List the reward's terms. A single `fn`, or none, gives one term."""
@@ -129,3 +143,10 @@ class RewardSettings(Section):
         if self.args and isinstance(self.fn, list):
             raise ValueError("with a list in fn, each entry has its own args")
         return self
+
+
+def _against_reference(term: Term) -> dict[str, JsonValue]:
+    if term.compares_with != "group":
+        return term.args
+    kept = {name: value for name, value in term.args.items() if name != "opponents"}
+    return kept | {"against": "reference"}

@@ -561,7 +561,9 @@ class Config(Section):
         """Join a source with its own `reward` and `env`, or with the run's where it has none."""
         env = source.env or self.env
         reward = with_default_fn(source.reward or self.reward, env)
-        return SourceTask(source, reward, env, is_held_out)
+        return SourceTask(
+            source, reward.in_evaluation() if is_held_out else reward, env, is_held_out
+        )
 
     def tasks(self) -> list[SourceTask]:
         """List the sources that the run uses, in the order of `Prompt.source_number`."""
@@ -617,6 +619,7 @@ def obstacle_to_split(config: Config) -> str | None:
     algo = config.algo
     obstacles = {
         "filter.keep": config.filter.keep != "all",
+        "the compare reward": any(x.compares_with == "group" for y in rewards for x in y.terms()),
         "a reward with batch: group": any(reward.scores_groups for reward in rewards),
         "algo.correction=sequence": algo.correction == "sequence",
         "algo.reject_beyond": algo.reject_beyond is not None,

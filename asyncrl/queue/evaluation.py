@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from asyncrl.config import Config
 from asyncrl.queue.scheduler import Scheduler
 from asyncrl.records.metrics.scores import eval_metrics
+from asyncrl.tasks.rewards.terms import win_rate_score
 from asyncrl.trajectory import Prompt, Trajectory
 from asyncrl.wire.messages import (
     Begin,
@@ -53,7 +54,7 @@ class Evaluator:
         # The samples of a prompt follow each other, and share one copy of its row.
         self._prompt_at = functools.lru_cache(1)(lambda number, place: tables[number][place])
         self._sets = config.data.eval_sets(config.eval)
-        self._scores_groups = [config.task_of(each).reward.scores_groups for each in self._sets]
+        self._rewards = [task.reward for task in config.tasks() if task.is_held_out]
         self._todo = self._all_samples()
         self._running: dict[int, tuple[EvalSample, Task]] = {}  # by lease
         self._done: dict[EvalSample, Task] = {}
@@ -99,7 +100,9 @@ class Evaluator:
             if any(set(each.versions) - {self.pending[0]} for each in task.so_far.sequences):
                 self._release(task)  # the replica was fetching a newer version when it was chosen
                 self._todo.append(sample)
-            elif self._scores_groups[sample[0]] and (group := self._whole_group(sample, task)):
+            elif self._rewards[sample[0]].scores_groups and (
+                group := self._whole_group(sample, task)
+            ):
                 request = ScoreGroup.of(
                     task.lease, task.prompt, group, task.sampling.max_new_tokens
                 )
@@ -147,5 +150,7 @@ class Evaluator:
         for number, chosen in enumerate(self._sets):
             responses = [task.so_far for sample, task in done if sample[0] == number]
             figures = eval_metrics(responses, chosen.samples or 1, self._config.eval.pass_score)
+            if name := win_rate_score(self._rewards[number]):
+                figures["win_rate"] = figures.get(f"scores/{name}")
             rows.append({"version": version, "set": chosen.label} | figures)
         return Evaluated(version, rows, [(task.prompt, task.so_far) for _, task in done])

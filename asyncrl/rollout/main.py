@@ -14,6 +14,7 @@ from asyncrl.rollout.rollouter import Rollouter, SourceRunners
 from asyncrl.tasks.data.render import load_renderer
 from asyncrl.tasks.envs.episodes import Episodes
 from asyncrl.tasks.rewards.load import group_pool, reward_pool
+from asyncrl.tasks.rewards.scorers import Scorer
 from asyncrl.weights.collective_receiver import CollectiveReceiver, PendingBroadcast
 from asyncrl.weights.followers import Followers, follow
 from asyncrl.weights.receiver import ReceiverLocation, WeightReceiver
@@ -43,14 +44,17 @@ def start_runners(role: Role, stack: ExitStack) -> list[SourceRunners]:
     """Start what plays and scores each source, until `stack` closes. Equal sections share it."""
     config, folder, say = role.config, role.folder, role.heartbeat.say
     start_s, say_once = config.faults.start_s, functools.partial(say, once=True)
+    pools: dict[str, Scorer] = {}  # Training and evaluation share a judge's limit on requests.
     scorers: dict[str, SourceRunners] = {}  # by the `reward` section
     players: dict[str, Episodes] = {}  # by the `env` section
     runners = []
     for task, tools in zip(config.tasks(), role.spec.model.tools, strict=True):
         reward, env = task.reward.model_dump_json(), task.env.model_dump_json()
         if reward not in scorers:
-            pool = stack.enter_context(closing(reward_pool(task.reward, start_s, folder.live, say)))
-            groups = None
+            if (shared := task.reward.in_evaluation().model_dump_json()) not in pools:
+                pools[shared] = reward_pool(task.reward, start_s, folder.live, say)
+                stack.callback(pools[shared].close)
+            pool, groups = pools[shared], None
             if task.reward.scores_groups:
                 groups = stack.enter_context(closing(group_pool(task.reward, start_s, pool)))
             scorers[reward] = SourceRunners(pool, group_rewards=groups)

@@ -29,6 +29,7 @@ from asyncrl.launch.preflight.sections import check_rewards, doubts_about_sectio
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import GENERAL, check_tensor_parallel, family_of
+from asyncrl.models.companions import open_companions
 from asyncrl.models.source import (
     ModelSource,
     check_weights,
@@ -84,7 +85,7 @@ def preflight(
             advice = f"To change that, resume from {folder.config}."
             raise ConfigError(" ".join([str(error), *notes, advice])) from None
     config.freeze()
-    check_rewards(config)
+    rewards = check_rewards(config)
     warnings += doubts_about_sections(config)
     # An evaluation of a run's config has a folder of its own, but reads the data as that run does.
     rules = column_rules_of(parent or RunFolder(Path(given.run.dir or folder.root).expanduser()))
@@ -94,7 +95,7 @@ def preflight(
     check_algo(config, source.architecture)
     task = None
     if source.architecture.image_token is not None:  # Its route depends on the data.
-        task = prepare_task(config, source, rules)
+        task = prepare_task(config, source, rules, rewards)
         if task.trains_on_images:
             source = for_images(config, source)
     config = with_route(config, source, given)
@@ -108,7 +109,7 @@ def preflight(
         warnings += check_learner(config, source.architecture)
         check_reports_streams(config)
     warnings += _check_rollout(config, source, has_own_packages, purpose)
-    task = task or prepare_task(config, source, rules)
+    task = task or prepare_task(config, source, rules, rewards)
     warnings += task.warnings
     if task.has_images and config.rollout.engine == "sglang":
         check_takes_images(source.hf_config.model_type)
@@ -133,6 +134,7 @@ def preflight(
         task.model,
         architecture=source.architecture,
         stored=source.weights,
+        companions=open_companions(config, source, downloads=purpose != "check"),
         has_images=task.has_images,
         trains_on_images=task.trains_on_images,
     )

@@ -30,10 +30,13 @@ def names_read(config: Config, task: SourceTask, parameters: set[str]) -> set[st
     terms = task.reward.terms()
     names = parameters | set(columns_in(config.data.prompt_template))
     for term in terms:
-        names |= set(columns_in(str(term.args.get("prompt", ""))) if term.fn == "judge" else [])
+        if term.fn in ("judge", "compare"):
+            names |= set(columns_in(str(term.args.get("prompt", ""))))
     arguments = [task.env.args, *(term.args for term in terms)]
     names |= {value for args in arguments for value in args.values() if isinstance(value, str)}
-    for code in filter(None, [task.env.driver, *(term.fn for term in terms if is_own(term))]):
+    own = [term.fn for term in terms if is_own(term)]
+    own += [str(term.args.get("fn") or "") for term in terms if term.fn == "compare"]
+    for code in filter(None, [task.env.driver, *own]):
         for source in sources_behind(code).values():
             with contextlib.suppress(SyntaxError, ValueError):  # in a module that never runs
                 constants = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Constant))

@@ -22,7 +22,7 @@ from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.envs.dialect import agent_warnings, check_call_format
 from asyncrl.tasks.envs.drivers import load_driver
 from asyncrl.tasks.envs.tools import tool_schemas
-from asyncrl.tasks.rewards.load import check_reward, needs_answer
+from asyncrl.tasks.rewards.load import CheckedReward, needs_answer
 from asyncrl.tasks.rewards.parameters import ANSWER_NAMES, EPISODE
 
 
@@ -45,7 +45,9 @@ class PreparedTask:
         return any(prepared.image_rows for prepared in self.train)
 
 
-def prepare_task(config: Config, source: ModelSource, column_rules: int) -> PreparedTask:
+def prepare_task(
+    config: Config, source: ModelSource, column_rules: int, rewards: list[CheckedReward]
+) -> PreparedTask:
     """Render and measure the prompts, and raise `ConfigError` if the model cannot take them."""
     data, model, tasks = config.data, source.architecture, config.tasks()
     if data.chat_template not in (None, "none"):
@@ -67,7 +69,7 @@ def prepare_task(config: Config, source: ModelSource, column_rules: int) -> Prep
                 warnings += _endless_turns(renderers[env], source.stop_tokens)
                 if task.env.agent:
                     warnings += agent_warnings(renderers[env], source.stop_tokens)
-            prepared = _prepare_source(config, task, common, renderers[env])
+            prepared = _prepare_source(config, task, rewards[number], common, renderers[env])
         prepared.info = structs.replace(prepared.info, number=number)
         sources.append(prepared)
         warnings += prepared.warnings
@@ -103,10 +105,14 @@ def _renderer_for(env: EnvSettings, data: DataSettings, source: ModelSource) -> 
 
 
 def _prepare_source(
-    config: Config, task: SourceTask, common: RowRequirements, renderer: Renderer
+    config: Config,
+    task: SourceTask,
+    reward: CheckedReward,
+    common: RowRequirements,
+    renderer: Renderer,
 ) -> Prepared:
     """Prepare one source's rows for what its own reward and environment need of them."""
-    parameters = check_reward(task.reward)
+    parameters = reward.parameters
     columns = {"answer"} if needs_answer(task.reward) else set()
     needs = replace(
         common,
@@ -115,7 +121,7 @@ def _prepare_source(
         read_columns=names_read(config, task, parameters),
     )
     prepared = prepare(task.source, needs, renderer, task.is_held_out)
-    check_reward(task.reward, list(prepared.first_row))
+    reward.check_columns(list(prepared.first_row))
     if task.env.agent:
         prepared.warnings += _check_agent(config, prepared)
     if prepared.info.columns.answer is None and parameters & ANSWER_NAMES:

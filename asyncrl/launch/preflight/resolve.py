@@ -74,13 +74,16 @@ def resolve_device(config: Config, has_gpus: bool) -> None:
 
 
 def resolve_algo(config: Config) -> None:
-    """Make the paths of the user's own advantage and loss absolute.
+    """Make the paths of the user's own advantage, loss, reference and critic absolute.
 
     What a preset fills in stays unset, so that another preset can take its place.
     """
     for key in ("advantage", "loss"):
         if ".py:" in (name := getattr(config.algo, key) or ""):
             setattr(config.algo, key, resolve_name(f"algo.{key}", name))
+    for section, key in ((config.algo, "reference"), (config.critic, "path")):
+        if (path := getattr(section, key)) and Path(path).expanduser().is_dir():
+            setattr(section, key, _absolute(path))
 
 
 def _resolve_code(config: Config) -> None:
@@ -96,11 +99,8 @@ def _resolve_code(config: Config) -> None:
 
 
 def _resolve_sections(reward: RewardSettings | None, env: EnvSettings | None) -> None:
-    if reward and isinstance(reward.fn, list):
-        for term in reward.fn:
-            term.fn = resolve_reward(term.fn)
-    elif reward and isinstance(reward.fn, str):
-        reward.fn = resolve_reward(reward.fn)
+    if reward:
+        resolve_reward(reward)
     if env:
         env.fn = env.fn and resolve_name("env.fn", env.fn)
         env.agent = env.agent and resolve_name("env.agent", env.agent)

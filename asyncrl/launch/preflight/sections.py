@@ -6,14 +6,34 @@ from collections.abc import Iterator
 from asyncrl.config import Config
 from asyncrl.config.sources import OWN_SECTIONS, SourceTask
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.rewards.load import check_reward
+from asyncrl.tasks.rewards.load import CheckedReward, check_reward
 
 
-def check_rewards(config: Config) -> None:
-    """Raise `ConfigError` if the reward of any source that the run uses cannot be loaded."""
-    for task in {task.reward.model_dump_json(): task for task in config.tasks()}.values():
+def check_rewards(config: Config) -> list[CheckedReward]:
+    """Return the checked reward of each of `config.tasks()`. Each section is loaded only once."""
+    by_section, rewards = dict[str, CheckedReward](), []
+    for task in config.tasks():
         with naming_source(config, task):
-            check_reward(task.reward)
+            given = config.task_of(task.source).reward  # as it is before evaluation changes it
+            if (section := given.model_dump_json()) not in by_section:
+                by_section[section] = check_reward(given)
+            _check_comparisons(config, task)
+        rewards.append(by_section[section])
+    return rewards
+
+
+def _check_comparisons(config: Config, task: SourceTask) -> None:
+    """Refuse a `compare` reward that has no group to compare within."""
+    for term in (task.source.reward or config.reward).terms():
+        if term.compares_with != "group":
+            continue
+        if task.is_held_out and task.source.reward and "against" in term.args:
+            raise ConfigError("An evaluation compares with references, so remove against: group.")
+        if not task.is_held_out and config.batch.samples_per_prompt < 2:
+            raise ConfigError(
+                "The compare reward needs batch.samples_per_prompt of 2 or more. To compare one "
+                "response with its row's answer, set reward.args.against=reference."
+            )
 
 
 @contextlib.contextmanager
@@ -22,9 +42,9 @@ def naming_source(config: Config, task: SourceTask) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if task.has_own_sections:
-            raise ConfigError(f"In the source {task.source.label}: {error}") from None
-        raise ConfigError(" ".join([str(error), *_unlike_training(config, task)])) from None
+        text = " ".join([str(error), *_why_an_answer(task, error), *_unlike_training(config, task)])
+        source = f"In the source {task.source.label}: " if task.has_own_sections else ""
+        raise ConfigError(source + text) from None
 
 
 def doubts_about_sections(config: Config) -> list[str]:
@@ -42,6 +62,16 @@ def doubts_about_sections(config: Config) -> list[str]:
                 f"fn, so that source's reward is {task.reward.fn}."
             )
     return warnings
+
+
+def _why_an_answer(task: SourceTask, error: ConfigError) -> list[str]:
+    compares = task.is_held_out and any(term.fn == "compare" for term in task.reward.terms())
+    if not compares or "data.answer_key" not in str(error):
+        return []
+    return [
+        "An evaluation with the compare reward needs each row's reference answer. If the set has "
+        "none, give it a reward section of its own, or set eval.every_steps=0."
+    ]
 
 
 def _unlike_training(config: Config, task: SourceTask) -> list[str]:

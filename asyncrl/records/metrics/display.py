@@ -69,6 +69,8 @@ class Display:
                 line += (
                     f" (mean@{samples}), pass@{samples} {_figure(row[f'pass@{samples}'], '.3f')}"
                 )
+            if "win_rate" in row:
+                line += f", win_rate {_figure(row['win_rate'], '.3f')}"
             if row["reward/errors"]:
                 line += f", without {row['reward/errors']} that could not be scored"
             self.say(f"{line} on {row['set']}")

@@ -1,7 +1,7 @@
 """This module calls a user's reward as the trainer that it was written for would."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +14,6 @@ from asyncrl.tasks.rewards.parameters import (
     episode_argument,
     parameters_of,
     trl_arguments,
-    unfilled,
 )
 from asyncrl.tasks.rewards.response import Response, Score
 from asyncrl.tasks.rewards.results import as_scores, check_placed, numbers_in
@@ -30,15 +29,15 @@ class UserReward:
 
     def __init__(self, term: Term) -> None:
         self._term = term
-        self._args: dict[str, Any] = dict(term.args)
+        self.args: dict[str, Any] = dict(term.args)
         self._use(import_name("reward.fn", term.fn))
         if inspect.isclass(self._function) or not self.parameters.can_take_response:
             self._make_function()
 
-    def check(self, columns: Collection[str] | None) -> None:
-        """Raise `ConfigError` unless the entry fits the function, and rows have all it needs."""
+    def check(self) -> None:
+        """Raise `ConfigError` unless the entry fits the function."""
         name, parameters = self._term.fn, self.parameters
-        if not parameters.takes_any and (unknown := self._args.keys() - parameters.named.keys()):
+        if not parameters.takes_any and (unknown := self.args.keys() - parameters.named.keys()):
             raise ConfigError(f"reward.args: {name} does not take {', '.join(sorted(unknown))}.")
         if self._term.batch == "group" and not parameters.takes_batch:
             raise ConfigError(
@@ -47,11 +46,6 @@ class UserReward:
             )
         if self._term.chat and not parameters.is_trl:
             raise ConfigError(f"reward.fn: chat: true needs TRL's completions, which {name} lacks.")
-        if columns is not None and (missing := unfilled(parameters, [*columns, *self._args])):
-            raise ConfigError(
-                f"reward.fn: {name} needs {', '.join(missing)}, which is neither in reward.args "
-                f"nor among the columns {', '.join(columns)}."
-            )
 
     def __call__(self, responses: list[Response]) -> list[Score]:
         """Score one response, or with `batch: group`, all responses to one prompt."""
@@ -68,7 +62,7 @@ class UserReward:
             given = arguments_for(parameters, responses)
         given |= episode_argument(parameters, responses)
         try:
-            result = awaited_result(self._function(**given | self._args))
+            result = awaited_result(self._function(**given | self.args))
         except SHAPE_ERRORS as error:
             if advice := self._advice(responses[0], error):
                 raise RuntimeError(f"{self._term.fn} raised {error!r}. {advice}") from error
@@ -85,7 +79,7 @@ class UserReward:
         self._function, self.parameters = function, parameters_of(function)
         named = self.parameters.named
         if "args" in named and {"sample", "samples"} & named.keys():  # slime's
-            self._args = {"args": SimpleNamespace(**self._args)}
+            self.args = {"args": SimpleNamespace(**self.args)}
 
     def _make_function(self) -> None:
         """Call the class or the factory with the entry's `args`, and use what that returns."""
@@ -95,7 +89,7 @@ class UserReward:
             "function that does when it is called with reward.args."
         )
         try:
-            made = self._function(**self._args)
+            made = self._function(**self.args)
         except Exception as error:
             if is_class:
                 raise ConfigError(f"reward.fn: creating {name} raised {error!r}.") from None
@@ -103,7 +97,7 @@ class UserReward:
         made = getattr(made, "get_reward", made)  # OAT's oracles
         if not callable(made):
             raise ConfigError(advice)
-        self._args = {}
+        self.args = {}
         self._use(made)
         if not self.parameters.can_take_response:
             raise ConfigError(advice)

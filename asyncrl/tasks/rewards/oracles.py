@@ -5,15 +5,18 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import jinja2
 import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from asyncrl.tasks.rewards.comparisons import Matchup
 from asyncrl.tasks.rewards.response import Response
 from asyncrl.tasks.rewards.terms import is_url
+
+Judged = TypeVar("Judged", Response, Matchup)
 
 # A "no" in the middle of a sentence is no verdict.
 IN_CAPITALS = re.compile(r"\b(YES|NO)\b")
@@ -68,11 +71,11 @@ class RewardModel:
 
 @dataclass(frozen=True)
 class RemoteOracle:
-    """A remote oracle says what to post to a URL for a response, and how to read the reply."""
+    """A remote oracle says what to post for a response or a matchup, and how to read the reply."""
 
     url: str
-    write: Callable[[Response], bytes]
-    read: Callable[[bytes], Any]
+    write: Callable[[Any], bytes]
+    read: Callable[[bytes, Any], Any]  # gets the reply, and what `write` got
     key: str | None = field(repr=False)
     content_type: str = "application/json"
 
@@ -109,13 +112,13 @@ def service(
         batch = {"batch_prompt": [response.question], "batch_response": [response.text]}
         return msgspec.msgpack.encode(batch)
 
-    def read_from_oat(reply: bytes) -> Any:
+    def read_from_oat(reply: bytes, _: Response) -> Any:
         return msgspec.msgpack.decode(reply)["batch_score"]
 
     key = _key_in(api_key_env)
     if is_oat:
         return RemoteOracle(url, write_for_oat, read_from_oat, key, "application/msgpack")
-    return RemoteOracle(url, write, json.loads, key)
+    return RemoteOracle(url, write, lambda reply, _: json.loads(reply), key)
 
 
 def judge(
@@ -130,20 +133,13 @@ def judge(
 
     `url` is the base of an OpenAI-compatible API. `pattern` finds yes, no or a number in the reply.
     """
-    endpoint = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-    template = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(prompt)
     own_pattern = pattern and re.compile(pattern)
-    options = {"model": model, "temperature": 0, "max_tokens": 512} | (request or {})
 
-    def write(response: Response) -> bytes:
+    def variables_of(response: Response) -> dict[str, Any]:
         own = {"question": response.question, "answer": response.answer, "response": response.text}
-        message = {"role": "user", "content": template.render(response.reference["row"] | own)}
-        return json.dumps(options | {"messages": [message]}).encode()
+        return response.reference["row"] | own
 
-    def read(reply: bytes) -> float:
-        choice = json.loads(reply)["choices"][0]
-        said = (choice["message"]["content"] or "").rpartition("</think>")[2]
-        was_cut = choice.get("finish_reason") == "length"
+    def verdict_in(said: str, was_cut: bool, _: Response) -> float | None:
         if own_pattern:
             patterns = [] if was_cut else [own_pattern]
         else:
@@ -152,8 +148,40 @@ def judge(
             if matches := list(candidate.finditer(said)):
                 verdict = matches[-1][1 if candidate.groups else 0].lower()
                 return float({"yes": "1", "no": "0"}.get(verdict, verdict))
-        within = " within request.max_tokens" if was_cut else ""
-        raise ValueError(f"The judge gave no verdict{within}. It said: {said[-500:]!r}")
+        return None
+
+    return chat_oracle(url, model, prompt, api_key_env, request, variables_of, verdict_in)
+
+
+def chat_oracle(
+    url: str,
+    model: str,
+    prompt: str,
+    api_key_env: str | None,
+    request: dict[str, Any] | None,
+    variables_of: Callable[[Judged], dict[str, Any]],
+    verdict_in: Callable[[str, bool, Judged], float | None],
+) -> RemoteOracle:
+    """Return an oracle that sends the template `prompt` to an OpenAI-compatible API.
+
+    `verdict_in` gets the reply without its thinking, whether it was cut off, and what was judged.
+    """
+    endpoint = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+    template = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(prompt)
+    options = {"model": model, "temperature": 0, "max_tokens": 512} | (request or {})
+
+    def write(judged: Judged) -> bytes:
+        message = {"role": "user", "content": template.render(variables_of(judged))}
+        return json.dumps(options | {"messages": [message]}).encode()
+
+    def read(reply: bytes, judged: Judged) -> float:
+        choice = json.loads(reply)["choices"][0]
+        said = (choice["message"]["content"] or "").rpartition("</think>")[2]
+        was_cut = choice.get("finish_reason") == "length"
+        if (verdict := verdict_in(said, was_cut, judged)) is None:
+            within = " within request.max_tokens" if was_cut else ""
+            raise ValueError(f"The judge gave no verdict{within}. It said: {said[-500:]!r}")
+        return verdict
 
     return RemoteOracle(endpoint, write, read, _key_in(api_key_env))
 

@@ -21,31 +21,42 @@ class Scorer(Protocol):
 
 
 class GroupScorer:
-    """This scorer calls the terms with `batch: group` in `pool`, and then `scorer` for the rest."""
+    """This scorer runs the terms that need a whole group, and then `scorer` for the rest.
 
-    def __init__(self, pool: Pool, scorer: Scorer) -> None:
+    `pool` calls the terms with `batch: group`, and `compare` has a judge compare the responses.
+    """
+
+    def __init__(
+        self,
+        pool: Pool | None,
+        scorer: Scorer,
+        compare: Callable[[list[Response]], Future[CallResult]] | None = None,
+    ) -> None:
         self._pool, self._scorer = pool, scorer
+        self._starts = [start for start in (pool and pool.submit, compare) if start]
 
     def submit(self, responses: list[Response]) -> Future[CallResult]:
         """Start to score a prompt's responses. The result is a list of scores, or one error."""
         whole: Future[CallResult] = Future()
         score_each = functools.partial(self._score_each, whole, responses)
-        _then(whole, [self._pool.submit(responses)], score_each)
+        _then(whole, [start(responses) for start in self._starts], score_each)
         return whole
 
     def close(self) -> None:
-        self._pool.close()
+        if self._pool:
+            self._pool.close()
 
     def _score_each(
         self, whole: Future[CallResult], responses: list[Response], results: list[CallResult]
     ) -> None:
-        (together,), futures = results, []
+        by_name = {name: scores for result in results for name, scores in result.value.items()}
+        futures = []
         for place, response in enumerate(responses):
-            scores = {name: scores[place] for name, scores in together.value.items()}
+            scores = {name: scores[place] for name, scores in by_name.items()}
             futures.append(self._scorer.submit(replace(response, group_scores=scores), whole))
 
         def finish(each: list[CallResult]) -> None:
-            retries = together.retries + sum(result.retries for result in each)
+            retries = sum(result.retries for result in results + each)
             whole.set_result(CallResult([result.value for result in each], retries=retries))
 
         _then(whole, futures, finish)

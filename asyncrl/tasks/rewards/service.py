@@ -4,11 +4,13 @@ import asyncio
 import random
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from asyncrl.config.reward import RewardSettings
+from asyncrl.tasks.rewards.comparisons import Matchup
 from asyncrl.tasks.rewards.endpoint import Endpoint, RequestFailed, Unavailable
 from asyncrl.tasks.rewards.oracles import RemoteOracle
 from asyncrl.tasks.rewards.outages import Outages
@@ -25,9 +27,9 @@ MAX_ERROR_CHARACTERS = 4000
 
 @dataclass(eq=False)
 class ScoringCall:
-    """A call is the scoring of one response, by all terms of the reward."""
+    """A call is the scoring of one response by all terms, or the comparisons within one group."""
 
-    response: Response
+    work: Callable[["ScoringCall"], Awaitable[Any]]  # gives the call's value
     group: Hashable
     future: Future[CallResult] = field(default_factory=Future)
     asked_at: float = field(default_factory=time.monotonic)
@@ -46,8 +48,10 @@ class Service:
         self._slots = asyncio.Semaphore(settings.request_limit())
         self._shares = weakref.WeakValueDictionary[Hashable, asyncio.Semaphore]()  # by group
 
-    async def ask(self, oracle: RemoteOracle, call: ScoringCall) -> Score:
-        """Return the oracle's score of the call's response, or raise `CallFailed`."""
+    async def ask(
+        self, oracle: RemoteOracle, judged: Response | Matchup, call: ScoringCall
+    ) -> Score:
+        """Return the oracle's score of a response or a matchup, or raise `CallFailed`."""
         half = asyncio.Semaphore(max(1, self._settings.request_limit() // 2))
         share = self._shares.setdefault(call.group, half)
         retries_left, spent_s, back_off_s = self._settings.retries, 0.0, FIRST_PAUSE_S
@@ -55,7 +59,7 @@ class Service:
             async with share, self._slots:
                 began = time.monotonic()
                 await self._respect_retry_after()
-                outcome = await self._attempt(oracle, call.response)
+                outcome = await self._attempt(oracle, judged)
                 if isinstance(outcome, Score):
                     return outcome
                 now, patience_s = time.monotonic(), 0.0
@@ -83,9 +87,9 @@ class Service:
         while (left_s := self._outages.quiet_until - time.monotonic()) > 0:
             await asyncio.sleep(left_s + random.uniform(0, min(left_s / 4, 1)))
 
-    async def _attempt(self, oracle: RemoteOracle, response: Response) -> Score | Exception:
+    async def _attempt(self, oracle: RemoteOracle, judged: Response | Matchup) -> Score | Exception:
         try:
-            body = oracle.write(response)
+            body = oracle.write(judged)
         except Exception as error:  # the user's template, or a row that cannot be encoded
             return error
         try:
@@ -100,8 +104,10 @@ class Service:
             return failure
         self._outages.succeeded(time.monotonic())
         try:
-            score = as_score(oracle.read(reply), "The service")
-            return check_placed(score, response, "The service")
+            score = as_score(oracle.read(reply, judged), "The service")
+            return (
+                score if isinstance(judged, Matchup) else check_placed(score, judged, "The service")
+            )
         except Exception as error:
             return error
 

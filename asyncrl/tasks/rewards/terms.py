@@ -2,7 +2,8 @@
 
 from itertools import zip_longest
 
-from asyncrl.config.reward import Term
+from asyncrl.config.reward import RewardSettings, Term
+from asyncrl.tasks.rewards.comparisons import WIN_RATE
 from asyncrl.tasks.rewards.response import Score
 
 
@@ -11,12 +12,21 @@ def is_url(name: str) -> bool:
 
 
 def is_remote(term: Term) -> bool:
-    """Return whether a term is a request to a service, and so needs no worker process."""
-    return term.fn == "judge" or is_url(term.fn)
+    """Return whether a term asks a service or a judge, and so is scored from an event loop."""
+    return term.fn in ("judge", "compare") or is_url(term.fn)
 
 
 def name_of(term: Term) -> str:
     return term.name or ("service" if is_url(term.fn) else term.fn.rpartition(":")[2])
+
+
+def win_rate_score(settings: RewardSettings) -> str | None:
+    """Name the sub-score of the first term that compares with references, if there is one."""
+    terms = settings.terms()
+    for term in terms:
+        if term.compares_with == "reference":
+            return WIN_RATE if len(terms) == 1 else f"{name_of(term)}/{WIN_RATE}"
+    return None
 
 
 def weighted_sum(terms: list[Term], scores: list[Score]) -> Score:
