@@ -30,6 +30,7 @@ class ModelFacts(Struct, frozen=True):
     trains_on_images: bool = False  # Some of those are for training, and not only for evaluation.
     # The parity check chose this attention for the embedded engine, by transformers' name for it.
     engine_attention: str = PACKED
+    companions: dict[str, StoredWeights] = {}  # the reference's and the critic's first weights
 
 
 class RoleSpec(Struct, frozen=True):

@@ -17,7 +17,6 @@ from asyncrl.algo.load import check_algo, load_loss
 from asyncrl.algo.objective import denominator, objective
 from asyncrl.algo.tokens import Tokens
 from asyncrl.config.algo import AlgoSettings
-from asyncrl.config.live import LiveSettings
 from asyncrl.config.load import as_overrides
 from asyncrl.config.schedule import learning_rate
 from asyncrl.models.packing.balance import deal
@@ -219,9 +218,9 @@ def test_what_cannot_work_is_refused(tmp_path, settings, message):
 def test_learning_rates(schedule, rates):
     learner = f"learner={{lr: 1, warmup_steps: 2, lr_schedule: {schedule}, min_lr_ratio: 0.4}}"
     config = load_config(None, ["run.steps=5", learner])
-    assert [
-        learning_rate(config, LiveSettings.of(config), n) for n in range(1, 6)
-    ] == pytest.approx([0.5, 1, *rates])
+    assert [learning_rate(config, config.learner.lr, n) for n in range(1, 6)] == pytest.approx(
+        [0.5, 1, *rates]
+    )
 
 
 @given(st.lists(st.integers(1, 40), max_size=60), st.integers(40, 200), st.integers(1, 5))

@@ -14,7 +14,6 @@ from asyncrl.commands.report.ranking import rank
 from asyncrl.commands.sweep import runners
 from asyncrl.commands.sweep.grid import combinations
 from asyncrl.config import dump_config
-from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import learning_rate
 from asyncrl.records.folder import RunFolder, SweepFolder
 from tests.conftest import assert_sound, command
@@ -34,7 +33,7 @@ def write_run(config, state="finished"):
     rows = [
         same
         | {"step": step, "reward/mean": step * config.learner.lr}
-        | {"lr": learning_rate(config, LiveSettings.of(config), step)}
+        | {"lr": learning_rate(config, config.learner.lr, step)}
         for step in steps
     ]
     folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -19,6 +19,7 @@ from asyncrl.launch.preflight.resume import check_same, is_of_first_release, lea
 from asyncrl.launch.preflight.route import for_images, with_route
 from asyncrl.learner.check import check_learner
 from asyncrl.learner.replay import Replay, run_rank
+from asyncrl.models.companions import open_companions
 from asyncrl.models.source import ModelSource, fetch_weights, open_source
 from asyncrl.models.stacked_adapter import copy_adapter
 from asyncrl.records import checkpoints
@@ -98,6 +99,7 @@ def _choose_steps(
         out=str(out),
         profile=profile,
         images=str(folder.images) if takes_images else None,
+        companions=open_companions(config, source),
     )
     return job, source
 

@@ -54,11 +54,16 @@ class Learner:
 
         self.heartbeat.doing = "loading the model"
         publishes_version_0 = spec.resume_step is None or 0 in spec.unscored
-        needs_first_weights = publishes_version_0 or needs_of(config).has_reference
+        needs_first_weights = publishes_version_0 or needs_of(config).reads_first_weights
         weights = spec.model.stored if needs_first_weights else None
         images = role.open_images() if spec.model.trains_on_images else None
         self.trainer = Trainer(
-            config, spec.model.architecture, weights, self.heartbeat.advance, images
+            config,
+            spec.model.architecture,
+            weights,
+            self.heartbeat.advance,
+            images,
+            spec.model.companions,
         )
         self.heartbeat.doing = "checking a small copy of the model against transformers"
         check_against_transformers(config, self.folder.parity, self.trainer.fast_paths)

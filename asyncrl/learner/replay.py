@@ -37,6 +37,7 @@ class Replay(Struct, frozen=True):
     out: str
     profile: bool
     images: str | None = None  # This folder holds the prompts' images, if they have any.
+    companions: dict[str, StoredWeights] = {}
 
 
 def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> None:
@@ -53,7 +54,9 @@ def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> N
     if replay.checkpoint is not None and not is_verified:
         verify_on_ranks(Path(replay.checkpoint).parent, group)
     images = ImageReader(Path(replay.model_files), Path(replay.images)) if replay.images else None
-    trainer = Trainer(config, replay.model, replay.weights, images=images)
+    trainer = Trainer(
+        config, replay.model, replay.weights, images=images, companions=replay.companions
+    )
     for warning in trainer.warnings if rank == 0 else []:
         print(warning)
     if replay.checkpoint is not None:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from asyncrl.config import Config
+from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import GENERAL, Architecture
 from asyncrl.models.folder import StoredWeights
@@ -28,7 +29,7 @@ MAY_DIFFER |= {"transformers_version", "_name_or_path"}
 def open_companions(config: Config, policy: ModelSource, downloads: bool = True) -> Companions:
     """Find and check those weights. Without `downloads`, weights that are not here are left out."""
     found = {}
-    for key in (REFERENCE, CRITIC):
+    for key in (REFERENCE, CRITIC) if config.mode is Mode.TRAIN else ():
         if (path := config.value_of(key)) is None:
             continue
         settings = config.model.model_copy(update={"path": path})

@@ -13,6 +13,7 @@ import json
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from importlib import machinery
 from pathlib import Path
@@ -21,7 +22,7 @@ from typing import Any
 
 import xxhash
 
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, RunError
 from asyncrl.tasks.modules import files_of, holds_libraries, outermost_package
 
 Sources = dict[str, bytes]  # by the file's path

@@ -45,11 +45,11 @@ class Ranks:
         """Each step is a list of rounds, and each round a list of groups. Results are merged."""
         from asyncrl.wire.codec import pack
 
-        merged = [{"logprobs": {}, "gradients": {}, "weights": {}} for _ in steps]
+        merged = [{"logprobs": {}, "gradients": {}, "weights": {}, "critic": {}} for _ in steps]
         for results in self.call(train, config, model, pack(steps), **options):
             for total, result in zip(merged, results, strict=True):
                 assert not total["weights"].keys() & result["weights"].keys(), "published twice"
-                for kind in ("logprobs", "gradients", "weights"):
+                for kind in ("logprobs", "gradients", "weights", "critic"):
                     total[kind] |= {key: torch.tensor(x) for key, x in result[kind].items()}
                 assert total.setdefault("result", result["result"]) == result["result"]
         return merged
@@ -170,8 +170,9 @@ def train(
     trainer = Trainer(
         config,
         model,
-        None if load and not needs_of(config).has_reference else source,
+        None if load and not needs_of(config).reads_first_weights else source,
         images=images and ImageReader(Path(config.model.path), images),
+        companions={x: Path(config.value_of(x) or "") for x in ("algo.reference", "critic.path")},
     )
     if load:
         load_checkpoint(trainer, load, 0)
@@ -199,9 +200,10 @@ def train(
 
 def train_step(trainer, rounds, poison):
     from asyncrl.learner.mapping import export_weights
+    from asyncrl.learner.value_head import ValueHead
 
-    def export(take):
-        pairs = export_weights(trainer.policy, take)
+    def export(take, model=trainer.policy):
+        pairs = export_weights(model, take)
         return {name: tensor.float().cpu().numpy().copy() for name, tensor in pairs}
 
     logprobs, gradients = {}, {}
@@ -216,17 +218,26 @@ def train_step(trainer, rounds, poison):
         weights = [p for name, p in trainer.policy.named_parameters() if "linear_fc2" in name]
         weights[0].main_grad[0, 0] = torch.nan
 
-    update = type(trainer.optimizer).step_with_ready_grads
+    optimizer = trainer.actor.optimizer
+    update = type(optimizer).step_with_ready_grads
 
     def look_then_update():
         if all(parameter.requires_grad for parameter in trainer.policy.parameters()):
             gradients.update(export(lambda parameter: parameter.main_grad))
-        return update(trainer.optimizer)
+        return update(optimizer)
 
-    trainer.optimizer.step_with_ready_grads = look_then_update
+    optimizer.step_with_ready_grads = look_then_update
     result = trainer.close_step()
     weights = export(torch.Tensor.detach)
+    critic = {}
+    if trainer.critic:
+        critic = export(torch.Tensor.detach, trainer.critic.model.module)
+        for head in trainer.critic.model.module.modules():
+            if isinstance(head, ValueHead):
+                own = head.named_parameters("value_head")
+                critic |= {name: x.detach().float().cpu().numpy().copy() for name, x in own}
     return {
+        "critic": critic,
         "logprobs": logprobs,
         "gradients": gradients,
         "weights": weights,

@@ -21,6 +21,7 @@ from asyncrl.tasks.data.render import Renderer
 
 SAMPLED_BYTES = 2**20
 NOT_THE_SHAPE = ("transformers_version", "eos_token_id", "_name_or_path")
+ANY_OTHER = "neither gae nor remax"
 UNLESS_STORED = {
     "lora.rank": 0,
     "lora.alpha": None,
@@ -28,6 +29,7 @@ UNLESS_STORED = {
     "learner.layers": "megatron",
     "data.shuffle": True,
     "data.sampler": None,
+    "algo.advantage": ANY_OTHER,
 }
 
 # These are compared by content, so the files may move.
@@ -54,6 +56,8 @@ def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> d
         "batch.prompts": config.batch.prompts,
         "batch.samples_per_prompt": config.batch.samples_per_prompt,
         "run.seed": config.run.seed,
+        # A checkpoint holds a critic for one of these, and groups of another size for the other.
+        "algo.advantage": x if (x := config.algo.advantage) in ("gae", "remax") else ANY_OTHER,
         **learner_identity(config, source),
         # This comes before the rows, since it decides which are skipped.
         **_prompt_identity(config, source, train),
