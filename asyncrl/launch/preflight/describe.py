@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
-from asyncrl.config.algo import AlgoSettings
+from asyncrl.config.algo import RETURN_ADVANTAGES, AlgoSettings
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.schema import Mode
 from asyncrl.config.sources import SourceTask
@@ -173,18 +173,51 @@ def _layout(config: Config) -> Topics:
         *topics,
         ("learner", ", ".join(details)),
         ("algo", _algo(config.algo)),
+        *_other_models(config),
         ("lag", ", ".join(f"{name}={value}" for name, value in staleness if value is not None)),
     ]
 
 
 def _algo(settings: AlgoSettings) -> str:
     method = settings.method
-    parts = [f"{method.advantage} advantages", f"{method.loss} loss"]
+    if settings.loss_needs.pairs:
+        margin = f", margin {method.preference_margin:g}" * (method.loss == "simpo")
+        numbers = f"beta {method.preference_beta:g}{margin}"
+        return f"{method.loss} loss ({numbers}) on pairs of a preferred and a rejected response"
+    parts = [_advantages(settings), f"{method.loss} loss"]
     if method.proximal != "current":
         parts[-1] += f" (-{method.clip_low:g}, +{method.clip_high:g}, {method.proximal} proximal)"
     if method.proximal != "sampler":
         parts.append(f"correction: {settings.correction}")
     return ", ".join([*parts, method.aggregation])
+
+
+def _advantages(settings: AlgoSettings) -> str:
+    name = settings.method.advantage
+    text = "no advantages from rewards" if name == "none" else f"{name} advantages"
+    details = {
+        f"gamma {settings.gamma:g}": name in RETURN_ADVANTAGES,
+        f"lambda {settings.gae_lambda:g}": name == "gae",
+        "against one more, greedy response": name == "remax",
+        "whitened": settings.method.whiten,
+    }
+    said = ", ".join(detail for detail, applies in details.items() if applies)
+    return f"{text} ({said})" if said else text
+
+
+def _other_models(config: Config) -> Topics:
+    """Name the reference with what it is for, and the critic."""
+    algo, critic, needs, topics = config.algo, config.critic, needs_of(config), []
+    if needs.has_reference:
+        uses = [f"a KL of {algo.kl_coef:g} in the loss"] * bool(algo.kl_coef)
+        uses += [f"a KL of {algo.kl_reward_coef:g} in the reward"] * bool(algo.kl_reward_coef)
+        purpose = " and ".join(uses) or f"the {algo.method.loss} loss"
+        topics.append(("algo", f"reference {algo.reference or config.model.path}, for {purpose}"))
+    if needs.has_critic:
+        warmup = f", alone for the first {critic.warmup_steps:,} steps" * bool(critic.warmup_steps)
+        start = critic.path or config.model.path
+        topics.append(("critic", f"{start} with a new value head, lr {critic.lr:g}{warmup}"))
+    return topics
 
 
 def _placement(config: Config) -> Topics:

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.launch.placement import NodeAllocation, fewest_nodes
-from asyncrl.launch.preflight.memory import BYTES, GIB, Memory, adam_bytes, estimate_memory
+from asyncrl.launch.preflight.memory import (
+    BYTES,
+    GIB,
+    Memory,
+    adam_bytes,
+    estimate_memory,
+    trained_models,
+)
 from asyncrl.models.architecture import Architecture, weight_bytes
 from asyncrl.trajectory import TOKEN_BYTES
 
@@ -40,7 +47,7 @@ def host_needs(config: Config, model: Architecture, longest_prompt: int | None =
     shared += LEAST_SHARED_BYTES[config.run.device]
     weights = weight_bytes(model, config.learner.dtype)
     adam = 0 if config.lora.rank else weights // BYTES[config.learner.dtype] * adam_bytes(config)
-    return HostNeeds(max(least), max(most), shared, weights + adam)
+    return HostNeeds(max(least), max(most), shared, trained_models(config) * (weights + adam))
 
 
 def _tensors_of(config: Config, memory: Memory, shares: list[NodeAllocation]) -> int:
@@ -82,7 +89,7 @@ def _of_queue(config: Config, model: Architecture, prompt: int) -> int:
     """Return the queue's size with every response that the lead allows at its full length."""
     batch, new_tokens = config.batch, config.rollout.max_new_tokens
     lead = config.staleness.max_lag if config.staleness.lead == "auto" else config.staleness.lead
-    responses = (lead + 1) * batch.prompts * batch.samples_per_prompt
+    responses = (lead + 1) * batch.prompts * config.sampled_per_prompt
     each = new_tokens * TOKEN_BYTES
     for stream in needs_of(config).streams:
         if stream.travels:

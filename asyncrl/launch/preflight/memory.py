@@ -42,8 +42,8 @@ LEARNER_REMEDY = (
 class Memory:
     """These sizes are in bytes, on the rank that needs most."""
 
-    learner_state: int  # weights, gradients and Adam's
-    learner_activations: int  # of a full micro-batch, or of the longest sequence if that is longer
+    learner_state: int  # weights, gradients and Adam's, with any critic's and reference
+    learner_activations: int  # of a full micro-batch, or of the longest sequence or pair if longer
     packed_activations: int  # of a full micro-batch, which even short responses add up to
     rollout_weights: int
     rollout_cache: int  # if every running response reached its full length
@@ -77,23 +77,37 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
         offloaded = updated * float(str(options.get("optimizer_offload_fraction", 1)))
     keeps_published = config.algo.method.proximal == "published"
     keeps_published = keeps_published and config.staleness.publish_every > 1
-    snapshots = needs_of(config).has_reference + keeps_published
-    state = held * width + trained * (4 + snapshots * width) + (updated - offloaded) * adam
+    needs, models = needs_of(config), trained_models(config)
+    # A reference from other weights is a copy of them all, and not only of the trained ones.
+    copied = needs.has_reference * (held if config.algo.reference else trained)
+    copied += keeps_published * trained
+    state = models * (held * width + trained * 4 + (updated - offloaded) * adam) + copied * width
     frozen = held if config.lora.rank else 0
     step_tokens = config.batch.prompts * config.batch.samples_per_prompt * sequence
     packed = min(learner.micro_batch_tokens, step_tokens // learner.data_parallel)
+    # The responses that a loss compares are in one micro-batch, however long they are.
+    together = config.batch.samples_per_prompt if needs.keeps_groups_together else 1
+    together = 2 if needs.trains_on_pairs else together
+    longest = sequence + (together - 1) * (
+        rollout.max_new_tokens if needs.shares_prefixes else sequence
+    )
     return Memory(
         learner_state=int(state),
-        learner_activations=_activations(config, model, max(learner.micro_batch_tokens, sequence)),
+        learner_activations=_activations(config, model, max(learner.micro_batch_tokens, longest)),
         packed_activations=_activations(config, model, packed),
         rollout_weights=weight_bytes(model, rollout.dtype) // rollout.tensor_parallel,
         rollout_cache=(token_cache * sequence + fixed_cache) * rollout.max_running,
         staged_weights=published,
         staged_frozen=frozen_bytes(config, model),
         published_weights=2 * published,  # the next version is made while the last is held
-        checkpoint_copy=int(frozen * width + updated * (width + adam)),
-        offloaded_optimizer=int(offloaded * OFFLOADED_BYTES),
+        checkpoint_copy=int(models * (frozen * width + updated * (width + adam))),
+        offloaded_optimizer=int(models * offloaded * OFFLOADED_BYTES),
     )
+
+
+def trained_models(config: Config) -> int:
+    """A critic counts as a second policy, although it has no output layer."""
+    return 1 + needs_of(config).has_critic
 
 
 def adam_bytes(config: Config) -> int:
