@@ -48,12 +48,7 @@ def place_rewards(response: Trajectory, score: Score) -> list[np.ndarray]:
     """Return, for each sequence, the part of the score that each of its tokens earned."""
     placed = [np.zeros(len(sequence.tokens)) for sequence in response.sequences]
     if score.token_rewards:
-        values = placed[response.last_sequence]  # The reward has read this sequence.
-        values += score.token_rewards
-        # Observed tokens are not trained on, so their rewards go to the turn that led to them.
-        for start, end in reversed(response.sequences[response.last_sequence].observations):
-            values[start - 1] += values[start:end].sum()
-            values[start:end] = 0
+        placed[response.last_sequence] += score.token_rewards  # The reward has read this sequence.
     # An episode from an older checkpoint has no ends of turns, and so keeps only its total.
     ends = response.turn_ends or ([(0, len(response.tokens))] if response.turns == 1 else [])
     for (sequence, end), reward in zip(ends, score.turn_rewards or [], strict=False):

@@ -22,6 +22,7 @@ from asyncrl.wire.sockets import Listener
 from tests.support.emulated.replica import Rewards
 
 KEY = b"made-up"
+ROW = '{"row": {}, "prompt": null, "answer": null}'
 
 
 def fingerprints(tokens):
@@ -63,7 +64,7 @@ class ScriptedEngine:
 
 def new_queue(config, state=None):
     def draw(group):
-        return DrawnPrompt(0, Prompt("made-up", group, Ints([3, 7, 10 + group]), '{"row": {}}'))
+        return DrawnPrompt(0, Prompt("made-up", group, Ints([3, 7, 10 + group]), ROW))
 
     workload = SimpleNamespace(
         draw=draw,
