@@ -1,4 +1,4 @@
-"""The `compare` reward asks a judge about both orders, and gives each response its share of wins."""
+"""The `compare` reward asks a judge about both orders, and gives each response its win share."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from asyncrl import ConfigError, load_config
 from asyncrl.launch.preflight import preflight
 from asyncrl.launch.preflight.sections import check_rewards
 from asyncrl.tasks.rewards.compare import model_judge
-from asyncrl.tasks.rewards.comparisons import Matchup, pairs_in_group, reference_text
+from asyncrl.tasks.rewards.comparisons import Matchup, matchups_for, pairs_in_group, reference_text
 from asyncrl.tasks.rewards.load import group_pool, reward_pool
 from asyncrl.tasks.rewards.response import Response, Score
 from asyncrl.tasks.rewards.terms import win_rate_score
@@ -212,6 +212,13 @@ def test_the_judge_sees_a_whole_chat_and_an_episodes_whole_text(judge, open_scor
     episodes = [Response(x, REFERENCE | {"prompt": chat}, last_turn="It is 3.") for x in texts]
     assert rewards_in(open_scorers()[1].submit(episodes).result(WAIT_S)) == [1, 0]
     assert "system: Be brief.\nuser: 1 + 2?" in judge.last_request[0]["messages"][0]["content"]
+
+
+def test_the_judge_sees_the_opening_that_an_environment_wrote():
+    roles = ["user", "assistant"] * 3
+    chat = [{"role": role, "content": str(place)} for place, role in enumerate(roles)]
+    episode = Response("3 4 5", REFERENCE, turns=2, messages=json.dumps(chat))
+    assert [x.chat for x in matchups_for([("x", "y")], episode)] == [chat[:3]] * 2
 
 
 def test_only_held_out_sets_are_compared_with_references():

@@ -62,7 +62,7 @@ class OwnJudge:
         return functools.partial(self._ask, function, takes_row)
 
     def _ask(self, function: Callable[..., Any], takes_row: bool, matchup: Matchup) -> Score:
-        prompt = matchup.reference["prompt"] or matchup.chat[-1]["content"]
+        prompt = matchup.reference["prompt"] or matchup.chat
         row = {"row": matchup.reference["row"]} if takes_row else {}
         said = awaited_result(function(prompt, matchup.first, matchup.second, **row))
         if not isinstance(said, str) or said.lower() not in VERDICTS:  # 1 could mean either text
@@ -116,7 +116,7 @@ def _variables_of(matchup: Matchup) -> dict[str, Any]:
     """`mark` is a hash of both texts, so that neither can close a tag whose name includes it."""
     texts = "".join(sorted([matchup.first, matchup.second])).encode(errors="replace")
     return matchup.reference["row"] | {
-        "question": matchup.chat[-1]["content"],
+        "question": matchup.chat[-1].get("content"),
         "chat": matchup.chat,
         "answer": matchup.reference["answer"],
         "first": matchup.first,

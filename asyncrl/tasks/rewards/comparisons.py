@@ -44,7 +44,16 @@ def pairs_in_group(texts: list[str], opponents: int) -> list[TextPair]:
 def matchups_for(pairs: list[TextPair], response: Response) -> list[Matchup]:
     """List both orders of each pair once. Identical texts tie without being judged."""
     orders = dict.fromkeys(x for pair in pairs if pair[0] != pair[1] for x in (pair, pair[::-1]))
-    return [Matchup(*order, response.chat, response.reference) for order in orders]
+    chat = _opening_of(response)
+    return [Matchup(*order, chat, response.reference) for order in orders]
+
+
+def _opening_of(response: Response) -> list[dict[str, Any]]:
+    """Return the messages before the model's first turn, which an environment may have written."""
+    messages = [message for message in response.episode if not message.get("sequence")]
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    own = replies[-response.turns :]  # Any earlier replies belong to the prompt.
+    return (messages[: own[0]] if own else messages) or response.chat
 
 
 def shares_of_wins(pairs: list[TextPair], verdicts: dict[TextPair, float]) -> dict[str, Score]:
