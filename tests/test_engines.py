@@ -1,5 +1,6 @@
 """These tests compare both engines with transformers, through the rollouter's interface."""
 
+import asyncio
 import itertools
 import signal
 import socket
@@ -24,6 +25,7 @@ from asyncrl.rollout.engines.embedded import EmbeddedEngine
 from asyncrl.rollout.engines.interface import Request
 from asyncrl.rollout.engines.sampler import draw, seeded_uniform
 from asyncrl.rollout.engines.sglang.engine import SglangEngine
+from asyncrl.rollout.engines.sglang.events import read_events
 from asyncrl.rollout.engines.sglang.server import Server
 from asyncrl.trajectory import Trajectory
 from asyncrl.weights.buckets import as_buckets
@@ -306,6 +308,25 @@ def test_the_server_gathers_tokens_after_the_first(sglang, versions):
     # Events that wait for the HTTP process are joined, so that some of these ends may be missing.
     ends = set(itertools.accumulate(len(output.tokens) for output in outputs))
     assert {100} < ends <= {1, 33, 65, 97, 100}
+
+
+@pytest.mark.slow
+def test_an_id_may_be_used_again_while_its_answer_is_still_open(sglang, versions, monkeypatch):
+    begun = []
+
+    async def ends_late(response):
+        """The first answer ends only when the second has begun."""
+        begun.append(response)
+        async for event in read_events(response):
+            yield event
+        while len(begun) < 2:
+            await asyncio.sleep(0.001)
+
+    monkeypatch.setattr("asyncrl.rollout.engines.sglang.engine.read_events", ends_late)
+    sglang.load(versions[0][0], 0)
+    for limit in (1, 60):
+        jobs = [(PROMPT, limit, 1.0)]
+        assert_sampled_by_their_versions(jobs, sample(sglang, jobs, seeds={0: 5}), versions)
 
 
 def assert_a_wound_up_request_reports_its_routes(engine):

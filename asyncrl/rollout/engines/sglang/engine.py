@@ -200,15 +200,19 @@ class SglangEngine:
             async for event in read_events(response):
                 if not ended:
                     self._take_event(request, event)
-                    ended = event.finish is not None
+                    if ended := event.finish is not None:
+                        self._forget(request)
+        if not ended:
+            raise self._server.error("ended an answer before its request had finished")
+
+    def _forget(self, request: Request) -> None:
+        """Free a request's id with its last event, since the answer may close many polls later."""
         del self._rids[request.id], self._received[request.id]
         if request.images and self._images and request not in self._waiting:
             self._images.release(request.id)
         self._interrupted.discard(request.id)
         self._cancelled.discard(request.id)
         self._wound_up.discard(request.id)
-        if not ended:
-            raise self._server.error("ended an answer before its request had finished")
 
     def _generate_body(self, request: Request) -> dict[str, Any]:
         return {
