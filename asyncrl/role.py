@@ -16,6 +16,16 @@ from asyncrl.wire.heartbeat import HeartbeatSender
 from asyncrl.wire.status import role_name
 
 
+class TeacherFacts(Struct, frozen=True):
+    """The driver found this out about a teacher. A URL has only the first two fields."""
+
+    vocab_size: int
+    context_length: int
+    folder: str = ""
+    attention: str = PACKED  # An embedded teacher uses this attention.
+    shares_prefixes: bool = True
+
+
 class ModelFacts(Struct, frozen=True):
     """What the driver found out about the model and its prompts, so that no role has to."""
 
@@ -31,12 +41,13 @@ class ModelFacts(Struct, frozen=True):
     # The parity check chose this attention for the embedded engine, by transformers' name for it.
     engine_attention: str = PACKED
     companions: dict[str, StoredWeights] = {}  # the reference's and the critic's first weights
+    teachers: dict[str, TeacherFacts] = {}  # by `algo.teacher`, or a source's own
 
 
 class RoleSpec(Struct, frozen=True):
     """All that a launcher hands to the process of one role."""
 
-    kind: str  # "queue", "rollout", "learner", or "weights" in `Mode.EVALUATE`
+    kind: str  # "queue", "rollout", "learner", "teacher", or "weights" in `Mode.EVALUATE`
     module: str  # the role runs this module's `main`
     index: int  # the replica, or the rank
     attempt: int  # greater than at any earlier start of this role

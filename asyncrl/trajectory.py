@@ -81,6 +81,7 @@ class Trajectory(Struct):
     chat: str = ""  # This JSON holds an episode's messages, until the episode has its advantage.
     figures: dict[str, float] = {}  # An episode's tools and environment report these metrics.
     turn_ends: list[TurnEnd] = []  # An episode has one for each turn that ended with tokens.
+    teacher_failed: bool = False  # If so, `reward_error` tells of the teacher.
     env_turn_rewards: list[float] = []  # These are the parts of `env_reward` that the turns earned.
 
     @property

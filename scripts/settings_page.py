@@ -138,6 +138,11 @@ SECTIONS = {
         "an older [version](glossary.md#version) of the weights sampled. That version is called "
         "the sampler below. See [algorithms](algorithms.md) for the formulas and the presets.",
     ),
+    "teacher": (
+        "how teachers are served and asked",
+        "The `teacher` section applies to `algo.teacher`, and to each source's own teacher. See "
+        "[distillation](distillation.md).",
+    ),
     "critic": (
         "the value model of `gae`",
         "The `critic` section describes the value model that `algo.advantage=gae` trains. The "

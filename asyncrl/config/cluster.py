@@ -44,7 +44,8 @@ class ClusterSettings(Section):
     rollout_env: Environment = setting(
         {},
         "mapping",
-        "These environment variables are set for each replica's rollouter and engine.",
+        "These environment variables are set for each replica's rollouter and engine, and for "
+        "each teacher's server.",
     )
     learner_env: Environment = setting(
         {}, "mapping", "These environment variables are set for each of the learner's ranks."

@@ -21,6 +21,7 @@ from asyncrl.config.reward import RewardSettings
 from asyncrl.config.section import Section, setting
 from asyncrl.config.sources import SourceTask, with_default_fn
 from asyncrl.config.task import DataSettings, DataSource, EvalSettings, FilterSettings
+from asyncrl.config.teacher import TeacherSettings
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Overdue = Literal["wait", "split", "drop", "allow"]
@@ -34,6 +35,11 @@ class Mode(Enum):
 
     TRAIN = "train"
     EVALUATE = "evaluate"  # `asyncrl eval`: no learner starts, and the model's files are published
+    SUPERVISED = "sft"  # `asyncrl sft`: no replica starts, and the responses come from the data
+
+    @property
+    def trains(self) -> bool:
+        return self is not Mode.EVALUATE
 
 
 class RunSettings(Section):
@@ -524,6 +530,7 @@ class Config(Section):
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     algo: AlgoSettings = Field(default_factory=AlgoSettings)
+    teacher: TeacherSettings = Field(default_factory=TeacherSettings)
     critic: CriticSettings = Field(default_factory=CriticSettings)
     weights: WeightsSettings = Field(default_factory=WeightsSettings)
     staleness: StalenessSettings = Field(default_factory=StalenessSettings)
@@ -536,10 +543,15 @@ class Config(Section):
 
     _is_a_runs_own: bool = PrivateAttr(False)  # read from its folder, so live changes are in it
     _mode: Mode = PrivateAttr(Mode.TRAIN)
+    _unused: tuple[str, ...] = PrivateAttr(())  # These were set, and the mode has no use for them.
 
     @property
     def mode(self) -> Mode:
         return self._mode
+
+    @property
+    def is_supervised(self) -> bool:
+        return self._mode is Mode.SUPERVISED
 
     def in_mode(self, mode: Mode) -> Self:
         """Return a copy of these settings for a run in that mode."""
@@ -567,14 +579,19 @@ class Config(Section):
 
     def tasks(self) -> list[SourceTask]:
         """List the sources that the run uses, in the order of `Prompt.source_number`."""
-        train = self.data.train_sources() if self.mode is Mode.TRAIN else []
+        train = self.data.train_sources() if self.mode.trains else []
         held_out = self.data.eval_sets(self.eval)
         return [*map(self.task_of, train), *(self.task_of(each, True) for each in held_out)]
 
     @property
     def learner_ranks(self) -> int:
         """The run starts this many learner ranks, each of which takes a device."""
-        return self.learner.ranks if self.mode is Mode.TRAIN else 0
+        return self.learner.ranks if self.mode.trains else 0
+
+    @property
+    def replicas(self) -> int:
+        """The run starts this many replicas."""
+        return 0 if self.is_supervised else self.rollout.replicas
 
     def teacher_of(self, source: DataSource) -> str | None:
         """Return the source's own teacher, or else the run's."""

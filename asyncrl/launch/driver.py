@@ -44,6 +44,7 @@ class Program(NamedTuple):
 PROGRAMS = {
     "queue": Program("asyncrl.queue.server"),
     "rollout": Program("asyncrl.rollout.main"),
+    "teacher": Program("asyncrl.rollout.teacher.main"),
     "learner": Program("asyncrl.learner.main"),
     "weights": Program("asyncrl.weights.file_publisher"),
 }
@@ -208,6 +209,9 @@ class Driver:
     def _kill(self, names: list[str]) -> None:
         self._started -= set(names)
         self._launcher.kill(names)
+        for name in [name for name in names if name.startswith("teacher")]:
+            with contextlib.suppress(OSError):  # Another program may take the server's port now.
+                self._folder.address_of(name).unlink()
         if "queue" in names and self._queue is not None:
             self._queue.close(flush=False)
             self._queue = None

@@ -24,6 +24,7 @@ def environment_of(config: Config, kind: str, resources: RoleResources) -> dict[
 
     The inherited variables override our defaults, and `cluster.*_env` overrides both.
     """
+    kind = "rollout" if kind == "teacher" else kind  # A teacher runs on the replicas' engine.
     threads = max(1, len(os.sched_getaffinity(0)) // resources.ranks_on_node)
     environment = {"OMP_NUM_THREADS": str(threads)}
     if config.run.device == "cpu":

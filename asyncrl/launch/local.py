@@ -3,6 +3,7 @@
 import os
 
 from asyncrl.config import Config
+from asyncrl.config.distillation import teacher_devices
 from asyncrl.launch.environment import RoleResources, environment_of
 from asyncrl.launch.fleet import ProcessState
 from asyncrl.launch.host import Host
@@ -49,15 +50,19 @@ class LocalLauncher:
 def local_resources(config: Config, kind: str, index: int, visible: list[str]) -> RoleResources:
     """Choose a role's GPUs on this machine.
 
-    The learner's come first. Embedded replicas wrap around, and so use the same GPUs if they must.
+    The learner's come first, and then the teachers', so that replicas can be added. Embedded
+    teachers and replicas wrap around, and so use the same GPUs if they must.
     """
     ranks, size = config.learner_ranks, config.rollout.tensor_parallel
     ranks_on_node = devices_of(config)
     if kind == "learner":
         return RoleResources(visible[:ranks], index, "lo", ranks_on_node)
     gpus = []
-    if kind == "rollout" and visible:
+    first = ranks + teacher_devices(config) + index * size
+    if kind == "teacher":
+        size = config.teacher.tensor_parallel
         first = ranks + index * size
+    if kind in ("rollout", "teacher") and visible:
         gpus = [visible[number % len(visible)] for number in range(first, first + size)]
     return RoleResources(gpus, 0, "lo", ranks_on_node)
 

@@ -1,10 +1,11 @@
 """This module places a layout on nodes. A device is a GPU, or in a CPU run, one rank's slot.
 
-A team is the learner or one replica, and has one allocation on each of its nodes.
+A team is the learner, one replica or one teacher's server, and has one allocation on each of its nodes.
 """
 
 from dataclasses import dataclass
 
+from asyncrl.config.distillation import teacher_devices, teacher_servers
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 
@@ -13,16 +14,17 @@ USUAL_GPUS_PER_NODE = 8
 
 @dataclass(frozen=True)
 class NodeAllocation:
-    """An allocation is the devices that one node gives to the learner, or to one replica."""
+    """An allocation is the devices that one node gives to one team."""
 
-    team: str  # "learner", or a replica's name
+    team: str  # "learner", or the name of a replica or of a teacher's server
     first_rank: int
     devices: int
 
 
 def devices_of(config: Config) -> int:
-    """Count the devices that the learner and all replicas take together."""
-    return config.learner_ranks + config.rollout.replicas * config.rollout.tensor_parallel
+    """Count the devices that the learner, the teachers and all replicas take together."""
+    sampling = config.rollout.replicas * config.rollout.tensor_parallel
+    return config.learner_ranks + teacher_devices(config) + sampling
 
 
 def learner_allocations(config: Config, per_node: int) -> list[NodeAllocation]:
@@ -43,10 +45,22 @@ def replica_allocations(config: Config, replica: int, per_node: int) -> list[Nod
     return [NodeAllocation(f"rollout-{replica}", first, size) for first in range(0, ranks, size)]
 
 
+def teacher_teams(config: Config, per_node: int) -> list[list[NodeAllocation]]:
+    """Give each server of a teacher one allocation, since none spans nodes."""
+    ranks, servers = config.teacher.tensor_parallel, len(teacher_servers(config))
+    if servers and ranks > per_node:
+        raise ConfigError(
+            f"teacher.tensor_parallel={ranks} does not fit on a node of {per_node} devices. Correct "
+            "cluster.gpus_per_node, or serve the teacher yourself and give its URL."
+        )
+    return [[NodeAllocation(f"teacher-{number}", 0, ranks)] for number in range(servers)]
+
+
 def teams_of(config: Config, replicas: int, per_node: int) -> list[list[NodeAllocation]]:
-    """List the allocations of the learner, if the run has one, and then of each replica."""
+    """List the allocations of the learner, if the run has one, the teachers and the replicas."""
     rollout = [replica_allocations(config, replica, per_node) for replica in range(replicas)]
-    return [team for team in [learner_allocations(config, per_node), *rollout] if team]
+    teams = [learner_allocations(config, per_node), *teacher_teams(config, per_node), *rollout]
+    return [team for team in teams if team]
 
 
 def pack_nodes(
@@ -80,10 +94,13 @@ def fewest_nodes(config: Config) -> list[list[NodeAllocation]]:
 
 
 def check_local_gpus(config: Config, replicas: int, visible: int) -> None:
-    """Raise ConfigError if this machine has too few GPUs for the learner and these replicas."""
-    needed = max(1, config.learner_ranks)  # an embedded engine can use the learner's GPUs
+    """Raise ConfigError if this machine has too few GPUs for the run with so many replicas."""
+    needed = max(
+        1, config.learner_ranks
+    )  # embedded engines and teachers can use the learner's GPUs
     if config.rollout.engine == "sglang":
         needed = config.learner_ranks + replicas * config.rollout.tensor_parallel
+        needed += teacher_devices(config)
     if config.run.device == "cuda" and needed > visible:
         raise ConfigError(
             f"This layout needs {needed} GPUs, and {visible} are visible. Make it smaller, or "

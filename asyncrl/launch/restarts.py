@@ -8,14 +8,14 @@ FORGIVEN_AFTER_STEPS = 10
 
 
 class Restart(NamedTuple):
-    replica: int | None  # None: the learner and the queue, which restart together
+    team: str | None  # None: the learner and the queue, which restart together
     error: str
     time: float
     furthest_step: int
 
 
 class RestartBudget:
-    """Each replica has a budget of its own, so that more replicas do not make a run frailer."""
+    """Each replica and teacher has its own budget, so that more of them make a run no frailer."""
 
     def __init__(self, settings: FaultSettings) -> None:
         self._steady_s = settings.stall_s
@@ -33,9 +33,9 @@ class RestartBudget:
             or self._furthest_step < restart.furthest_step + FORGIVEN_AFTER_STEPS
         ]
 
-    def spend(self, replica: int | None, error: str) -> None:
-        self._standing.append(Restart(replica, error, self._now, self._furthest_step))
+    def spend(self, team: str | None, error: str) -> None:
+        self._standing.append(Restart(team, error, self._now, self._furthest_step))
 
-    def errors_of(self, replica: int | None) -> list[str]:
+    def errors_of(self, team: str | None) -> list[str]:
         """List the error behind each restart that is not yet forgiven, oldest first."""
-        return [restart.error for restart in self._standing if restart.replica == replica]
+        return [restart.error for restart in self._standing if restart.team == team]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from asyncrl.config import Config
+from asyncrl.config.distillation import teacher_servers
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schema import Mode
 from asyncrl.launch import orders
@@ -17,9 +18,10 @@ from asyncrl.launch.orders import Order
 from asyncrl.launch.restarts import RestartBudget
 from asyncrl.records.terminal import as_text
 from asyncrl.wire import messages as m
-from asyncrl.wire.status import Phase, QueueStatus
+from asyncrl.wire.status import Phase, QueueStatus, role_name
 
 SAVING_FIRST = "The run has failed, and saves a checkpoint before it ends."
+RESTART_ALONE = ("rollout", "teacher")  # A checkpoint needs no role of these kinds.
 
 
 class Supervisor:
@@ -95,7 +97,7 @@ class Supervisor:
         roles = self.fleet.roles.values()
         self._must_stop |= is_asked_to_stop or any(x.beat and x.beat.wants_stop for x in roles)
         # Without its queue or a rank, the run cannot save. It is restarted first, and then stops.
-        can_save = not any(role.is_broken and role.id.kind != "rollout" for role in roles)
+        can_save = not any(x.is_broken and x.id.kind not in RESTART_ALONE for x in roles)
         if self._must_stop and can_save and not self.stopping:
             self._stop()
         # A broken role is named as a fault only after a delay, in which nothing may replace it.
@@ -137,6 +139,8 @@ class Supervisor:
             self._start("weights", 0)
         for rank in range(self.config.learner_ranks):
             self._start("learner", rank)
+        for number in range(len(teacher_servers(self.config))):
+            self._start("teacher", number)
 
     def _start(self, kind: str, number: int) -> None:
         nodes = self._nodes_per_replica if kind == "rollout" else 1
@@ -191,19 +195,26 @@ class Supervisor:
         if self.stopping and replica is not None:
             self._kill(self.fleet.replicas()[replica])  # saving needs no replica
             return
+        if self.stopping and role.kind == "teacher":
+            self._kill([role.name])
+            return
         error = f"{role.name} {fault.reason}"
         if fault.is_stuck:
             self._orders.append(orders.SaveStacks(self._logs / "stall.txt"))
             error += f"\nEvery thread's stack is in {self._logs / 'stall.txt'}"
         with_log = f"{error}\nIts log is {self._logs / role.name}.log"
-        earlier = self._budget.errors_of(replica)
+        team = role_name(role.kind, role.number) if role.kind in RESTART_ALONE else None
+        earlier = self._budget.errors_of(team)
         if not (fault.fatal or self.stopping) and len(earlier) < self.config.faults.max_restarts:
-            self._budget.spend(replica, with_log)
+            self._budget.spend(team, with_log)
             self._restart(fault, error, count=len(earlier) + 1)
         elif replica is not None and self._can_do_without(fault):
             self._give_up(replica, with_log)
         elif replica is not None:
             self._evict(replica)
+            self._fail(self._why_no_restart(fault, with_log, earlier))
+        elif role.kind == "teacher":
+            self._kill([role.name])
             self._fail(self._why_no_restart(fault, with_log, earlier))
         else:
             self._fail(self._why_no_restart(fault, with_log, earlier), can_save=False)
@@ -218,6 +229,10 @@ class Supervisor:
                 self._evict(number)
             self._match_replicas(self.queue)
             result = "its responses go on from their last chunks"
+        elif role.kind == "teacher":
+            self._kill([role.name])
+            self._start("teacher", role.number)
+            result = "the responses that it owes wait for it"
         else:
             self._kill(list(self.fleet.roles))
             self._start_queue()
@@ -253,7 +268,7 @@ class Supervisor:
         if self.failure is None:
             self._orders.append(orders.ExplainStall(queue.groups))
         else:
-            savers = [role for role in self.fleet.roles.values() if role.id.kind != "rollout"]
+            savers = [x for x in self.fleet.roles.values() if x.id.kind not in RESTART_ALONE]
             self._fail(", and ".join(f"{x.id.name} is {x.doing}" for x in savers[:2]) + ".")
 
     def _fail(self, error: str, can_save: bool = True) -> None:

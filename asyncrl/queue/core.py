@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from asyncrl.config import Config
+from asyncrl.config.distillation import teacher_devices
 from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import is_evaluated
 from asyncrl.queue import output
@@ -200,7 +201,7 @@ class QueueCore:
                 self._meter.start(self._now)
             case m.Scored() | m.GroupScored() if self.failure is not None:
                 pass  # a resume scores the response again, when the cause may have been mended
-            case m.StreamPart():
+            case m.StreamPart() if not self._evaluator.holds(message.lease):
                 self.groups.add_part(message)
             case _ if self._evaluator.holds(message.lease):
                 if result := self._evaluator.hear(message):
@@ -329,7 +330,7 @@ class QueueCore:
         row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
         row |= {f"staleness/{name}": getattr(self.live, name) for name, _ in self.config.staleness}
         sampling_devices = self.live.replicas * self.config.rollout.tensor_parallel
-        row["devices"] = self.config.learner_ranks + sampling_devices
+        row["devices"] = self.config.learner_ranks + teacher_devices(self.config) + sampling_devices
         row["staleness/lead"] = self.scheduler.limits.lead_in_force
         for note in self._pacing.step_ended(row, self.live):
             self._say(note)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from asyncrl.config import Config
 from asyncrl.queue.scheduler import Scheduler
+from asyncrl.queue.teacher_kl import teacher_kl
 from asyncrl.records.metrics.scores import eval_metrics
 from asyncrl.tasks.rewards.terms import win_rate_score
 from asyncrl.trajectory import Prompt, Trajectory
@@ -20,6 +21,7 @@ from asyncrl.wire.messages import (
     Sampling,
     Scored,
     ScoreGroup,
+    StreamPart,
     Task,
 )
 
@@ -84,13 +86,13 @@ class Evaluator:
         return lease in self._running
 
     def hear(
-        self, message: Begin | Branch | EpisodeSummary | Chunk | Scored | GroupScored
+        self, message: Begin | Branch | EpisodeSummary | Chunk | StreamPart | Scored | GroupScored
     ) -> Evaluated | None:
         """Take in a replica's message, and return the result if it was the version's last score."""
         sample, task = self._running[message.lease]
         if isinstance(message, Begin):
             task.so_far = Trajectory(prompt=message.prompt)
-        elif isinstance(message, Branch | EpisodeSummary | Chunk):
+        elif isinstance(message, Branch | EpisodeSummary | Chunk | StreamPart):
             message.add_to(task.so_far)
         elif isinstance(message, GroupScored):
             message.add_to(self._whole_group(sample, task))
@@ -152,5 +154,6 @@ class Evaluator:
             figures = eval_metrics(responses, chosen.samples or 1, self._config.eval.pass_score)
             if name := win_rate_score(self._rewards[number]):
                 figures["win_rate"] = figures.get(f"scores/{name}")
+            figures |= teacher_kl(responses)
             rows.append({"version": version, "set": chosen.label} | figures)
         return Evaluated(version, rows, [(task.prompt, task.so_far) for _, task in done])

@@ -30,6 +30,7 @@ def first_flaw(responses: list[Trajectory], settings: FilterSettings) -> Flaw | 
             return Flaw("non_finite_logprob", detail)
         if response.reward is None:
             reason = "env_error" if response.finish == "error" else "reward_error"
+            reason = "teacher_error" if response.teacher_failed else reason
             return Flaw(reason, response.reward_error or "")
         if not is_usable(response.reward):
             return Flaw("non_finite_reward", f"The reward was {response.reward}.")

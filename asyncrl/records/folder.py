@@ -88,6 +88,10 @@ class RunFolder:
         records = [self.samples, self.eval_samples, self.rejected, self.logs]
         return [self.checkpoints, *records, self.model, self.model_files]
 
+    def address_of(self, role: str) -> Path:
+        """A teacher's server writes its host and port into this file once it is ready."""
+        return self.live / f"{role}.address"
+
     def check_usable(self) -> None:
         """Raise unless this is a run that we can read, or a place where we overwrite nothing."""
         for path in [self.root, *self.linkable()]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncrl.config import Config, load_config
 from asyncrl.config.sources import take_own_sections
+from asyncrl.config.teacher import hide_teachers_secrets
 from asyncrl.records import checkpoints
 from asyncrl.records.files import write_atomically
 from asyncrl.records.folder import RunFolder
@@ -21,6 +22,7 @@ def without_secrets(config: Config) -> dict[str, Any]:
     """Return the settings that may leave the machine."""
     settings = config.model_dump(mode="json", exclude=MAY_HOLD_SECRETS)
     take_own_sections(settings["data"])
+    hide_teachers_secrets(settings)
     return settings
 
 

@@ -37,7 +37,9 @@ def main(role: Role) -> None:
         runners = start_runners(role, stack)
         heartbeat.doing = f"starting its {role.config.rollout.engine} engine"
         engine = stack.enter_context(closing(start_engine(role)))
-        Rollouter(role, engine, _receiver(role), runners).serve()
+        rollouter = Rollouter(role, engine, _receiver(role), runners)
+        stack.callback(rollouter.gate.close)
+        rollouter.serve()
 
 
 def start_runners(role: Role, stack: ExitStack) -> list[SourceRunners]:

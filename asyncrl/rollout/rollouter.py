@@ -19,6 +19,7 @@ from asyncrl.rollout.outbox import Outbox
 from asyncrl.rollout.placed_rewards import RewardPlacer
 from asyncrl.rollout.responses import ResponseDecoder
 from asyncrl.rollout.running_task import RunningTask, tokens_to_prefill
+from asyncrl.rollout.teacher.gate import TeacherGate
 from asyncrl.tasks.envs.episode import Budget
 from asyncrl.tasks.envs.episodes import Ended, Episodes, LoopBlocked, TurnWanted
 from asyncrl.tasks.rewards.response import Score
@@ -65,6 +66,7 @@ class Rollouter:
         self.scoring_groups: dict[int, tuple[float, Future[CallResult], m.ScoreGroup]] = {}
         self.queue = Connection(role.spec.queue, role.key)
         self.outbox = Outbox(self.queue)
+        self.gate = TeacherGate(role, self.outbox)
         self.placer = RewardPlacer(self.config, self.outbox)
         self.outbox.send(
             m.ReplicaHello(role.spec.name, role.spec.attempt, role.spec.ip, weights.relay)
@@ -90,6 +92,7 @@ class Rollouter:
         self._poll_engine()
         self._send_scores()
         self._send_group_scores()
+        self.gate.send_answered()
         self.outbox.flush()
 
     def _poll_engine(self) -> None:
@@ -176,6 +179,7 @@ class Rollouter:
 
     def _cancel(self, lease: int) -> None:
         self._stop_sampling(lease)
+        self.gate.cancel(lease)
         if self.playing.pop(lease, None):
             for episodes in self.all_episodes:
                 episodes.cancel(lease)
@@ -274,8 +278,11 @@ class Rollouter:
             sequence.send_streams()
             sequence.send(self.version)
         runners, outside_s = self._runners_of(task.prompt), running.outside.seconds
+        if error is None:
+            self.gate.ask(task)
         if error is not None or runners.group_rewards is not None:
-            self.outbox.send(m.Scored(task.lease, running.sent, None, error, outside_s=outside_s))
+            scored = m.Scored(task.lease, running.sent, None, error, outside_s=outside_s)
+            self.gate.send(running, scored)
             return
         limit = task.sampling.max_new_tokens
         response = self.decoder.response_of(trajectory, task.prompt, running.read_row(), limit)
@@ -324,7 +331,7 @@ class Rollouter:
                     outcome.retries,
                     running.outside.seconds,
                 )
-                self.outbox.send(m.Scored(running.task.lease, running.sent, *result))
+                self.gate.send(running, m.Scored(running.task.lease, running.sent, *result))
             else:
                 self.scoring.append((running, future))
         if pending:
@@ -343,7 +350,7 @@ class Rollouter:
                 self.outbox.send(m.GroupScored(lease, *result))
 
     def _is_scoring(self) -> bool:
-        return bool(self.scoring or self.scoring_groups)
+        return bool(self.scoring or self.scoring_groups or self.gate.held)
 
     def _activity(self) -> str:
         if self.sampling:
@@ -354,6 +361,8 @@ class Rollouter:
             return f"waiting for the reward of {len(self.scoring)} responses"
         if self.scoring_groups:
             return f"waiting for the reward of {len(self.scoring_groups)} groups"
+        if self.gate.held:
+            return f"waiting for the teacher to score {len(self.gate.held)} responses"
         if self.weights.is_fetching:
             return "waiting for the learner to send weights"
         return "waiting for the queue to send work or a new version"

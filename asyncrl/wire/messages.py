@@ -137,10 +137,11 @@ class Scored(Base):
     scores: dict[str, float] = {}
     retries: int = 0
     outside_s: float = 0.0  # the time that the response spent in tools and in its reward
+    teacher_failed: bool = False  # The error is the teacher's.
 
     def add_to(self, trajectory: Trajectory) -> None:
         trajectory.reward, trajectory.reward_error = self.reward, self.error
-        trajectory.scores = self.scores
+        trajectory.scores, trajectory.teacher_failed = self.scores, self.teacher_failed
 
 
 class GroupScored(Base):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from asyncrl.commands.report.progress import RunProgress
 from asyncrl.config.schema import all_settings
 from asyncrl.config.sources import take_own_sections
+from asyncrl.config.teacher import hide_teachers_secrets
 from asyncrl.records.sinks import MAY_HOLD_SECRETS
 
 # These do not set runs apart. `sweep --halve` ends some sooner, on the whole run's schedule.
@@ -52,6 +53,7 @@ def settings_of(runs: list[RunProgress]) -> list[Setting]:
 def _values_of(run: RunProgress) -> dict[str, str]:
     """Return each setting as text. A Slurm job's data lies in its own folder, whichever that is."""
     dumped = run.config.model_dump(mode="json")
+    hide_teachers_secrets(dumped)
     own = json.dumps([x for x in enumerate(take_own_sections(dumped["data"])) if x[1]])
     values = {NEVER_SHOWN: own.replace(f"{run.config.run.dir}/", "")}
     for key in all_settings():

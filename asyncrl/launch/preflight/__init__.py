@@ -26,6 +26,7 @@ from asyncrl.launch.preflight.resolve import (
 from asyncrl.launch.preflight.resume import check_resume, identity_of, resumes_first_release
 from asyncrl.launch.preflight.route import check_parity, for_images, layers_wanted, with_route
 from asyncrl.launch.preflight.sections import check_rewards, doubts_about_sections
+from asyncrl.launch.preflight.teachers import check_teachers
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
 from asyncrl.models.architecture import GENERAL, check_tensor_parallel, family_of
@@ -121,6 +122,8 @@ def preflight(
     memory = estimate_memory(config, source.architecture, prompt)
     warnings += check_gpu_memory(config, memory, _own_gpu_memory(config, purpose))
 
+    teachers, doubts = check_teachers(config, source, task, purpose)
+    warnings += doubts
     if purpose != "check":
         source = fetch_weights(config.model, source)
     elif has_weights(source):
@@ -134,6 +137,7 @@ def preflight(
         task.model,
         architecture=source.architecture,
         stored=source.weights,
+        teachers=teachers,
         companions=open_companions(config, source, downloads=purpose != "check"),
         has_images=task.has_images,
         trains_on_images=task.trains_on_images,

@@ -8,9 +8,11 @@ from typing import Any
 from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.config.algo import RETURN_ADVANTAGES, AlgoSettings
+from asyncrl.config.distillation import teacher_for
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.schema import Mode
 from asyncrl.config.sources import SourceTask
+from asyncrl.config.teacher import is_served, public_name
 from asyncrl.launch.placement import NodeAllocation, fewest_nodes
 from asyncrl.launch.preflight import CheckedRun
 from asyncrl.launch.preflight.hosts import host_needs
@@ -48,6 +50,7 @@ def describe(
     topics += _by_source("reward", config, lambda x: " + ".join(t.fn for t in x.reward.terms()))
     topics += [("reward", _reference_reward(**each)) for each in references if each["rows"]]
     topics += _by_source("env", config, lambda task: _env(task.env))
+    topics += _by_source("teacher", config, lambda task: _teacher(config, task))
     topics += _layout(config)
     if in_detail:
         topics += _placement(config) + _memory(checked)
@@ -101,6 +104,14 @@ def _by_source(topic: str, config: Config, text_of: Callable[[SourceTask], str])
 
 def _env(env: EnvSettings) -> str:
     return ", ".join(filter(None, [env.driver, *env.tools, *(x.label for x in env.mcp)]))
+
+
+def _teacher(config: Config, task: SourceTask) -> str:
+    teacher, settings = teacher_for(config, task), config.teacher
+    if teacher is None or not is_served(teacher):
+        return public_name(teacher or "")
+    engine = f"{settings.replicas} x {config.rollout.engine} at TP{settings.tensor_parallel}"
+    return f"{teacher} ({engine})"
 
 
 def _what_the_model_sees(checked: CheckedRun) -> Topics:

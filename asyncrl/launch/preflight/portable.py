@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from asyncrl.config import Config
+from asyncrl.config.distillation import rename_teachers, teacher_servers
 from asyncrl.config.task import DataSource, EvalSet, TrainSource
 from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight import CheckedRun, preflight
@@ -34,11 +35,22 @@ def for_printing(given: Config) -> tuple[Config, list[str]]:
             cached = [try_to_load_from_cache(config.model.path, name) for name in CONFIG_FILES]
             if file := next((each for each in cached if isinstance(each, str)), None):
                 config.model.path = str(Path(file).parent)
+    rename_teachers(config, _cached_teacher)
     sources = config.data.train_sources() + config.data.eval_sets(config.eval)
     absent = [source.path for source in sources if is_on_hub(source.path)]
     absent += [] if Path(config.model.path).is_dir() else [config.model.path]
+    absent += [name for name in dict.fromkeys(teacher_servers(config)) if not Path(name).is_dir()]
     hint = "is not on the disk, and the job downloads nothing. --submit fetches it first."
     return config, warnings + [f"{name} {hint}" for name in absent]
+
+
+def _cached_teacher(teacher: str) -> str:
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):  # A folder or a URL is not a model's name.
+        if isinstance(file := try_to_load_from_cache(teacher, "config.json"), str):
+            return str(Path(file).parent)
+    return teacher
 
 
 def host_memory_of(config: Config) -> int | None:
@@ -57,6 +69,8 @@ def for_submitting(given: Config) -> tuple[Config, CheckedRun]:
     resolve_sources(config, "train", "eval")
     checked = preflight(config, purpose="submit")
     config.model.path = str(checked.source.folder)
+    folders = {name: facts.folder for name, facts in checked.model.teachers.items()}
+    rename_teachers(config, lambda teacher: folders.get(teacher) or teacher)
     data, folder = config.data, checked.folder.datasets
     if isinstance(data.train, str) and is_on_hub(data.train):
         data.train = [TrainSource(path=data.train)]

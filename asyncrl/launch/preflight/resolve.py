@@ -1,15 +1,19 @@
 """This module settles the settings that depend on the machine, the directory or each other."""
 
+import contextlib
 import importlib.util
 import os
 import secrets
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from asyncrl.config import Config, load_config
+from asyncrl.config.distillation import rename_teachers
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.reward import RewardSettings
 from asyncrl.config.sources import with_default_fn
+from asyncrl.config.teacher import is_served
 from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight.sections import naming_source
 from asyncrl.tasks.data import arithmetic
@@ -29,6 +33,7 @@ def resolve_names(given: Config, data: bool = True) -> Config:
         config.rollout.sglang_python = _absolute(str(config.rollout.sglang_python))
     _resolve_code(config)
     resolve_algo(config)
+    rename_teachers(config, _resolve_teacher)
     _resolve_curriculum(config)
     config.data.prompt_template = _template("prompt_template", config.data.prompt_template)
     if config.data.chat_template != "none":
@@ -106,6 +111,21 @@ def _resolve_sections(reward: RewardSettings | None, env: EnvSettings | None) ->
         env.agent = env.agent and resolve_name("env.agent", env.agent)
         env.tools = [resolve_name("env.tools", name) for name in env.tools]
         resolve_servers(env.mcp)
+
+
+def _resolve_teacher(teacher: str) -> str:
+    """Give each folder one name, so that sources which spell it differently share a server."""
+    if is_served(teacher):
+        folder = Path(teacher).expanduser()
+        return os.path.abspath(folder) if folder.is_dir() else teacher
+    with contextlib.suppress(ValueError):
+        url = urlsplit(teacher)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return teacher
+    raise ConfigError(
+        "A teacher's URL must look like http://host:30000, or with a key http://:KEY@host:30000. "
+        "Percent-encode any special characters in the key."
+    )
 
 
 def _resolve_curriculum(config: Config) -> None:

@@ -1,4 +1,4 @@
-"""A Ray actor holds one node's devices for the learner or a replica, and runs its roles there.
+"""A Ray actor holds one node's devices for one team, such as the learner, and runs its roles there.
 
 Roles are its subprocesses and not actors themselves, so that they die, freeze and restart exactly
 as they do under the local launcher.

@@ -1,6 +1,6 @@
-"""The learner and each replica get a Ray placement group. The queue runs beside the driver.
+"""The learner, each replica and each teacher's server get a Ray placement group.
 
-Import this only once `connect.connected` has been entered.
+The queue runs beside the driver. Import this only once `connect.connected` has been entered.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from asyncrl.config import Config
+from asyncrl.config.distillation import teacher_devices
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch import network
 from asyncrl.launch.environment import RoleResources, environment_of
@@ -39,7 +40,7 @@ INHERITED = ("ASYNCRL_SGLANG_PYTHON",)  # nodes that lack these variables take t
 
 @dataclass(frozen=True)
 class PlacedTeam:
-    """A placed team is the learner or a replica, with its placement group and its nodes' actors."""
+    """A placed team has its placement group, and an actor on each of its nodes."""
 
     group: Any
     clients: list[NodeActorClient]
@@ -73,9 +74,9 @@ class RayLauncher:
         self._release([name for name in self.teams if name not in wanted])
 
     def client_of(self, kind: str, index: int, node: int = 0) -> NodeActorClient:
-        """Return the client of the actor that runs this learner rank, or this node of a replica."""
-        if kind == "rollout":
-            return self.teams[f"rollout-{index}"].clients[node]
+        """Return the client of the actor that runs this learner rank, or this node of another team."""
+        if kind != "learner":
+            return self.teams[f"{kind}-{index}"].clients[node]
         return [
             client
             for client in self.teams["learner"].clients
@@ -83,7 +84,7 @@ class RayLauncher:
         ][-1]
 
     def start(self, spec: RoleSpec) -> None:
-        if spec.kind in ("learner", "rollout"):
+        if spec.kind in ("learner", "rollout", "teacher"):
             self.client_of(spec.kind, spec.index, spec.node).start(spec)
         else:
             resources = RoleResources([], 0, network.interface_of(self.ip), self._per_node)
@@ -183,13 +184,15 @@ class RayLauncher:
         learner = _sizes(learner_allocations(self._config, self._per_node))
         replica = _sizes(replica_allocations(self._config, 0, self._per_node))
         needed = self._config.learner_ranks + replicas * self._config.rollout.tensor_parallel
+        teachers = teacher_devices(self._config)
+        for_teachers = f"{teachers} for teachers, " if teachers else ""
         supply = self._supply()
         free = int(ray.available_resources().get(self._resource, 0))
         return (
-            f"The layout does not fit. It needs {needed} {self._resource}s: {learner} for the "
-            f"learner, and {replica} for each of {replicas} replicas, with each part whole on a "
-            f"node. The cluster has {sum(supply)} ({' + '.join(map(str, supply))} by node), "
-            f"of which {free} are free."
+            f"The layout does not fit. It needs {needed + teachers} {self._resource}s: {learner} "
+            f"for the learner, {for_teachers}and {replica} for each of {replicas} replicas, with "
+            f"each part whole on a node. The cluster has {sum(supply)} "
+            f"({' + '.join(map(str, supply))} by node), of which {free} are free."
         )
 
 

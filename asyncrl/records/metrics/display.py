@@ -71,6 +71,8 @@ class Display:
                 )
             if "win_rate" in row:
                 line += f", win_rate {_figure(row['win_rate'], '.3f')}"
+            if "kl/teacher" in row:
+                line += f", KL to the teacher {row['kl/teacher']:.3f}"
             if row["reward/errors"]:
                 line += f", without {row['reward/errors']} that could not be scored"
             self.say(f"{line} on {row['set']}")
@@ -86,6 +88,12 @@ class Display:
                 self.say(
                     f"Held-out {self._score_name}{f' on {name}' if len(names) > 1 else ''}: "
                     f"{before} before, {after} after {rows[-1]['version']} steps."
+                )
+            if len(rows := [row for row in rows if "kl/teacher" in row]) > 1:
+                self.say(
+                    f"Held-out KL to the teacher{f' on {name}' if len(names) > 1 else ''}: "
+                    f"{rows[0]['kl/teacher']:.3f} at step {rows[0]['version']}, "
+                    f"{rows[-1]['kl/teacher']:.3f} at step {rows[-1]['version']}."
                 )
 
     @contextmanager

@@ -41,8 +41,11 @@ def open_session(timeout_s: float) -> aiohttp.ClientSession:
 class Endpoint:
     """An endpoint is a URL to post to. It knows the secrets that no message may show."""
 
-    def __init__(self, url: str, keys: list[str], session: aiohttp.ClientSession) -> None:
-        self.url, self._session, self._proxy = url, session, _proxy_for(url)
+    def __init__(
+        self, url: str, keys: list[str], session: aiohttp.ClientSession, may_use_proxy: bool = True
+    ) -> None:
+        self.url, self._session = url, session
+        self._proxy = _proxy_for(url) if may_use_proxy else None
         parts = urlsplit(url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         in_query = [value for _, value in parse_qsl(parts.query)]
@@ -52,11 +55,19 @@ class Endpoint:
         ]
 
     async def post(self, body: bytes, headers: dict[str, str]) -> bytes:
+        return await self.request("POST", body, headers)
+
+    async def request(self, method: str, body: bytes | None, headers: dict[str, str]) -> bytes:
         """Return the body of a successful reply, or raise `RequestFailed` or `Unavailable`."""
         try:
             # A redirect would take the key to a host that the user did not name.
-            async with self._session.post(
-                self.url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
+            async with self._session.request(
+                method,
+                self.url,
+                data=body,
+                headers=headers,
+                proxy=self._proxy,
+                allow_redirects=False,
             ) as reply:
                 if reply.status // 100 != 2:
                     raise await self._failure_of(reply)

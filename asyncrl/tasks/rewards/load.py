@@ -30,6 +30,7 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "format": rules.format,
     "overlong": rules.overlong,
     "env": rules.env,
+    "none": rules.none,
     "model": oracles.RewardModel,
     "judge": oracles.judge,
     "compare": compare,

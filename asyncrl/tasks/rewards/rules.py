@@ -63,6 +63,11 @@ def overlong(buffer: int, factor: float = 1.0) -> RuleReward:
     return rule
 
 
+def none() -> RuleReward:
+    """Give every response 0, for a run that learns only from a teacher."""
+    return lambda response: 0.0
+
+
 def env() -> Callable[[Response], dict[str, Any]]:
     """Pass on the reward that the episode's environment gave."""
 

@@ -1,0 +1,1 @@
+"""A teacher scores sampled tokens. This package serves teachers, and asks them."""
