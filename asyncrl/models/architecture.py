@@ -116,13 +116,15 @@ def output_name(model: Architecture) -> str:
 
 def weight_bytes(model: Architecture, dtype: str) -> int:
     """Return the size of all the model's tensors in that dtype."""
-    return sum(map(math.prod, tensor_shapes(model).values())) * _width(dtype)
+    return sum(map(math.prod, tensor_shapes(model).values())) * bytes_per_number(dtype)
 
 
 def cache_bytes_per_token(model: Architecture, dtype: str, ranks: int) -> int:
     """Return what one token takes in the cache of each of a replica's tensor-parallel ranks."""
     cached_numbers = family_of(model).cached_numbers
-    return sum(cached_numbers(model, layer, ranks) for layer in layers_of(model)) * _width(dtype)
+    return sum(
+        cached_numbers(model, layer, ranks) for layer in layers_of(model)
+    ) * bytes_per_number(dtype)
 
 
 def state_bytes_per_sequence(model: Architecture, dtype: str, ranks: int) -> int:
@@ -130,7 +132,7 @@ def state_bytes_per_sequence(model: Architecture, dtype: str, ranks: int) -> int
     shapes = [layer.linear for layer in layers_of(model) if layer.linear]
     recent_inputs = sum(sum(shape.channels) * (shape.kernel_size - 1) for shape in shapes)
     states = sum(shape.state_size for shape in shapes)
-    return (recent_inputs * _width(dtype) + states * _width("float32")) // ranks
+    return (recent_inputs * bytes_per_number(dtype) + states * bytes_per_number("float32")) // ranks
 
 
 def first_misfit(shapes: Mapping[str, Sequence[int]], model: Architecture) -> str | None:
@@ -168,5 +170,5 @@ def _shapes_in(rules: TensorRules) -> dict[str, tuple[int, ...]]:
     return {name: shape for rule in rules.values() for name, shape in rule.shapes.items()}
 
 
-def _width(dtype: str) -> int:
+def bytes_per_number(dtype: str) -> int:
     return 4 if dtype == "float32" else 2

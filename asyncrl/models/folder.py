@@ -41,11 +41,9 @@ class StoredWeights(Struct, frozen=True):
         return [Path(self.folder, name) for name in self.files]
 
 
-def weights_in(
-    folder: Path, files: list[Path], is_tied: bool, adapter: Path | None = None
-) -> StoredWeights:
+def weights_in(folder: Path, files: list[Path], is_tied: bool) -> StoredWeights:
     names = [str(file.relative_to(folder)) for file in files]
-    return StoredWeights(str(folder), names, is_tied, str(adapter) if adapter else None)
+    return StoredWeights(str(folder), names, is_tied)
 
 
 def weight_files(folder: Path, named: str | None = None) -> list[Path]:

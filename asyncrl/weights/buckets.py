@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from asyncrl.models.architecture import bytes_per_number
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -56,9 +58,9 @@ def as_buckets(
 
     chosen, filled = dict[str, "Tensor"](), 0
     for name, tensor in tensors:
-        needed = tensor.numel() * _width(dtype) + ENTRY_BYTES
+        needed = tensor.numel() * bytes_per_number(dtype) + ENTRY_BYTES
         if name in in_float32:  # Its name also goes into the metadata.
-            needed = tensor.numel() * _width("float32") + 2 * ENTRY_BYTES
+            needed = tensor.numel() * bytes_per_number("float32") + 2 * ENTRY_BYTES
         if chosen and filled + needed > size:
             yield bucket_of(chosen)
             chosen, filled = {}, 0
@@ -90,7 +92,7 @@ def empty_bucket(
     end, kept = 0, metadata.get(IN_FLOAT32, "").split()
     for name in dict.fromkeys([*kept, *shapes]):  # With the wider ones first, all are aligned.
         own, shape = "float32" if name in kept else dtype, shapes[name]
-        start, end = end, end + math.prod(shape) * _width(own)
+        start, end = end, end + math.prod(shape) * bytes_per_number(own)
         header[name] = {"dtype": CODES[own], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -132,7 +134,3 @@ def _split(bucket: np.ndarray) -> tuple[dict[str, str], dict[str, Any], np.ndarr
     end = SIZE_BYTES + int.from_bytes(bucket[:SIZE_BYTES].tobytes(), "little")
     header = json.loads(bucket[SIZE_BYTES:end].tobytes())
     return header.pop("__metadata__"), header, bucket[end:]
-
-
-def _width(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2

@@ -5,9 +5,9 @@ import re
 
 from asyncrl.commands.verl.conversion import Conversion
 from asyncrl.commands.verl.entry import VerlTrainer
+from asyncrl.commands.verl.keys import CORRECTION
 from asyncrl.commands.verl.overrides import ACTOR, Overrides
 
-CORRECTION = "algorithm.rollout_correction"
 BOUNDS = re.compile(r"(\d{0,9}\.?\d{1,9})_(\d{0,9}\.?\d{1,9})")
 NEARLY_SYMMETRIC = 0.1  # the share by which the logarithms of two bounds may differ in size
 

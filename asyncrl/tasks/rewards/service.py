@@ -16,13 +16,12 @@ from asyncrl.tasks.rewards.oracles import RemoteOracle
 from asyncrl.tasks.rewards.outages import Outages
 from asyncrl.tasks.rewards.response import Response, Score, valid_text
 from asyncrl.tasks.rewards.results import as_score, check_placed
-from asyncrl.tasks.workers.process import CallResult
+from asyncrl.tasks.workers.calls import MAX_ERROR_CHARACTERS, CallResult
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 10.0
 # A failed request keeps its slot for this much of its pause, which bounds the rate of requests
 # however many calls wait, and yet lets others pass a request that always fails.
 PAUSE_IN_SLOT_S = 1.0
-MAX_ERROR_CHARACTERS = 4000
 
 
 @dataclass(eq=False)

@@ -11,10 +11,9 @@ from typing import Any
 
 from asyncrl.tasks.tools.host import HostMaker, ToolResult, ToolStatus, ToolsUnavailable
 from asyncrl.tasks.tools.starter import WorkerStarter
-from asyncrl.tasks.workers.process import Worker, WorkerError
+from asyncrl.tasks.workers.process import GROW_AGAIN_AFTER_S, Worker, WorkerError
 
 PATIENCE_S = 0.1  # A call waits this long for a shared worker before it starts another.
-GROW_AGAIN_AFTER_S = 30  # This pause follows when an extra worker could not start.
 STATE_LOST = " The tool's state was lost, and its next call starts afresh."
 
 

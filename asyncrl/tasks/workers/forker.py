@@ -20,12 +20,6 @@ import psutil
 from asyncrl.tasks.workers import keeper, serve
 from asyncrl.tasks.workers.process import EXIT_WAIT_S, LONGEST_WAIT_S, WorkerError, start_python
 
-PROGRAM = """import sys
-_, owner, socket, *sys.path = sys.argv
-del sys.argv[1:]
-from asyncrl.tasks.workers.forker import main
-main(int(owner), int(socket), {modules!r})"""
-
 
 class Forker:
     """Any thread may ask a forker for a worker. All its workers end when its process does."""
@@ -35,7 +29,7 @@ class Forker:
         self._socket.settimeout(min(start_s, LONGEST_WAIT_S))
         self._lock = threading.Lock()
         with theirs:
-            self._process = start_python(PROGRAM.format(modules=list(modules)), theirs)
+            self._process = start_python(__name__, theirs, *modules)
 
     @property
     def is_alive(self) -> bool:
@@ -77,7 +71,7 @@ class _ForkedKeeper:
                 self._process.wait(timeout_s)
 
 
-def main(owner: int, descriptor: int, modules: list[str]) -> None:
+def main(owner: int, descriptor: int, *modules: str) -> None:
     """Fork a worker for each socket that arrives, and answer with the id of its keeper."""
     for module in modules:
         importlib.import_module(module)

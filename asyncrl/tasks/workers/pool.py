@@ -12,13 +12,12 @@ from typing import Any
 from asyncrl.tasks.user_code import known_sources
 from asyncrl.tasks.workers.backlog import Backlog, Call
 from asyncrl.tasks.workers.calls import CallResult, FunctionLoader
-from asyncrl.tasks.workers.process import Worker, WorkerError
+from asyncrl.tasks.workers.process import GROW_AGAIN_AFTER_S, Worker, WorkerError
 
 SLOW_S = 0.1  # a call this long is waiting for something, so another process would help
 PATIENCE_S = 0.5  # how long a call waits before another worker is started for it
 SPARE_IDLE_S = 120
 RETRY_AFTER_S = 0.25  # doubled each time
-GROW_AGAIN_AFTER_S = 30  # when an extra worker could not start
 
 
 @dataclass(frozen=True)

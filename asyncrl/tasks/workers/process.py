@@ -21,12 +21,14 @@ from asyncrl.tasks.workers.calls import CallResult, FunctionLoader, error_text, 
 __all__ = ["CallResult", "Worker", "WorkerError", "awaited_result"]
 
 EXIT_WAIT_S = 10
+GROW_AGAIN_AFTER_S = 30  # This pause follows when an extra worker could not start.
 LONGEST_WAIT_S = 1e9  # a socket takes no infinite timeout
+SERVER = "asyncrl.tasks.workers.serve"
 PROGRAM = """import sys
 _, owner, socket, *sys.path = sys.argv
 del sys.argv[1:]
-from asyncrl.tasks.workers.serve import main
-main(int(owner), int(socket))"""
+from {module} import main
+main(int(owner), int(socket), *{arguments!r})"""
 
 
 class WorkerError(RuntimeError):
@@ -41,8 +43,9 @@ class KeeperProcess(Protocol):
     def wait(self, timeout: float, /) -> object: ...
 
 
-def start_python(program: str, theirs: socket.socket) -> subprocess.Popen[bytes]:
-    """Start a new interpreter, and give it this process's id, the socket and `sys.path`."""
+def start_python(module: str, theirs: socket.socket, *arguments: str) -> subprocess.Popen[bytes]:
+    """Run a module's `main` in a new interpreter, with this process's id and the socket."""
+    program = PROGRAM.format(module=module, arguments=arguments)
     words = map(str, [os.getpid(), theirs.fileno(), *sys.path])
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, keeper.HELD)
     try:
@@ -71,7 +74,7 @@ class Worker:
         self.is_usable = True
         with theirs:
             theirs.setblocking(True)  # whatever default timeout the user's code has set
-            self._keeper: KeeperProcess = fork(theirs) if fork else start_python(PROGRAM, theirs)
+            self._keeper: KeeperProcess = fork(theirs) if fork else start_python(SERVER, theirs)
 
     def load(self, loader: FunctionLoader, sources: Sources, timeout_s: float) -> CallResult:
         """Load the function from these sources. The result's value is all the sources it used.
