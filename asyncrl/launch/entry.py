@@ -12,12 +12,10 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any
 
 import msgspec
 
 from asyncrl.config import load_config
-from asyncrl.config.sources import entries_in
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.signals import DUMP_STACKS, STOP_SIGNALS, handle_stop_signals
 from asyncrl.records.folder import RunFolder
@@ -44,15 +42,16 @@ def run_role(spec: RoleSpec) -> int:
     heartbeat = HeartbeatSender(spec.name, spec.attempt, spec.driver, key)
     threading.excepthook = functools.partial(_end_with_thread, spec, heartbeat)
     # Schedulers signal every process of a job. The driver must still be able to checkpoint.
-    # An environment's scripts share the rollouter's process group, and theirs mean no stop.
-    obeys = spec.kind != "rollout" or not _has_driver(spec.settings)
-    handle_stop_signals(lambda *_: setattr(heartbeat, "wants_stop", obeys))
+    handle_stop_signals(lambda *_: setattr(heartbeat, "wants_stop", True))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # Ray's processes block them
     print(f"{spec.name} starts as process {os.getpid()} on {os.uname().nodename}", flush=True)
     try:
         if folder.sources.exists():  # the doctor's probes run none of the user's code
             pin_sources(folder.sources)
         config = load_config(spec.settings).in_mode(spec.mode).freeze()
+        # An environment's scripts share the rollouter's process group, and theirs mean no stop.
+        if spec.kind == "rollout" and any(task.env.driver for task in config.tasks()):
+            handle_stop_signals(lambda *_: None)
         importlib.import_module(spec.module).main(Role(spec, config, folder, key, heartbeat))
         return 0
     except BaseException as error:
@@ -61,12 +60,6 @@ def run_role(spec: RoleSpec) -> int:
         return 1
     finally:
         heartbeat.close()
-
-
-def _has_driver(settings: dict[str, Any]) -> bool:
-    """Say whether the run, or any of its sources, has an `env.fn` or an `env.agent`."""
-    sections = [owner["env"] for owner in [settings, *entries_in(settings["data"])]]
-    return any(env and (env["fn"] or env["agent"]) for env in sections)
 
 
 def _end_with_thread(
