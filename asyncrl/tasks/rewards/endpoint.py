@@ -6,13 +6,14 @@ import time
 import urllib.request
 from datetime import UTC
 from email.utils import parsedate_to_datetime
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 import aiohttp
 
+from asyncrl.tasks.url_secrets import hide_secrets
+
 MAX_REPLY_BYTES = 2**24
 MAX_QUOTED_CHARACTERS = 500
-SHORTEST_SECRET = 4  # hiding a shorter text would garble the rest of a message
 
 
 class RequestFailed(OSError):
@@ -48,11 +49,7 @@ class Endpoint:
         self._proxy = _proxy_for(url) if may_use_proxy else None
         parts = urlsplit(url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        in_query = [value for _, value in parse_qsl(parts.query)]
-        passwords = [parts.password or "", urlsplit(self._proxy or "").password or ""]
-        self._secrets = [
-            each for each in keys + in_query + passwords if len(each) >= SHORTEST_SECRET
-        ]
+        self._keys = [*keys, urlsplit(self._proxy or "").password or ""]
 
     async def post(self, body: bytes, headers: dict[str, str]) -> bytes:
         return await self.request("POST", body, headers)
@@ -77,9 +74,7 @@ class Endpoint:
             raise Unavailable(f"Cannot reach {self.name}: {cause}.") from None
 
     def without_secrets(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return hide_secrets(text, self.url, self._keys)
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
         body = bytearray()

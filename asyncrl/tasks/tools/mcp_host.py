@@ -10,7 +10,6 @@ import os
 import shlex
 import sys
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 import mcp
@@ -20,9 +19,9 @@ from mcp.client.streamable_http import streamable_http_client
 
 from asyncrl.config.env import McpServer
 from asyncrl.tasks.tools.host import MAX_RESULT_CHARACTERS, ToolResult, ToolStatus, ToolsUnavailable
+from asyncrl.tasks.url_secrets import hide_secrets
 
 BAD_REQUEST = 400  # The model's arguments can cause this status, but no higher one.
-SHORTEST_SECRET = 4  # Hiding a shorter text would garble the rest of a message.
 
 
 class McpHost:
@@ -118,14 +117,7 @@ class McpHost:
             error = error.exceptions[0]
         text = " ".join(str(error).split()).removesuffix(".") or type(error).__name__
         status = f" (HTTP {self._status})" if self._status >= BAD_REQUEST else ""
-        return self._without_secrets(f"{text}{status}.")
-
-    def _without_secrets(self, text: str) -> str:
-        parts = urlsplit(self._server.url or "")
-        in_query = [value for _, value in parse_qsl(parts.query)]
-        for secret in [self._key, parts.password or "", *in_query]:
-            text = text.replace(secret, "***") if len(secret) >= SHORTEST_SECRET else text
-        return text
+        return hide_secrets(f"{text}{status}.", self._server.url or "", [self._key])
 
 
 def _as_text(block: types.ContentBlock) -> str:
