@@ -27,6 +27,14 @@ def test_the_layout_gives_nodes_and_gpus(cli):
     assert "#SBATCH --gpus-per-node=2\n" in cli("slurm")[1]
 
 
+@pytest.mark.slow
+def test_printing_warns_of_a_file_of_code_that_is_missing(cli, tmp_path):
+    (tmp_path / "loss.py").touch()
+    code, script, warnings = cli("slurm", "reward.fn=absent.py", "algo.loss=loss.py:mine")
+    assert (code, "#SBATCH" in script, "loss.py" in warnings) == (0, True, False)
+    assert f"There is no file {tmp_path / 'absent.py'}." in warnings
+
+
 def steps_of(script, tmp_path):
     """Run the script with a stand-in for srun, and give each step's arguments."""
     (tmp_path / "bin").mkdir()

@@ -12,6 +12,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.launch.preflight.hosts import host_needs
 from asyncrl.launch.preflight.resolve import resolve_device, resolve_names, resolve_sources
+from asyncrl.launch.slurm.script import texts_that_may_be_paths
 from asyncrl.models.folder import ADAPTER_CONFIG
 from asyncrl.models.source import open_architecture
 from asyncrl.records.files import replace_folder
@@ -23,6 +24,9 @@ CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
 def for_printing(given: Config) -> tuple[Config, list[str]]:
     """Return a job's settings, and warnings about what is not on the disk. Fetch nothing."""
     config, warnings = for_a_job(given), []
+    functions = [re.fullmatch(r"(/.*\.py):\w+", x) for x in texts_that_may_be_paths(config)]
+    code_files = sorted({function[1] for function in functions if function})
+    warnings += [f"There is no file {file}." for file in code_files if not os.path.isfile(file)]
     for key in ("train", "eval"):
         try:
             resolve_sources(config, key)

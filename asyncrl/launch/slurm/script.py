@@ -172,9 +172,7 @@ def _command(config: Config) -> list[str]:
 def _mounts(config: Config) -> list[str]:
     run = RunFolder(str(config.run.dir))
     folders = {run.root, *(path.resolve() for path in run.linkable() if path.is_symlink())}
-    for text in _texts(
-        config.model_dump(include={"model", "data", "reward", "env", "filter", "algo"})
-    ):
+    for text in texts_that_may_be_paths(config):
         path = Path(re.sub(r"(?<=\.py):\w+$|@\w+$", "", text))
         if text.startswith("/") and len(text) < 1024 and path.exists():
             # A Hugging Face snapshot is a folder of links to files elsewhere.
@@ -185,6 +183,11 @@ def _mounts(config: Config) -> list[str]:
         raise ConfigError(f"A container cannot mount {awkward[0]}: it has a comma or a colon.")
     given = [mount if ":" in mount else f"{mount}:{mount}" for mount in config.slurm.mounts]
     return [f"{folder}:{folder}" for folder in outermost] + given
+
+
+def texts_that_may_be_paths(config: Config) -> Iterator[str]:
+    """Yield every text in the sections that name the user's files."""
+    return _texts(config.model_dump(include={"model", "data", "reward", "env", "filter", "algo"}))
 
 
 def _texts(value: Any) -> Iterator[str]:
