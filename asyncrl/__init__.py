@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config import Config, load_config
+from asyncrl.config.load import load_for
+from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError, RunError
 
-__all__ = ["Config", "ConfigError", "RunError", "load_config", "train"]
+__all__ = ["Config", "ConfigError", "RunError", "load_config", "sft", "train"]
 
 
 def train(config: Config | Mapping[str, Any] | str | PathLike[str] | None = None) -> Path:
@@ -23,4 +25,18 @@ def train(config: Config | Mapping[str, Any] | str | PathLike[str] | None = None
 
     if not isinstance(config, Config):
         config = load_config(config)
+    return run(config)
+
+
+def sft(config: Config | Mapping[str, Any] | str | PathLike[str] | None = None) -> Path:
+    """Train on the assistant's turns in `data.train`, or resume, and return the run's folder.
+
+    `config` is given as for `train`. The run names the settings that it has no use for.
+    """
+    from asyncrl.run import run
+
+    if not isinstance(config, Config):
+        config = load_for(Mode.SUPERVISED, config)
+    elif not config.is_supervised:
+        config = load_for(Mode.SUPERVISED, config.model_dump(mode="json", exclude_defaults=True))
     return run(config)

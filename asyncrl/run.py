@@ -40,7 +40,7 @@ OPTIONAL_MODEL_FILES = (
 
 
 def run(config: Config) -> Path:
-    """Train or resume, and return the run's folder."""
+    """Train or resume in the config's mode, and return the run's folder."""
     checked = preflight(config)
     folder = checked.folder
     if (version := checkpoints.target_version(folder, config)) is not None and folder.has_model():
@@ -49,7 +49,7 @@ def run(config: Config) -> Path:
     with open_display(checked) as display:
         finished = run_roles(checked, display)
     if not finished:
-        display.say(how_to_resume(folder))
+        display.say(how_to_resume(folder, config))
         return folder.root
     display.summarize(read_rows(folder.evals))
     if (version := checkpoints.target_version(folder, config)) is not None:
@@ -103,7 +103,8 @@ def run_roles(
 def open_display(checked: CheckedRun, steps: int | None = None) -> Display:
     evaluated = [task for task in checked.config.tasks() if task.is_held_out]
     is_right_or_wrong = all(task.reward.fn in ("math", "exact") for task in evaluated)
-    return Display(steps or checked.config.run.steps, "accuracy" if is_right_or_wrong else "reward")
+    name = "loss" if checked.config.is_supervised else "accuracy" if is_right_or_wrong else "reward"
+    return Display(steps or checked.config.run.steps, name)
 
 
 @contextmanager
@@ -168,7 +169,9 @@ def make_live(folder: RunFolder) -> None:
         file.write(secrets.token_hex(32))
 
 
-def how_to_resume(folder: RunFolder) -> str:
+def how_to_resume(folder: RunFolder, config: Config) -> str:
     step = checkpoints.latest_step(folder)
     where = "before anything was trained" if step is None else f"at step {step}"
-    return f"Stopped {where}. To go on: asyncrl train {shlex.quote(str(folder.config))}"
+    return (
+        f"Stopped {where}. To go on: asyncrl {config.mode.value} {shlex.quote(str(folder.config))}"
+    )

@@ -24,6 +24,7 @@ from asyncrl.cli import (
     samples,
     score,
     set,
+    sft,
     slurm,
     slurm_task,
     status,
@@ -67,6 +68,7 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
+    "sft": sft.sft,
     "check": check.check,
     "doctor": doctor.doctor,
     "status": status.status,

@@ -7,7 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperArgument, TyperOption
 
-from asyncrl.config import Config, load_config
+from asyncrl.config import Config
+from asyncrl.config.load import load_for
+from asyncrl.config.schema import Mode
 from asyncrl.records.folder import RunFolder
 
 Settings = Annotated[
@@ -37,6 +39,9 @@ Target = Annotated[
         "else 90% of the best config's improvement.",
     ),
 ]
+Sft = Annotated[
+    bool, typer.Option("--sft", help="Take the config for `asyncrl sft`, and not for `train`.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -50,15 +55,20 @@ for _kind in (TyperArgument, TyperOption):
     _kind.display_type_rich = _value_in_help  # type: ignore[method-assign, assignment]
 
 
-def config_from(arguments: list[str] | None, without_file: dict[str, Any] | None = None) -> Config:
+def config_from(
+    arguments: list[str] | None,
+    without_file: dict[str, Any] | None = None,
+    mode: Mode | None = Mode.TRAIN,
+) -> Config:
     """Load the config that `[CONFIG] [KEY=VALUE]...` names.
 
     With no file, the overrides apply to `without_file`, or else to the quickstart.
+    With no `mode`, the config of a supervised run stays supervised.
     """
     arguments = arguments or []
     if arguments and not re.match(r"[\w.-]*=", arguments[0]):
-        return load_config(arguments[0], arguments[1:])
-    return load_config(without_file, arguments)
+        return load_for(mode, arguments[0], arguments[1:])
+    return load_for(mode, without_file, arguments)
 
 
 def folder_from(run: Path) -> RunFolder:

@@ -5,12 +5,13 @@ import json
 import sys
 from dataclasses import replace
 
-from asyncrl.cli.arguments import Json, Settings, config_from
+from asyncrl.cli.arguments import Json, Settings, Sft, config_from
+from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.records.terminal import as_text
 
 
-def check(settings: Settings = None, as_json: Json = False) -> None:
+def check(settings: Settings = None, as_json: Json = False, sft: Sft = False) -> None:
     """Validate the settings, model, data and reward without training.
 
     The output shows what the model will see, where each process would run, and about how much
@@ -20,7 +21,7 @@ def check(settings: Settings = None, as_json: Json = False) -> None:
 
         asyncrl check my.yaml rollout.replicas=4
     """
-    config = config_from(settings)
+    config = config_from(settings, mode=Mode.SUPERVISED if sft else None)
 
     from asyncrl.commands.references import score_references
     from asyncrl.launch.preflight import preflight
@@ -29,7 +30,7 @@ def check(settings: Settings = None, as_json: Json = False) -> None:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a reward's file may print as it is imported
             checked = preflight(config, purpose="check")
-            references = score_references(checked)
+            references = [] if config.is_supervised else score_references(checked)
     except ConfigError:
         if not as_json:
             print("\n".join(describe_settings(config)), flush=True)

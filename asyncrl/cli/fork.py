@@ -58,7 +58,7 @@ def fork(
     for warning in made.warnings:
         print(as_text(f"warning: {warning}"), file=sys.stderr)
     place = "its parent's place in the data" if made.continues_data else "the start of its data"
-    command = ["asyncrl", "train", str(folder.config)]
+    command = ["asyncrl", made.command, str(folder.config)]
     command += ["run.steps=N"] * (made.last_step == made.step)
     print(f"The fork has the checkpoint of step {made.step}, and begins at {place}.")
     print(as_text(f"To train it: {shlex.join(command)}"))

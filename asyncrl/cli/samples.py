@@ -117,7 +117,9 @@ def _described(response: "DecodedResponse") -> str:
     """Only the labels start at the margin, so that no text can pass for one."""
     from asyncrl.models.images import shorten_placeholders
 
-    figures = [f"reward {response.reward:.4g}", f"advantage {response.advantage:.3g}"]
+    figures = []
+    if response.reward is not None:
+        figures += [f"reward {response.reward:.4g}", f"advantage {response.advantage:.3g}"]
     figures += [f"{name} {x:.4g}" for name, x in response.scores.items() if x is not None]
     place = f"step {response.step} | row {response.row} of {response.source}"
     lines = [" | ".join([f"=== {place}", *figures, f"finish {response.finish}"])]

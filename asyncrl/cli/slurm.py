@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import Settings, config_from
+from asyncrl.cli.arguments import Settings, Sft, config_from
 from asyncrl.config import Config
+from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.launch.slurm import job
 from asyncrl.launch.slurm.script import job_name, memory_requests, sbatch_script
@@ -25,6 +26,7 @@ def slurm(
             "this flag, the script is only printed.",
         ),
     ] = False,
+    sft: Sft = False,
 ) -> None:
     """Print or submit an sbatch script that trains across nodes.
 
@@ -35,15 +37,18 @@ def slurm(
 
         asyncrl slurm my.yaml > train.sbatch
         asyncrl slurm my.yaml slurm.partition=gpu --submit
+        asyncrl slurm --sft my.yaml --submit
     """
-    config = config_from(settings)
+    config = config_from(settings, mode=Mode.SUPERVISED if sft else None)
     if submit:
         submit_job(config)
         return
 
     from asyncrl.launch.preflight.portable import for_printing, host_memory_of
+    from asyncrl.launch.preflight.supervised import unused_settings
 
     config, warnings = for_printing(config)
+    warnings += unused_settings(config)
     memory = memory_requests(config, host_memory_of(config))[0]
     print(sbatch_script(config, memory=memory), end="")
     for warning in warnings:

@@ -10,6 +10,7 @@ import typer
 
 from asyncrl.cli.arguments import Settings, config_from
 from asyncrl.config import Config
+from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.launch.signals import STOP_SIGNALS
 from asyncrl.launch.slurm.requeue import prepare_requeue, take_up_job
@@ -18,7 +19,7 @@ from asyncrl.records import checkpoints
 from asyncrl.records.folder import BenchFolder, RunFolder
 from asyncrl.records.rolled_back import RolledBack
 
-TASKS = ("ray", "examine", "train", "bench", "doctor")
+TASKS = ("ray", "examine", "train", "sft", "bench", "doctor")
 DOCTOR_STOPPED = "The doctor was stopped by a signal. If its time ran out, raise slurm.time."
 
 
@@ -26,8 +27,8 @@ def slurm_task(
     task: Annotated[
         str,
         typer.Argument(
-            help="The task is `ray` or `examine`, which run on every node, or `train`, `bench` "
-            "or `doctor`, which run on one."
+            help="The task is `ray` or `examine`, which run on every node, or `train`, `sft`, "
+            "`bench` or `doctor`, which run on one."
         ),
     ],
     meeting: Annotated[
@@ -48,7 +49,7 @@ def slurm_task(
     is_doctor = task in ("examine", "doctor")  # a requeue would only start the doctor over
     for number in STOP_SIGNALS:  # until the run takes them over, there is nothing to save
         signal.signal(number, lambda *_: sys.exit(DOCTOR_STOPPED if is_doctor else REQUEUE))
-    config = config_from(settings, without_file={})
+    config = config_from(settings, {}, Mode.SUPERVISED if task == "sft" else Mode.TRAIN)
     config.run.launcher = "ray"
     if config.run.dir is None:
         raise ConfigError("run.dir must be set, so that a requeued job finds its checkpoint.")

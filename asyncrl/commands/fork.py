@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncrl.config import Config, dump_config, load_config
 from asyncrl.config.live import LiveSettings
-from asyncrl.config.load import as_overrides
+from asyncrl.config.load import as_overrides, load_for
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.preflight import CheckedRun, preflight
 from asyncrl.launch.preflight.resolve import new_name, resolve_names
@@ -33,6 +33,7 @@ OF_THE_CHECKPOINT = ("model.", "learner.", "lora.")
 class Fork:
     """This record says what the user is to be told about a new fork."""
 
+    command: str  # This command trains the fork.
     step: int
     last_step: int
     continues_data: bool
@@ -75,16 +76,19 @@ def fork(parent: RunFolder, new: RunFolder, step: int | None, overrides: list[st
     finally:
         shutil.rmtree(draft.root, ignore_errors=True)
     warnings = checked.warnings + _warnings(config, parent, step)
-    return Fork(step, config.run.steps, has_same_order(earlier, identity), warnings)
+    return Fork(
+        config.mode.value, step, config.run.steps, has_same_order(earlier, identity), warnings
+    )
 
 
 def _settings(parent: RunFolder, new: RunFolder, overrides: list[str]) -> Config:
-    settings = load_config(parent.config).model_dump()
+    earlier = load_config(parent.config)
+    settings = earlier.model_dump()
     settings["run"]["dir"] = str(new.root)
     if settings["data"]["eval"] is None:
         # The parent has recorded 0 here, with which a new evaluation set would never be used.
         del settings["eval"]["every_steps"]
-    config = resolve_names(load_config(settings, overrides))
+    config = resolve_names(load_for(earlier.mode, settings, overrides))
     if config.run.dir != str(new.root):
         raise ConfigError("run.dir cannot be set: the fork's folder is the argument NEW.")
     return config

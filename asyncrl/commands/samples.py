@@ -33,6 +33,11 @@ class Selection:
     min_reward: float = -math.inf
     max_reward: float = math.inf
 
+    def admits(self, reward: float | None) -> bool:
+        if reward is None:
+            return (self.min_reward, self.max_reward) == (-math.inf, math.inf)
+        return self.min_reward <= reward <= self.max_reward
+
     def names(self, source: str) -> bool:
         """A source without a name is known by its path, of which the end is enough."""
         return self.source is None or f"/{source}".endswith(f"/{self.source}")
@@ -59,7 +64,7 @@ class DecodedResponse(Struct, frozen=True):
     group: int
     source: str
     row: int
-    reward: float
+    reward: float | None  # Supervised training has no rewards.
     advantage: float
     finish: str
     turns: int
@@ -104,8 +109,7 @@ def matches(folder: RunFolder, wanted: Selection, newest_first: bool) -> Iterato
         responses = [
             range(start, end)
             for start, end in itertools.pairwise([*starts, len(rows)])
-            if wanted.names(rows[start]["source"])
-            and wanted.min_reward <= rows[start]["reward"] <= wanted.max_reward
+            if wanted.names(rows[start]["source"]) and wanted.admits(rows[start]["reward"])
         ]
         if responses:
             yield StepMatches(step, file, responses)

@@ -6,6 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from asyncrl.config.schema import Config, Lead, Overdue
+from asyncrl.config.supervised import is_unused
 
 SourceWeights = tuple[float | None, ...]  # It is empty if no training source has a weight.
 
@@ -42,7 +43,7 @@ class LiveSettings(Struct, frozen=True):
     def of(cls, config: Config) -> Self:
         values = {field: config.value_of(key) for field, key in LIVE_KEYS.items()}
         weights = source_weights([source.weight for source in config.data.train_sources()])
-        return cls(**values, weights=weights)
+        return cls(**values | {"replicas": config.replicas}, weights=weights)
 
 
 def source_weights(weights: Sequence[float | None]) -> SourceWeights:
@@ -65,4 +66,5 @@ def live_keys(config: Config) -> dict[str, str]:
     """
     keys = weight_keys(config)
     by_place = {f"data.train.{place}.weight": key for place, key in enumerate(keys)}
-    return {key: key for key in LIVE_KEYS.values()} | by_place | {key: key for key in keys}
+    fixed = [x for x in LIVE_KEYS.values() if not (config.is_supervised and is_unused(x))]
+    return {key: key for key in fixed} | by_place | {key: key for key in keys}

@@ -12,9 +12,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from asyncrl.config import supervised
 from asyncrl.config.lists import UNION_TAGS
-from asyncrl.config.relocate import in_its_folder, is_a_runs_config
-from asyncrl.config.schema import Config, all_settings
+from asyncrl.config.relocate import in_its_folder, is_a_runs_config, mode_of_run
+from asyncrl.config.schema import Config, Mode, all_settings
 from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
 
@@ -24,6 +25,8 @@ IN_A_SOURCE = re.compile(r"data\.(train|eval)\.([^.]+)\.")  # by its name, or it
 EXPONENT = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 MARK = "unconverted"  # an importer lists under this key what makes a config another experiment
 BIASED_SAMPLING = ("rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.repetition_penalty")
+
+ConfigSource = Mapping[str, Any] | str | PathLike[str] | None
 
 
 # PyYAML with patches, and not ruamel.yaml, which reads existing configs otherwise. As YAML 1.2 it
@@ -55,14 +58,17 @@ for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("-+0123456789"))
 
 
-def load_config(
-    source: Mapping[str, Any] | str | PathLike[str] | None = None, overrides: Iterable[str] = ()
-) -> Config:
+def load_config(source: ConfigSource = None, overrides: Iterable[str] = ()) -> Config:
     """Read settings from a YAML file or a mapping (None: the quickstart), then apply overrides.
 
     Settings go on top of those in the file that their key `base` names, if they have one.
     The `config.yaml` in a run's folder means that folder, wherever the run was started.
     """
+    return load_for(None, source, overrides)
+
+
+def load_for(mode: Mode | None, source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Load settings for a run in that mode. With None, a run's own config keeps its run's mode."""
     if isinstance(source, Mapping):
         settings = _on_its_base(copy.deepcopy(dict(source)), Path(), [])
     else:
@@ -73,19 +79,39 @@ def load_config(
             settings[section] = {}
     for override in overrides:
         _apply_override(settings, override)
+    is_own = isinstance(source, str | PathLike) and _is_in_its_run(file, settings["run"])
+    mode, unused = mode or (mode_of_run(file) if is_own else Mode.TRAIN), []
+    if mode is Mode.SUPERVISED:
+        unused = supervised.take_unused(settings)
+        supervised.put_fixed(settings)
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:
         raise ConfigError("\n".join(_explain(problem) for problem in error.errors())) from None
-    if config.run.dir and isinstance(source, str | PathLike):
-        own = Path(config.run.dir).expanduser() / "config.yaml"
-        config._is_a_runs_own = Path(source).expanduser().resolve() == own.resolve()
+    config._is_a_runs_own, config._mode, config._unused = is_own, mode, tuple(unused)
     return config
 
 
+def reloaded(config: Config) -> Config:
+    """Return a copy of the settings, after checking the values that were assigned to them."""
+    copy = load_for(config.mode, config.model_dump())
+    copy._unused = config._unused or copy._unused
+    return copy
+
+
+def _is_in_its_run(file: Path, run: Any) -> bool:
+    folder = run.get("dir") if isinstance(run, dict) else None
+    if not (folder and isinstance(folder, str)):
+        return False
+    return file.resolve() == (Path(folder).expanduser() / "config.yaml").resolve()
+
+
 def dump_config(config: Config) -> str:
-    """Return every setting as YAML that `load_config` reads back unchanged."""
-    return dump_settings(config.model_dump(mode="json"))
+    """Return every setting that the run's mode uses, as YAML that `load_config` reads back."""
+    settings = config.model_dump(mode="json")
+    if config.is_supervised:
+        supervised.take_unused(settings)
+    return dump_settings({name: section for name, section in settings.items() if section})
 
 
 def dump_settings(settings: dict[str, Any]) -> str:
@@ -99,6 +125,8 @@ def as_overrides(config: Config) -> list[str]:
     for section, settings in config.model_dump(mode="json", exclude_defaults=True).items():
         for name, value in settings.items():
             key = f"{section}.{name}"
+            if config.is_supervised and supervised.is_unused(key):
+                continue
             if not (isinstance(value, str) and _parse_value(key, value) == value):
                 value = json.dumps(value, ensure_ascii=False)
             overrides.append(f"{key}={value}")

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from asyncrl.config.schema import Mode
+
 
 def in_its_folder(settings: dict[str, Any], file: Path) -> dict[str, Any]:
     """If `file` is a run's own config, point `run.dir` and the paths below it at where it lies."""
@@ -25,6 +27,12 @@ def in_its_folder(settings: dict[str, Any], file: Path) -> dict[str, Any]:
 
 def is_a_runs_config(file: Path) -> bool:
     return file.name == "config.yaml" and _marker_in(file.parent) is not None
+
+
+def mode_of_run(file: Path) -> Mode:
+    """Return the mode of the run whose config this file is. Any other file is for RL."""
+    marker = _marker_in(file.resolve().parent) if file.resolve().name == "config.yaml" else None
+    return Mode(marker["identity"].get("mode", "train")) if marker else Mode.TRAIN
 
 
 def _marker_in(folder: Path) -> dict[str, Any] | None:

@@ -197,9 +197,9 @@ class DataSettings(Section):
     answer_key: str | None = setting(
         None,
         "column",
-        "This column holds the reference answer. A dot reaches into a nested column, as in "
-        "`reward_model.ground_truth`. If unset, the column is found by its usual names, such as "
-        "`answer` or `ground_truth`.",
+        "This column holds the reference answer, or for `asyncrl sft` the response. A dot reaches "
+        "into a nested column, as in `reward_model.ground_truth`. If unset, the column is found "
+        "by its usual names, such as `answer` or `ground_truth`.",
     )
     image_key: str | None = setting(
         None,
@@ -224,6 +224,14 @@ class DataSettings(Section):
         "tokens",
         "Prompts with more tokens than this are skipped and counted. If unset, the limit is what "
         "the model's context leaves beside a full response, and a longer prompt that is found at "
+        "the start is an error.",
+        ge=1,
+    )
+    max_row_tokens: int | None = setting(
+        None,
+        "tokens",
+        "`asyncrl sft` skips and counts the rows that have more tokens than this, with all their "
+        "turns. If unset, the limit is the model's context, and a longer row that is found at "
         "the start is an error.",
         ge=1,
     )

@@ -224,8 +224,8 @@ class Driver:
     def _change(self, values: dict[str, Any]) -> None:
         """Apply a request of `asyncrl set`, or raise `ConfigError` and change nothing."""
         config = changes.changed(self._config, values).freeze()
-        if config.rollout.replicas > self._supervisor.reserved:
-            self._launcher.reserve(config.rollout.replicas)
+        if config.replicas > self._supervisor.reserved:
+            self._launcher.reserve(config.replicas)
         self._config = config
         self._supervisor.retune(LiveSettings.of(config))
         for key, value in values.items():

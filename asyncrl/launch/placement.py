@@ -1,6 +1,7 @@
 """This module places a layout on nodes. A device is a GPU, or in a CPU run, one rank's slot.
 
-A team is the learner, one replica or one teacher's server, and has one allocation on each of its nodes.
+A team is the learner, one replica or one teacher's server. It has one allocation on each of its
+nodes.
 """
 
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class NodeAllocation:
 
 def devices_of(config: Config) -> int:
     """Count the devices that the learner, the teachers and all replicas take together."""
-    sampling = config.rollout.replicas * config.rollout.tensor_parallel
+    sampling = config.replicas * config.rollout.tensor_parallel
     return config.learner_ranks + teacher_devices(config) + sampling
 
 
@@ -50,8 +51,8 @@ def teacher_teams(config: Config, per_node: int) -> list[list[NodeAllocation]]:
     ranks, servers = config.teacher.tensor_parallel, len(teacher_servers(config))
     if servers and ranks > per_node:
         raise ConfigError(
-            f"teacher.tensor_parallel={ranks} does not fit on a node of {per_node} devices. Correct "
-            "cluster.gpus_per_node, or serve the teacher yourself and give its URL."
+            f"teacher.tensor_parallel={ranks} does not fit on a node of {per_node} devices. "
+            "Correct cluster.gpus_per_node, or serve the teacher yourself and give its URL."
         )
     return [[NodeAllocation(f"teacher-{number}", 0, ranks)] for number in range(servers)]
 
@@ -87,7 +88,7 @@ def pack_nodes(
 def fewest_nodes(config: Config) -> list[list[NodeAllocation]]:
     """Return the allocations on each of the fewest nodes that take the layout."""
     per_node = config.cluster.gpus_per_node or USUAL_GPUS_PER_NODE
-    teams = teams_of(config, config.rollout.replicas, per_node)
+    teams = teams_of(config, config.replicas, per_node)
     nodes = pack_nodes(teams, [per_node] * sum(map(len, teams)))
     assert nodes is not None
     return [allocations for allocations in nodes if allocations]

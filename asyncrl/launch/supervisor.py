@@ -177,7 +177,7 @@ class Supervisor:
         for number in range(self.wanted.replicas):
             if number not in running and number not in self.given_up:
                 self._start("rollout", number)
-        in_use = max(self.wanted.replicas, max(self.fleet.replicas()) + 1)
+        in_use = max(self.wanted.replicas, max(self.fleet.replicas(), default=-1) + 1)
         if in_use < self.reserved:
             self.reserved = in_use
             self._orders.append(orders.ReserveReplicas(in_use))
@@ -285,7 +285,7 @@ class Supervisor:
     def _has_unsaved_work(self) -> bool:
         """A run that fails before it has done anything leaves no checkpoint to tie its settings."""
         now, at_start = self.queue, self._queue_at_start
-        if now is None or at_start is None or self.config.mode is not Mode.TRAIN:
+        if now is None or at_start is None or not self.config.mode.trains:
             return False
         return (now.step, now.groups) != (at_start.step, at_start.groups)
 

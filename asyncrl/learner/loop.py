@@ -9,7 +9,7 @@ import numpy as np
 import torch.distributed as dist
 
 from asyncrl.algo.needs import needs_of
-from asyncrl.config.schedule import is_published, is_saved
+from asyncrl.config.schedule import is_evaluated, is_published, is_saved
 from asyncrl.learner import publish
 from asyncrl.learner.checkpoint import (
     BackgroundSaver,
@@ -18,6 +18,7 @@ from asyncrl.learner.checkpoint import (
     verify_on_ranks,
 )
 from asyncrl.learner.exchange import DealtRound, RoundExchange
+from asyncrl.learner.held_out import held_out_losses
 from asyncrl.learner.layers import layers_of_stage
 from asyncrl.learner.rounds import RoundCollector
 from asyncrl.learner.self_check import check_against_transformers
@@ -27,6 +28,7 @@ from asyncrl.learner.versions import VersionPublisher
 from asyncrl.records import checkpoints
 from asyncrl.records.metrics.spans import timed
 from asyncrl.role import Role
+from asyncrl.tasks.data.dialogue_table import DialogueTable
 from asyncrl.wire import messages as m
 from asyncrl.wire.sockets import Connection
 
@@ -73,11 +75,17 @@ class Learner:
         self.sender = self.publisher.sender
         for warning in self.trainer.warnings if spec.index == 0 else []:
             self.heartbeat.say(warning)
-        self.unscored = spec.unscored
+        count = len(config.data.eval_sets(config.eval)) if config.is_supervised else 0
+        stems = [self.folder.prompts / f"eval-{number}" for number in range(count)]
+        self.held_out = [DialogueTable(stem, spec.model.prompt_limit) for stem in stems]
+        self.unscored, self.earlier_losses = spec.unscored, {}
         for version in self.unscored:
             if version > 0:
                 load_model_only(self.trainer.policy, self._checkpoint_of(version))
-            self.publisher.offer(version)
+            if config.is_supervised:
+                self.earlier_losses[version] = held_out_losses(self.trainer, self.held_out)
+            else:
+                self.publisher.offer(version)
         if spec.resume_step is not None:
             load_checkpoint(self.trainer, self._checkpoint_of(spec.resume_step), spec.resume_step)
         self.saved = spec.resume_step
@@ -111,8 +119,15 @@ class Learner:
         self.heartbeat.announce_ready()
         self._tell_queue(m.LearnerHello())
         for version in self.unscored:
-            self._tell_queue(m.Published(version, self.sources))
+            losses = self.earlier_losses.get(version)
+            self._tell_queue(
+                m.HeldOutLosses(version, losses) if losses else m.Published(version, self.sources)
+            )
         self._publish()
+        if self.held_out:
+            is_scored = self.version in checkpoints.scores_by_version(self.folder)
+            if not from_all_ranks(is_scored, self.control)[0]:
+                self._measure_held_out_loss()
         while True:
             if self.version == self.config.run.steps and not self.done:
                 self._finish(self.version)
@@ -157,12 +172,29 @@ class Learner:
             if is_saved(self.config, self.version, this_round.seconds_since_save):
                 with timed(self._tell_queue, "saving"):
                     self._start_save(trains_on=self.version < self.config.run.steps)
+            self._measure_held_out_loss()
         if not self.exchange.has_work:
             self._report_busy(False)
 
+    def _measure_held_out_loss(self) -> None:
+        """A stop cuts this short unless training is over, and the resume then measures again."""
+
+        def must_stop() -> bool:
+            if self.collector:
+                self.collector.read(timeout_s=0)
+            has_halt = from_all_ranks(self.collector and self.collector.has_halt, self.control)[0]
+            return bool(has_halt) and self.version < self.config.run.steps
+
+        if self.held_out and is_evaluated(self.config, self.version):
+            self.heartbeat.doing = f"measuring the held-out loss of version {self.version}"
+            with timed(self._tell_queue, "evaluating"):
+                rows = held_out_losses(self.trainer, self.held_out, must_stop)
+            if rows:
+                self._tell_queue(m.HeldOutLosses(self.version, rows))
+
     def _publish(self) -> None:
         self.trainer.mark_published()
-        if self.published == self.version:
+        if self.published == self.version or not self.config.replicas:
             return
         self.heartbeat.doing = f"publishing version {self.version}"
         began = time.monotonic()

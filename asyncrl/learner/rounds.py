@@ -39,6 +39,12 @@ class RoundCollector:
         self._backlog_tokens: list[int] = []
         self._next = Round()
         self._rule = RoundRule.of(config.learner)
+        if config.is_supervised:  # Its groups come at once, so waiting for a full round is free.
+            self._rule = RoundRule(self._rule.full_tokens, is_pipelined=True)
+
+    @property
+    def has_halt(self) -> bool:
+        return self._next.halt is not None
 
     @property
     def has_work(self) -> bool:
@@ -48,7 +54,7 @@ class RoundCollector:
     def is_decided(self) -> bool:
         """Return True if no group that is yet to come could join the next round."""
         is_full = sum(self._backlog_tokens) >= self._rule.full_tokens
-        return is_full or self._ends_step or self._next.halt is not None
+        return is_full or self._ends_step or self.has_halt
 
     def read(self, timeout_s: float) -> None:
         """Take in the queue's messages. This waits only for the first."""

@@ -20,7 +20,7 @@ from asyncrl.weights.transport import frozen_dtype, is_shared_as_files, sends_ad
 
 
 class VersionPublisher:
-    """Every rank has a publisher, which has a sender if any tensors were dealt to that rank."""
+    """Every rank has a publisher, which has a sender if it has tensors for any replica."""
 
     def __init__(
         self, config: Config, policy: Policy, key: bytes, ip: str, staging: Path, meeting: Path
@@ -31,7 +31,7 @@ class VersionPublisher:
         self._share = share_of(policy, among_all=not is_collective)
         self._frozen: list[np.ndarray] | None = None
         self.sender: WeightSender | None = None
-        if not self._share.own:
+        if not self._share.own or not config.replicas:
             return
         broadcaster, folder = None, staging if is_shared_as_files(config) else None
         if is_collective:

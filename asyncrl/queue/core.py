@@ -18,6 +18,7 @@ from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import is_evaluated
 from asyncrl.queue import output
 from asyncrl.queue.cursor import DataCursor, GroupResult
+from asyncrl.queue.demonstrations import DemonstratedGroups, Demonstrations
 from asyncrl.queue.evaluation import Evaluated, Evaluator, PromptSet
 from asyncrl.queue.flaws import BY_CHOICE
 from asyncrl.queue.groups import Finished, Groups
@@ -27,7 +28,7 @@ from asyncrl.queue.replicas import Peer, Replicas
 from asyncrl.queue.state import QueueState, pack_state
 from asyncrl.queue.workload import Workload
 from asyncrl.records.metrics.scores import is_usable, score_of
-from asyncrl.records.metrics.step import Meter, batch_metrics, source_metrics
+from asyncrl.records.metrics.step import Meter, batch_metrics, source_metrics, supervised_metrics
 from asyncrl.records.metrics.weights import Deliveries, drift_alarm
 from asyncrl.trajectory import Group, Ints
 from asyncrl.wire import messages as m
@@ -69,7 +70,7 @@ class QueueCore:
         self,
         config: Config,
         state: QueueState,
-        workload: Workload,
+        workload: Workload | Demonstrations,
         eval_sets: Sequence[PromptSet],
         evaluated_earlier: set[int],  # the versions that were evaluated before this start
         decode: Callable[[Ints], str],
@@ -85,7 +86,11 @@ class QueueCore:
         self._order.go_on_from(state.cursor or DataCursor())
         self._retune_at_once()
 
-        self.groups = Groups(config, self.live, state, workload)
+        self.groups = (
+            DemonstratedGroups(config, self.live, state, workload)
+            if isinstance(workload, Demonstrations)
+            else Groups(config, self.live, state, workload)
+        )
         self.scheduler = self.groups.scheduler
         self._pacing = Pacing(config, self.scheduler, state.lead)
         self._pacing.apply(self.live)
@@ -123,8 +128,9 @@ class QueueCore:
             for name, version in self._replicas.take_new_versions(now).items():
                 self.scheduler.replica_serves(name, version)
             self._retune_between_steps()
-            self._drain_replicas()
-            self._send_versions()
+            if self.live.replicas:
+                self._drain_replicas()
+                self._send_versions()
             self._send_groups(unwritten_steps)
             self._send_tasks()
         self._fail_if(self.groups.fatal_error or self._order.failure)
@@ -142,6 +148,8 @@ class QueueCore:
         """Say what holds the queue up, for `asyncrl status` and for a stall's message."""
         if not self.phase.gives_out_work or self.scheduler.free_seats == 0:
             return f"waiting for learner-0 to finish step {self.scheduler.state.step} or save"
+        if self.config.is_supervised:
+            return "reading rows" if self._learner else "waiting for learner-0 to start"
         if at_work := self.scheduler.at_work:
             names, others = itertools.islice(at_work, MOST_NAMED), len(at_work) - MOST_NAMED
             rest = f" and {others} more" if others > 0 else ""
@@ -223,10 +231,15 @@ class QueueCore:
         match message:
             case m.Busy():
                 self._meter.is_training = message.busy
+                if self.config.is_supervised:  # There is no replica whose start would count.
+                    self._meter.start(self._now)
             case m.Span():
                 self._add_span("learner-0", message)
             case m.StepDone():
                 self._step_ended(message)
+            case m.HeldOutLosses():
+                rows = [{"version": message.version} | row for row in message.rows]
+                self._record_evaluation(Evaluated(message.version, rows, []))
             case m.Published():
                 self._published = message
                 if message.version in self._evaluated_earlier:
@@ -298,15 +311,18 @@ class QueueCore:
             # It stays unrecorded and its checkpoint is kept, so a resume runs it again.
             self._evaluator.pending.appendleft(result.version)
             return
-        self._output.records.append(result)
-        self._prune_checkpoints()
-        self._output.reports += [m.Report("eval", row) for row in result.rows]
+        self._record_evaluation(result)
         score, target = score_of(result.rows), self.config.eval.target
         if target is not None and score is not None and score >= target:
             self.phase, self._target_version = Phase.SAVING_TARGET, result.version
             self._tell_learner(m.Halt(model_version=result.version))
         else:
             self._tell_learner(m.Release(result.version))
+
+    def _record_evaluation(self, result: Evaluated) -> None:
+        self._output.records.append(result)
+        self._prune_checkpoints()
+        self._output.reports += [m.Report("eval", row) for row in result.rows]
 
     def _group_ended(self, finished: Finished) -> None:
         self._pacing.group_ended(finished)
@@ -327,6 +343,18 @@ class QueueCore:
         row |= source_metrics(groups, [each.label for each in self.config.data.train_sources()])
         row |= {f"groups/{name}": count for name, count in self.scheduler.counts().items()}
         row |= {"skipped": done.skipped, "messages/refused": self.refused.total()}
+        if self.config.is_supervised:
+            row = supervised_metrics(row, groups) | {"devices": self.config.learner_ranks}
+        else:
+            self._add_sampling_metrics(row)
+        spans, self._spans = self._spans, []
+        self._output.records.append(output.StepClosed(row, groups, spans))
+        self._output.reports.append(m.Report("step", row))
+        self._fail_if(self._failures.step_ended(done.skipped))
+        self._fail_if(self._failures.broken_source(self.groups.by_id.values()))
+
+    def _add_sampling_metrics(self, row: dict[str, Any]) -> None:
+        """Complete a step's row, and tune the lead and raise the alarm by it."""
         row |= {name: self.groups.events.pop(name, 0) for name in EVENTS}
         row |= {f"staleness/{name}": getattr(self.live, name) for name, _ in self.config.staleness}
         sampling_devices = self.live.replicas * self.config.rollout.tensor_parallel
@@ -336,18 +364,14 @@ class QueueCore:
             self._say(note)
         alarm = drift_alarm(row, self.config.weights.alarm_gap)
         row |= self._deliveries.take_metrics() | {"mismatch/alarm": alarm is not None}
-        self._deliveries.step_closed(done.step, self._now)
+        self._deliveries.step_closed(row["step"], self._now)
         if alarm is not None:
             self._say(alarm)
-        spans, self._spans = self._spans, []
-        self._output.records.append(output.StepClosed(row, groups, spans))
-        self._output.reports.append(m.Report("step", row))
-        self._fail_if(self._failures.step_ended(done.skipped))
-        self._fail_if(self._failures.broken_source(self.groups.by_id.values()))
 
     def _add_span(self, role: str, span: m.Span) -> None:
         figures = span.counts | {"end_s": self._meter.time_s, "seconds": span.seconds}
-        self._pacing.tuner.spans.add(span.activity, figures)
+        if self.live.replicas:
+            self._pacing.tuner.spans.add(span.activity, figures)
         rounded = {name: round(value, 5) for name, value in figures.items()}
         self._spans.append({"role": role, "activity": span.activity} | rounded)
 
@@ -425,6 +449,7 @@ class QueueCore:
         while self.groups.ended_early:
             self._group_ended(self.groups.ended_early.pop(0))
             self._output.made_progress = True
+            self._output.has_more |= self.config.is_supervised  # The new rows can be handed out.
 
     def _tell_learner(self, message: m.Message) -> None:
         if self._learner is not None:

@@ -13,7 +13,6 @@ from asyncrl.algo.load import load_advantage
 from asyncrl.algo.own_advantage import set_advantage
 from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
-from asyncrl.config.schema import Mode
 from asyncrl.config.task import FilterSettings
 from asyncrl.errors import RunError
 from asyncrl.queue.flaws import Flaw, first_flaw
@@ -52,7 +51,7 @@ class Groups:
         self, config: Config, live: LiveSettings, state: QueueState, workload: Workload
     ) -> None:
         limits = Limits(
-            steps=config.run.steps if config.mode is Mode.TRAIN else 0,
+            steps=config.run.steps if config.mode.trains else 0,
             prompts=config.batch.prompts,
             samples=config.sampled_per_prompt,
             max_lag=live.max_lag,

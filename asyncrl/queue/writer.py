@@ -111,8 +111,9 @@ class RecordWriter:
         append_rows(self._folder.ledger, [row])
 
     def _write_eval(self, result: Evaluated) -> None:
-        path = self._folder.eval_samples / EVAL_SAMPLES.format(result.version)
-        write_eval_samples(path, result.version, result.responses, self._decode)
+        if result.responses:  # A held-out loss has none.
+            path = self._folder.eval_samples / EVAL_SAMPLES.format(result.version)
+            write_eval_samples(path, result.version, result.responses, self._decode)
         append_rows(self._folder.evals, result.rows)
 
     def _write_state(self, step: int, state: PackedState) -> None:

@@ -276,6 +276,13 @@ class StepDone(Base):
     metrics: dict[str, float | None]
 
 
+class HeldOutLosses(Base):
+    """In supervised training, the learner has measured this version on each evaluation set."""
+
+    version: int
+    rows: list[dict[str, Any]]
+
+
 class Saving(Base):
     """The learner is writing its part of this checkpoint, so the queue adds its own."""
 
@@ -449,6 +456,7 @@ Message = (
     | Published
     | Busy
     | StepDone
+    | HeldOutLosses
     | Saving
     | Saved
     | LearnerDone

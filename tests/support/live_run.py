@@ -24,12 +24,13 @@ class LiveRun:
         environment: dict[str, str] | None = None,
         log_folder: Path | None = None,
         is_piped: bool = False,  # as in `asyncrl train | tee log`
+        verb: str = "train",
     ) -> None:
         self.folder = folder
         self._mark = secrets.token_hex(8)
         self._log = (log_folder or folder.parent) / f"{self._mark}.out"
         self._shared_before = set(Path("/dev/shm").iterdir())
-        command = [sys.executable, "-m", "asyncrl", "train", *overrides]
+        command = [sys.executable, "-m", "asyncrl", verb, *overrides]
         with self._log.open("wb") as log:
             self.reader = None
             if is_piped:

@@ -18,8 +18,7 @@ def render(ranking: Ranking) -> str:
     """Return the HTML of the report on the ranked runs."""
     settings = [standing.setting for standing in ranking.standings]
     runs = [read_run(setting.runs[0], setting.name) for setting in settings]
-    of_first_seeds = [
-        *by_name.all_of(settings),
+    about_sampling = [
         ("Lag", "Of tokens in the loss, over up to 50 evenly spread steps.", charts.lags(runs)),
         (
             "Mismatch by lag",
@@ -31,6 +30,10 @@ def render(ranking: Ranking) -> str:
             "Dotted: sampled, with what was dropped or masked.",
             charts.lengths(runs),
         ),
+    ]
+    of_first_seeds = [
+        *by_name.all_of(settings),
+        *([] if runs[0].config.is_supervised else about_sampling),
         ("Where the prompts went", "Every one that was admitted.", charts.prompt_outcomes(runs)),
         ("Timeline", "The last steps. Gaps are waiting.", charts.timeline(runs)),
     ]
@@ -56,6 +59,7 @@ def render(ranking: Ranking) -> str:
 def _summary(run: ReportedRun, colour: str) -> dict[str, object]:
     staleness = run.config.staleness
     settings = ", ".join(f"{name}={value}" for name, value in staleness if value is not None)
+    settings = "supervised" if run.config.is_supervised else settings
     state = " and running" if run.folder.is_live() else ""
     return {
         "name": run.name,

@@ -30,6 +30,7 @@ ACTIVITIES = {
     "updating": "#005a41",
     "publishing": "#cc79a7",
     "saving": "#555555",
+    "evaluating": "#7b3294",
 }
 GAP = "mismatch/gap_at_lag_"
 
@@ -40,12 +41,13 @@ def colour(number: int) -> str:
 
 
 def evaluations(runs: list[ReportedRun]) -> go.Figure:
-    """Chart the mean reward on each evaluation set, by version."""
-    figure = empty_figure("version", "reward")
+    """Chart the mean reward or the loss on each evaluation set, by version."""
+    score = "loss" if runs[0].config.is_supervised else "reward/mean"
+    figure = empty_figure("version", score.removesuffix("/mean"))
     for run, style in _styled(runs):
         for number, name in enumerate(dict.fromkeys(row["set"] for row in run.evals)):
             rows = [row for row in run.evals if row["set"] == name]
-            versions, means = ([row[key] for row in rows] for key in ("version", "reward/mean"))
+            versions, means = ([row[key] for row in rows] for key in ("version", score))
             label = {"name": as_label(f"{run.name}: {name.rpartition('/')[2]}")}
             dash = DASHES[number % len(DASHES)]
             figure.add_scatter(x=versions, y=means, line_dash=dash, **style | label)

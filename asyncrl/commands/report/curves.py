@@ -36,11 +36,11 @@ def all_of(ranking: Ranking) -> list[Chart]:
     charts = []
     for evaluated, title, caption in (
         (True, "Evaluation", "The mean over the evaluation sets."),
-        (False, "Reward", "In training, averaged over the last few steps."),
+        (False, ranking.measure.capitalize(), "In training, averaged over the last few steps."),
     ):
         for name, axis in axes.items():
             figure = _banded(
-                ranking, axis, "reward", partial(RunProgress.scores, evaluated=evaluated)
+                ranking, axis, ranking.measure, partial(RunProgress.scores, evaluated=evaluated)
             )
             if evaluated == ranking.is_evaluated:
                 figure.add_hline(ranking.target, line={"dash": "dot", "width": 1, "color": "#666"})

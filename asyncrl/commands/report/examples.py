@@ -33,7 +33,7 @@ class VersionedText:
 class ExampleResponse:
     step: int
     about: str  # its source, and which of its episode's sequences it is
-    reward: float
+    reward: float | None  # Supervised training has no rewards.
     prompt: str
     pieces: list[VersionedText]
 
@@ -43,7 +43,7 @@ def examples_of(run: ReportedRun) -> list[ExampleResponse]:
     file = open_samples(run.folder.samples_of(run.last_step))
     if file is None or not file.metadata.num_rows:
         return []
-    rewards = file.read(["reward"])["reward"].to_pylist()
+    rewards = file.read(["reward"])["reward"].fill_null(0.0).to_pylist()
     batches = file.iter_batches(ROWS_AT_A_TIME, columns=["versions"])
     spans = [len(cell.values.unique()) for batch in batches for cell in batch["versions"]]
     places = [spans.index(max(spans)), rewards.index(max(rewards)), rewards.index(min(rewards))]

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.config import Config, load_config
+from asyncrl.config import Config
+from asyncrl.config.load import load_for
+from asyncrl.config.relocate import mode_of_run
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import devices_of
 from asyncrl.records.files import read_rows
@@ -43,12 +45,17 @@ class RunProgress:
         return bool(self.scores(evaluated=True).steps.any())
 
     def scores(self, evaluated: bool) -> Series:
-        """Return the mean over the evaluation sets, or else the smoothed reward in training."""
+        """Return the mean over the evaluation sets, or else the smoothed one in training.
+
+        It is the mean of the rewards, or in a supervised run that of the losses.
+        """
+        is_loss = self.config.is_supervised
         if not evaluated:
-            return self.smoothed("reward/mean")
+            return self.smoothed("loss" if is_loss else "reward/mean")
         scores = scores_of_versions(self.evals)
         steps = sorted(version for version, score in scores.items() if score is not None)
-        return Series(np.array(steps, int), np.array([scores[step] for step in steps], float))
+        values = np.array([scores[step] for step in steps], float)
+        return Series(np.array(steps, int), -values if is_loss else values)
 
     def smoothed(self, key: str) -> Series:
         """Return a metric's mean over the last few steps, at each step that has the metric."""
@@ -93,4 +100,4 @@ def read_progress(folder: RunFolder, last_step: float = math.inf) -> RunProgress
     with reading(folder):
         metrics = [row for row in read_rows(folder.metrics) if row["step"] <= last_step]
         evals = [row for row in read_rows(folder.evals) if row["version"] <= last_step]
-    return RunProgress(folder, load_config(folder.config), metrics, evals)
+    return RunProgress(folder, load_for(mode_of_run(folder.config), folder.config), metrics, evals)

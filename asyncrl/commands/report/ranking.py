@@ -9,6 +9,7 @@ from rich.table import Column
 from asyncrl.commands.report.progress import RunProgress, Series, read_progress
 from asyncrl.commands.report.settings import Setting, settings_of
 from asyncrl.commands.text_table import table_lines
+from asyncrl.errors import ConfigError
 from asyncrl.records.folder import RunFolder
 
 USUAL_SHARE_OF_GAIN = 0.9
@@ -32,11 +33,15 @@ class Ranking:
     target: float
     is_evaluated: bool  # if false, the scores are training rewards
     device: str  # "GPU" or "device"
+    measure: str = "reward"  # The scores of supervised runs are their "loss", and lower is better.
 
     @property
     def answer(self) -> str:
         """Say in one sentence which setting reached the target soonest."""
-        best, kind = self.standings[0], "an evaluation" if self.is_evaluated else "a reward"
+        best, kind = (
+            self.standings[0],
+            f"{'an' if self._kind == 'evaluation' else 'a'} {self._kind}",
+        )
         score, seconds = f"{kind} of {self.target:.3g}", _median(best.seconds_to_target)
         if not best.last_scores:
             return "No run has trained a step."
@@ -49,18 +54,27 @@ class Ranking:
             f"{best.setting.name} reached {score}{soonest} in {_time(seconds)} and {hours}{median}."
         )
 
+    @property
+    def _kind(self) -> str:
+        if not self.is_evaluated:
+            return self.measure
+        return "held-out loss" if self.measure == "loss" else "evaluation"
+
     def headings(self) -> list[str]:
-        score = "last evaluation" if self.is_evaluated else "last reward"
+        score, lag = f"last {self._kind}", ["mean lag"] * (self.measure == "reward")
         to_target = [f"time to {self.target:.3g}", f"{self.device}-hours", "seeds there"]
-        return ["steps", score, "range of seeds", *to_target, "tokens/s", "mean lag"]
+        return ["steps", score, "range of seeds", *to_target, "tokens/s", *lag]
 
     def rows(self) -> list[list[str]]:
         """Return each standing's cells under those headings."""
-        return [_cells(standing) for standing in self.standings]
+        return [_cells(standing)[: len(self.headings())] for standing in self.standings]
 
 
 def rank(folders: list[RunFolder], target: float | None) -> Ranking:
     runs = [read_progress(folder) for folder in folders]
+    if len({run.config.is_supervised for run in runs}) > 1:
+        raise ConfigError("A loss cannot be ranked with a reward. Report supervised runs apart.")
+    measure, sign = ("loss", -1) if runs[0].config.is_supervised else ("reward", 1)
     evaluated = any(run.is_evaluated for run in runs) and all(
         x.config.data.eval_sets(x.config.eval) for x in runs
     )
@@ -72,11 +86,16 @@ def rank(folders: list[RunFolder], target: float | None) -> Ranking:
     if target is None and evaluated:
         target = runs[0].config.eval.target
     if target is None:
-        target = _usual_target([[scores for _, scores in seeds] for seeds in scored if seeds])
-    standings = [_standing(*pair, target) for pair in zip(settings, scored, strict=True)]
-    standings.sort(key=lambda x: (_median(x.seconds_to_target), -_mean(x.last_scores, -math.inf)))
+        target = _usual_target([[scores for _, scores in seeds] for seeds in scored if seeds], sign)
+    standings = [_standing(*pair, target, sign) for pair in zip(settings, scored, strict=True)]
+    standings.sort(
+        key=lambda x: (
+            _median(x.seconds_to_target),
+            _mean([-sign * y for y in x.last_scores], math.inf),
+        )
+    )
     on_gpus = all(run.config.run.device == "cuda" for run in runs)
-    return Ranking(standings, target, evaluated, "GPU" if on_gpus else "device")
+    return Ranking(standings, target, evaluated, "GPU" if on_gpus else "device", measure)
 
 
 def as_text_table(ranking: Ranking) -> list[str]:
@@ -86,16 +105,19 @@ def as_text_table(ranking: Ranking) -> list[str]:
     return [*table_lines(columns, rows), "", ranking.answer]
 
 
-def _usual_target(by_setting: list[list[Series]]) -> float:
+def _usual_target(by_setting: list[list[Series]], sign: int) -> float:
     first = _mean([scores.values[0] for seeds in by_setting for scores in seeds], 0.0)
     lasts = [_mean([scores.values[-1] for scores in seeds], 0.0) for seeds in by_setting]
-    return float(f"{first + USUAL_SHARE_OF_GAIN * (max(lasts, default=0.0) - first):.3g}")
+    best = max(lasts, key=lambda score: sign * score, default=0.0)
+    return float(f"{first + USUAL_SHARE_OF_GAIN * (best - first):.3g}")
 
 
-def _standing(setting: Setting, seeds: list[tuple[RunProgress, Series]], target: float) -> Standing:
+def _standing(
+    setting: Setting, seeds: list[tuple[RunProgress, Series]], target: float, sign: int
+) -> Standing:
     seconds, hours = [], []
     for run, scores in seeds:
-        steps = scores.steps[scores.values >= target]
+        steps = scores.steps[sign * scores.values >= sign * target]
         seconds.append(run.seconds_at(steps).min(initial=math.inf))
         hours.append(run.device_hours_at(steps).min(initial=math.inf))
     return Standing(setting, [scores.values[-1] for _, scores in seeds], seconds, hours)
@@ -106,7 +128,7 @@ def _cells(standing: Standing) -> list[str]:
     ends = [run.metrics[-1]["step"] if run.metrics else 0 for run in runs]
     steps = [(run.config.batch, row) for run in runs for row in run.metrics]
     tokens = sum(x.prompts * x.samples_per_prompt * row["tokens/response"] for x, row in steps)
-    lags = [row["lag/mean"] for _, row in steps if row["lag/mean"] is not None]
+    lags = [row["lag/mean"] for _, row in steps if row.get("lag/mean") is not None]
     seconds, hours = _median(standing.seconds_to_target), _median(standing.device_hours_to_target)
     return [
         " to ".join(f"{step:,}" for step in sorted({min(ends), max(ends)})),

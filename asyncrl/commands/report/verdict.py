@@ -19,6 +19,8 @@ def verdict(config: Config, metrics: list[dict[str, Any]]) -> str:
     """Say what limited the second half of a run's steps, and which setting to change."""
     if not metrics:
         return "It has trained no step."
+    if config.is_supervised:
+        return "Nothing is sampled, so the learner limits it: raise learner.data_parallel."
     # Only steps with the same staleness settings as the last step count.
     last = [metrics[-1].get(key) for key in SETTINGS]
     rows = [

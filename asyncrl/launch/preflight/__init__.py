@@ -23,9 +23,15 @@ from asyncrl.launch.preflight.resolve import (
     resolve_names,
     resolve_sources,
 )
-from asyncrl.launch.preflight.resume import check_resume, identity_of, resumes_first_release
+from asyncrl.launch.preflight.resume import (
+    check_resume,
+    check_same_mode,
+    identity_of,
+    resumes_first_release,
+)
 from asyncrl.launch.preflight.route import check_parity, for_images, layers_wanted, with_route
 from asyncrl.launch.preflight.sections import check_rewards, doubts_about_sections
+from asyncrl.launch.preflight.supervised import prepare_supervised, unused_settings
 from asyncrl.launch.preflight.teachers import check_teachers
 from asyncrl.launch.preflight.versions import check_versions
 from asyncrl.learner.check import check_learner
@@ -75,9 +81,10 @@ def preflight(
     A fork that has no folder yet reads its model and its data as its `parent` does.
     """
     config = _for_evaluation(given) if purpose == "eval" else resolve_names(given)
-    warnings = _check_devices(config, purpose)
+    warnings = unused_settings(config) + _check_devices(config, purpose)
     folder = RunFolder(str(config.run.dir))
     folder.check_usable()
+    check_same_mode(config, folder)
     if not given._is_a_runs_own and (kept := changes.kept_values(folder, config)):
         notes = [f"{key} stays {value}, as asyncrl set left it." for key, value in kept.items()]
         try:
@@ -86,7 +93,7 @@ def preflight(
             advice = f"To change that, resume from {folder.config}."
             raise ConfigError(" ".join([str(error), *notes, advice])) from None
     config.freeze()
-    rewards = check_rewards(config)
+    rewards = [] if config.is_supervised else check_rewards(config)
     warnings += doubts_about_sections(config)
     # An evaluation of a run's config has a folder of its own, but reads the data as that run does.
     rules = column_rules_of(parent or RunFolder(Path(given.run.dir or folder.root).expanduser()))
@@ -95,7 +102,9 @@ def preflight(
     source = open_source(config.model, resumes_first_release(began), layers_wanted(config, began))
     check_algo(config, source.architecture)
     task = None
-    if source.architecture.image_token is not None:  # Its route depends on the data.
+    if config.is_supervised:
+        task = prepare_supervised(config, source)
+    elif source.architecture.image_token is not None:  # Its route depends on the data.
         task = prepare_task(config, source, rules, rewards)
         if task.trains_on_images:
             source = for_images(config, source)
@@ -106,10 +115,11 @@ def preflight(
     if not has_own_packages:
         imports = purpose in ("train", "eval")
         warnings += check_versions(config, imports, may_lack=purpose == "check")
-    if config.mode is Mode.TRAIN:
+    if config.mode.trains:
         warnings += check_learner(config, source.architecture)
         check_reports_streams(config)
-    warnings += _check_rollout(config, source, has_own_packages, purpose)
+    if config.replicas:
+        warnings += _check_rollout(config, source, has_own_packages, purpose)
     task = task or prepare_task(config, source, rules, rewards)
     warnings += task.warnings
     if task.has_images and config.rollout.engine == "sglang":
@@ -183,7 +193,7 @@ def _check_devices(config: Config, purpose: Purpose) -> list[str]:
         if config.cluster.address is not None:
             raise ConfigError("cluster.address is set, but run.launcher is not ray.")
         try:
-            check_local_gpus(config, config.rollout.replicas, gpus)
+            check_local_gpus(config, config.replicas, gpus)
         except ConfigError as error:
             if purpose != "check":
                 raise

@@ -16,6 +16,7 @@ from asyncrl.config.teacher import is_served, public_name
 from asyncrl.launch.placement import NodeAllocation, fewest_nodes
 from asyncrl.launch.preflight import CheckedRun
 from asyncrl.launch.preflight.hosts import host_needs
+from asyncrl.launch.preflight.supervised import first_row_parts
 from asyncrl.models.architecture import GENERAL
 from asyncrl.models.images import shorten_placeholders
 from asyncrl.tasks.data.columns import value_at
@@ -43,10 +44,10 @@ def describe(
     topics = [("model", f"{config.model.path} ({kind}, {model.layers} layers)")]
     if in_detail and model.family == GENERAL:
         topics.append(("layers", GENERAL_ROUTE))
-    topics += [("data", _source(source)) for source in checked.train]
-    topics += [("eval", _source(source)) for source in checked.eval]
+    topics += [("data", _source(source, config)) for source in checked.train]
+    topics += [("eval", _source(source, config)) for source in checked.eval]
     if in_detail:
-        topics += _what_the_model_sees(checked)
+        topics += _first_row(checked) if config.is_supervised else _what_the_model_sees(checked)
     topics += _by_source("reward", config, lambda x: " + ".join(t.fn for t in x.reward.terms()))
     topics += [("reward", _reference_reward(**each)) for each in references if each["rows"]]
     topics += _by_source("env", config, lambda task: _env(task.env))
@@ -83,7 +84,7 @@ def describe_as_json(checked: CheckedRun) -> dict[str, Any]:
         "memory": _estimate(checked),
         "warnings": checked.warnings,
         "config": checked.config.model_dump(mode="json"),
-    }
+    } | ({"first_sequences": _first_sequences(checked)} if checked.config.is_supervised else {})
 
 
 def _lines(topics: Topics) -> list[str]:
@@ -93,7 +94,7 @@ def _lines(topics: Topics) -> list[str]:
 def _by_source(topic: str, config: Config, text_of: Callable[[SourceTask], str]) -> Topics:
     """Give each distinct text a line, which names its sources unless all of them share it."""
     labels = defaultdict(list)
-    for task in config.tasks():
+    for task in [] if config.is_supervised else config.tasks():
         labels[text_of(task)].append(task.source.label + " (eval)" * task.is_held_out)
     return [
         (topic, f"{text} for {', '.join(its)}" if len(labels) > 1 else text)
@@ -117,10 +118,7 @@ def _teacher(config: Config, task: SourceTask) -> str:
 def _what_the_model_sees(checked: CheckedRun) -> Topics:
     topics, columns = [], checked.train[0].info.columns
     if (text := _first_prompt(checked)) is not None:
-        text = shorten_placeholders(text)
-        if (left_out := len(text) - 2 * SHOWN_CHARACTERS) > 0:
-            start, end = text[:SHOWN_CHARACTERS], text[-SHOWN_CHARACTERS:]
-            text = f"{start}\n[{left_out:,} more characters]\n{end}"
+        text = _shortened(shorten_placeholders(text))
         topics.append(("prompt", f"The first, from the column {columns.prompt}, is:"))
         topics += [("", f"| {line}") for line in text.split("\n")]
     if columns.answer is not None:
@@ -131,8 +129,32 @@ def _what_the_model_sees(checked: CheckedRun) -> Topics:
     return [*topics, ("stops", ", ".join(stops) or "none")]
 
 
+def _first_sequences(checked: CheckedRun) -> list[list[dict[str, Any]]]:
+    return first_row_parts(checked.train[0], checked.source.tokenizer)
+
+
+def _first_row(checked: CheckedRun) -> Topics:
+    """Show the first row of supervised data, with a mark beside the lines that have a loss."""
+    topics = []
+    for number, parts in enumerate(_first_sequences(checked)):
+        title = "It goes on in a further sequence:" if number else "The first has a loss beside +:"
+        topics.append(("row", title))
+        for part in parts:
+            lines = _shortened(part["text"]).split("\n")
+            topics += [("", f"{'+' if part['loss'] else '|'} {line}") for line in lines]
+    return topics
+
+
+def _shortened(text: str) -> str:
+    if (left_out := len(text) - 2 * SHOWN_CHARACTERS) <= 0:
+        return text
+    return f"{text[:SHOWN_CHARACTERS]}\n[{left_out:,} more characters]\n{text[-SHOWN_CHARACTERS:]}"
+
+
 def _first_prompt(checked: CheckedRun) -> str | None:
     """Decode the ids of the first prompt that was tokenised, unless an environment makes them."""
+    if checked.config.is_supervised:
+        return _first_sequences(checked)[0][0]["text"]
     source = checked.train[0]
     tokens = source.tokens_at(int((source.index["tokens"] > 0).argmax()))
     return checked.source.tokenizer.decode(tokens, skip_special_tokens=False) if tokens else None
@@ -142,8 +164,11 @@ def _reference_reward(source: str, rows: int, mean: float) -> str:
     return f"The references of {rows} rows of {source} score {mean:.3g} on average."
 
 
-def _source(source: Prepared) -> str:
-    text = f"{source.rows:,} prompts from {source.info.label}"
+def _source(source: Prepared, config: Config) -> str:
+    text, columns = f"{source.rows:,} prompts from {source.info.label}", source.info.columns
+    if config.is_supervised:
+        names = " and ".join(filter(None, [columns.prompt, columns.answer]))
+        text = f"{source.rows:,} rows of {names} from {source.info.label}"
     if source.image_rows:
         text += f", {source.image_rows:,} of them with images"
     if source.skipped:
@@ -179,6 +204,11 @@ def _layout(config: Config) -> Topics:
         details.append(f"LoRA of rank {config.lora.rank}")
     if not needs_of(config).shares_prefixes:
         details.append("prefixes not shared")
+    if config.is_supervised:
+        steps = (
+            f"{config.run.steps:,} of {batch.prompts} rows, supervised on the assistant's tokens"
+        )
+        return [("steps", steps), ("learner", ", ".join(details))]
     return [
         ("steps", steps),
         *topics,
@@ -267,4 +297,6 @@ def _memory(checked: CheckedRun) -> Topics:
         f"checkpoint of {gib['checkpoint']} is saved{offload}",
         f"estimated for the fullest node: {gib['node']} of host memory",
     ]
+    if not config.replicas:
+        del lines[1:3]
     return [("memory", line) for line in lines]

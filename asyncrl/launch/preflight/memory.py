@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
-from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.models.architecture import (
     Architecture,
@@ -65,10 +64,10 @@ class RankParameters(NamedTuple):
 def estimate_memory(config: Config, model: Architecture, longest_prompt: int) -> Memory:
     """Estimate what the learner's ranks, the replicas and their hosts hold at most."""
     rollout, learner = config.rollout, config.learner
-    sequence = longest_prompt + rollout.max_new_tokens
+    sequence, samples = longest_prompt + rollout.max_new_tokens, config.replicas > 0
     token_cache = cache_bytes_per_token(model, rollout.dtype, rollout.tensor_parallel)
     fixed_cache = state_bytes_per_sequence(model, rollout.dtype, rollout.tensor_parallel)
-    published = weight_bytes(model, config.weights.dtype)
+    published = weight_bytes(model, config.weights.dtype) * samples
 
     held, trained, updated = _most_parameters(config, model)
     options, width, adam = learner.megatron_args, BYTES[learner.dtype], adam_bytes(config)
@@ -95,10 +94,10 @@ def estimate_memory(config: Config, model: Architecture, longest_prompt: int) ->
         learner_state=int(state),
         learner_activations=_activations(config, model, max(learner.micro_batch_tokens, longest)),
         packed_activations=_activations(config, model, packed),
-        rollout_weights=weight_bytes(model, rollout.dtype) // rollout.tensor_parallel,
-        rollout_cache=(token_cache * sequence + fixed_cache) * rollout.max_running,
+        rollout_weights=weight_bytes(model, rollout.dtype) // rollout.tensor_parallel * samples,
+        rollout_cache=(token_cache * sequence + fixed_cache) * rollout.max_running * samples,
         staged_weights=published,
-        staged_frozen=frozen_bytes(config, model),
+        staged_frozen=frozen_bytes(config, model) * samples,
         published_weights=2 * published,  # the next version is made while the last is held
         checkpoint_copy=int(models * (frozen * width + updated * (width + adam))),
         offloaded_optimizer=int(models * offloaded * OFFLOADED_BYTES),
@@ -123,7 +122,7 @@ def check_gpu_memory(config: Config, memory: Memory, measured: int | None) -> li
     known = stated * GIB if stated else measured
     limit, usual = known or LARGEST_GPU_GIB * GIB, known or USUAL_GPU_GIB * GIB
     needs = {"a replica's weights": (memory.rollout_weights, "Raise rollout.tensor_parallel")}
-    if config.mode is Mode.TRAIN:
+    if config.mode.trains:
         in_a_pass = memory.learner_state + int(SURE_SHARE * memory.packed_activations)
         needs = {
             "the learner's weights and optimizer": (memory.learner_state, LEARNER_REMEDY),
@@ -139,7 +138,7 @@ def check_gpu_memory(config: Config, memory: Memory, measured: int | None) -> li
                 "check off."
             )
     total = memory.learner_state + memory.learner_activations
-    if config.mode is Mode.TRAIN and total > usual:
+    if config.mode.trains and total > usual:
         return [
             f"With activations, a learner's GPU needs about {total / GIB:,.0f} GiB, which is more "
             f"than {usual / GIB:,.0f} GiB (cluster.gpu_memory_gb). Lower "

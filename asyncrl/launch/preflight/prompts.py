@@ -14,6 +14,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight.columns import names_read
 from asyncrl.launch.preflight.images import check_image_keys, image_layouts_of
 from asyncrl.launch.preflight.sections import naming_source
+from asyncrl.models.architecture import Architecture
 from asyncrl.models.source import ModelSource
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT
@@ -66,7 +67,7 @@ def prepare_task(
         with naming_source(config, task):
             if (env := task.env.model_dump_json()) not in renderers:
                 renderers[env] = _renderer_for(task.env, data, source)
-                warnings += _endless_turns(renderers[env], source.stop_tokens)
+                warnings += endless_turns(renderers[env], source.stop_tokens)
                 if task.env.agent:
                     warnings += agent_warnings(renderers[env], source.stop_tokens)
             prepared = _prepare_source(config, task, rewards[number], common, renderers[env])
@@ -74,11 +75,7 @@ def prepare_task(
         sources.append(prepared)
         warnings += prepared.warnings
     check_image_keys([task.source for task in tasks], sources)
-    if (highest := max(prepared.highest_token for prepared in sources)) >= model.vocab_size:
-        raise ConfigError(
-            f"model.path: the tokenizer gives the id {highest}, and the model has only "
-            f"{model.vocab_size} tokens."
-        )
+    check_vocabulary(sources, model)
 
     count = sum(not task.is_held_out for task in tasks)
     train, held_out = sources[:count], sources[count:]
@@ -92,6 +89,14 @@ def prepare_task(
     tools = [prepared.tools for prepared in sources]
     facts = ModelFacts(str(source.folder), model, source.stop_tokens, longest, limit, tools)
     return PreparedTask(train, held_out, facts, list(dict.fromkeys(warnings)))
+
+
+def check_vocabulary(sources: list[Prepared], model: Architecture) -> None:
+    if (highest := max(prepared.highest_token for prepared in sources)) >= model.vocab_size:
+        raise ConfigError(
+            f"model.path: the tokenizer gives the id {highest}, and the model has only "
+            f"{model.vocab_size} tokens."
+        )
 
 
 def _renderer_for(env: EnvSettings, data: DataSettings, source: ModelSource) -> Renderer:
@@ -149,7 +154,7 @@ def _check_agent(config: Config, prepared: Prepared) -> list[str]:
     return []
 
 
-def _endless_turns(renderer: Renderer, stop_tokens: list[int]) -> list[str]:
+def endless_turns(renderer: Renderer, stop_tokens: list[int]) -> list[str]:
     """Warn if the token with which the model would end its turn does not stop the sampler."""
     tokenizer, ending = renderer.tokenizer, []
     with contextlib.suppress(Exception):  # a template need not be able to render a reply

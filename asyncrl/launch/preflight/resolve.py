@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from asyncrl.config import Config, load_config
+from asyncrl.config import Config
 from asyncrl.config.distillation import rename_teachers
 from asyncrl.config.env import EnvSettings
+from asyncrl.config.load import reloaded
 from asyncrl.config.reward import RewardSettings
 from asyncrl.config.sources import with_default_fn
 from asyncrl.config.teacher import is_served
@@ -25,13 +26,14 @@ from asyncrl.tasks.user_code import resolve_name
 
 def resolve_names(given: Config, data: bool = True) -> Config:
     """Return a copy of the settings that means the same in any directory, on any node."""
-    config = load_config(given.model_dump())  # this also checks attributes that were assigned
+    config = reloaded(given)
     config.run.dir = _absolute(config.run.dir or f"runs/{new_name()}")
     if Path(config.model.path).expanduser().is_dir():
         config.model.path = _absolute(config.model.path)
     if "/" in (config.rollout.sglang_python or ""):
         config.rollout.sglang_python = _absolute(str(config.rollout.sglang_python))
-    _resolve_code(config)
+    if not config.is_supervised:
+        _resolve_code(config)
     resolve_algo(config)
     rename_teachers(config, _resolve_teacher)
     _resolve_curriculum(config)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from typing import Any
 
 import msgspec
@@ -23,6 +24,7 @@ SAMPLED_BYTES = 2**20
 NOT_THE_SHAPE = ("transformers_version", "eos_token_id", "_name_or_path")
 ANY_OTHER = "neither gae nor remax"
 UNLESS_STORED = {
+    "mode": "train",
     "lora.rank": 0,
     "lora.alpha": None,
     "model.adapter": None,
@@ -53,6 +55,7 @@ CHANGED_CONTENT = {
 def identity_of(config: Config, source: ModelSource, train: list[Prepared]) -> dict[str, Any]:
     """Collect what must stay the same for a checkpoint to make sense."""
     return {
+        **({"mode": config.mode.value} if config.is_supervised else {}),
         "batch.prompts": config.batch.prompts,
         "batch.samples_per_prompt": config.batch.samples_per_prompt,
         "run.seed": config.run.seed,
@@ -172,6 +175,19 @@ def first_change(folder: RunFolder, identity: dict[str, Any]) -> str | None:
         if key in stored and value != stored[key]:
             return CHANGED_CONTENT.get(key, f"{key} was {stored[key]} and is now {value}")
     return None
+
+
+def check_same_mode(config: Config, folder: RunFolder) -> None:
+    """Refuse to go on with a supervised run as an RL run, or the other way round."""
+    if not folder.marker.exists() or not (checkpoints.latest_step(folder) or folder.has_model()):
+        return
+    if (command := stored_identity(folder).get("mode", "train")) != config.mode.value:
+        kind = "a supervised run" if command == "sft" else "an RL run"
+        raise ConfigError(
+            f"run.dir: {folder.root} holds {kind}. To go on with it, use: asyncrl {command} "
+            f"{shlex.quote(str(folder.config))}\nTo start from its result, choose another run.dir, "
+            f"and set model.path={folder.model}"
+        )
 
 
 def check_same(folder: RunFolder, identity: dict[str, Any]) -> None:

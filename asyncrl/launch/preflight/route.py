@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncrl.config import Config
-from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight.resume import stored_identity
 from asyncrl.models.architecture import GENERAL, family_of
@@ -66,9 +65,9 @@ def with_route(config: Config, source: ModelSource, given: Config) -> Config:
     if model.family == GENERAL and given.learner.kernels == "auto":
         learner.kernels = "torch"
     config.freeze()
-    if config.mode is Mode.TRAIN and learner.freeze_vision and model.image_token is None:
+    if config.mode.trains and learner.freeze_vision and model.image_token is None:
         raise ConfigError("learner.freeze_vision is set, but the model has no vision tower.")
-    if config.mode is Mode.TRAIN and model.family == GENERAL:
+    if config.mode.trains and model.family == GENERAL:
         _check_general_route(config, source)
     return config
 
@@ -81,7 +80,7 @@ def check_parity(config: Config, source: ModelSource, facts: ModelFacts) -> Pari
     learner = config.learner
     shrinking = Shrinking(max(2, learner.pipeline_parallel), learner.tensor_parallel)
     miniature = make_miniature(source.hf_config, source.architecture, shrinking)
-    if config.rollout.engine != "embedded":
+    if config.rollout.engine != "embedded" or not config.replicas:
         return Parity(miniature, facts.engine_attention, [])
     from asyncrl.rollout.engines.embedded_check import choose_engine_attention
 

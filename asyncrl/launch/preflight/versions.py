@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 from asyncrl.config import Config
-from asyncrl.config.schema import Mode
 from asyncrl.errors import ConfigError
 
 RAY = "2.61."
@@ -29,9 +28,7 @@ def check_versions(config: Config, imports: bool, may_lack: bool = False) -> lis
                 f"Transformer Engine {engine} is unsupported, and Megatron imports it. "
                 "Install 2.21 or a later 2.x, or none."
             )
-        on_gpu = (
-            config.run.device == "cuda" and config.mode is Mode.TRAIN and not config.cluster.address
-        )
+        on_gpu = config.run.device == "cuda" and config.mode.trains and not config.cluster.address
         if imports and on_gpu and (reason := import_error("transformer_engine.pytorch")):
             raise ConfigError(
                 f"Transformer Engine {engine} does not load ({reason}), and Megatron imports it "

@@ -88,7 +88,7 @@ def sbatch_script(config: Config, task: str = "train", memory: str | None = None
         settings="\n".join(f"    {setting}" for setting in ['run.dir="$run"', *settings]),
         asyncrl=shlex.join(_command(config)),
         before_ray=EXAMINE_NODES if task == "doctor" else "",
-        task=task,
+        task=config.mode.value if task == "train" else task,
         requeue=REQUEUE,
     )
 

@@ -162,6 +162,15 @@ class Scheduler:
                     self._wait_for_lease(group, index)
         return leases
 
+    def admit_finished(self) -> int | None:
+        """Admit a group that needs no sampling, if the open step or the next has a seat for it.
+
+        `make_ready` or `set_aside` must follow.
+        """
+        if (step := self._step_of_next_group()) > min(self.limits.steps, self.state.step + 1):
+            return None
+        return self._enter(Admission(step, {}))
+
     def hand_out(self, on_split: Callable[[int, list[int]], bool]) -> HandOut:
         """Fill the open step as far as possible, and apply the overdue rule if it is held up.
 
@@ -265,11 +274,13 @@ class Scheduler:
         if not self._due[deadline]:
             del self._due[deadline]
 
-    def _replica_for_new_group(self) -> str | None:
-        limits = self.limits
+    def _step_of_next_group(self) -> int:
+        """The next group needs a seat in this step, or in a later one."""
         seats_claimed = self.state.admitted - self.state.set_aside
-        # The next group needs a seat in this step, or in a later one.
-        earliest_step = self.state.first_step + seats_claimed // limits.prompts
+        return self.state.first_step + seats_claimed // self.limits.prompts
+
+    def _replica_for_new_group(self) -> str | None:
+        limits, earliest_step = self.limits, self._step_of_next_group()
         oldest_version = earliest_step - limits.lead_in_force - 1
         if earliest_step > limits.steps or oldest_version > self._newest_version:
             return None
@@ -285,12 +296,14 @@ class Scheduler:
         return chosen
 
     def _admit(self, version: int) -> int:
+        unfinished = dict.fromkeys(range(self.limits.samples), version)
+        return self._enter(Admission(version + self.limits.max_lag + 1, unfinished))
+
+    def _enter(self, admission: Admission) -> int:
         group = self.state.admitted
         self.state.admitted += 1
-        deadline = version + self.limits.max_lag + 1
-        unfinished = dict.fromkeys(range(self.limits.samples), version)
-        self.state.admissions[group] = Admission(deadline, unfinished)
-        self._due[deadline].add(group)
+        self.state.admissions[group] = admission
+        self._due[admission.deadline].add(group)
         return group
 
     def _wait_for_lease(self, group: int, index: int) -> None:

@@ -62,7 +62,10 @@ class Display:
             return
         for log in self.loggers:
             log(kind, row)
-        if kind == "eval":
+        if kind == "eval" and "loss" in row:
+            loss = _figure(row["loss"], ".3f")
+            self.say(f"eval at step {row['version']}: loss {loss} on {row['set']}")
+        elif kind == "eval":
             score = _figure(row["reward/mean"], ".3f")
             line = f"eval at step {row['version']}: {self._score_name} {score}"
             if (samples := row["samples"]) > 1:
@@ -84,7 +87,8 @@ class Display:
         for name in names:
             rows = [row for row in evals if row["set"] == name]
             if len(rows) > 1:
-                before, after = (_figure(row["reward/mean"], ".3f") for row in (rows[0], rows[-1]))
+                key = "loss" if "loss" in rows[0] else "reward/mean"
+                before, after = (_figure(row[key], ".3f") for row in (rows[0], rows[-1]))
                 self.say(
                     f"Held-out {self._score_name}{f' on {name}' if len(names) > 1 else ''}: "
                     f"{before} before, {after} after {rows[-1]['version']} steps."
@@ -110,25 +114,37 @@ class Display:
             self.say(f"Skipped step {row['step']}: its gradient was not finite.")
         self._recent_step_s.append(row["step_s"])
         step_s = sum(self._recent_step_s) / len(self._recent_step_s)
-        # Sampling runs ahead of training, so one step alone may have seen no tokens.
-        self._recent_tokens.append(row["tokens/sampled_per_s"] * row["step_s"])
-        rate = sum(self._recent_tokens) / sum(self._recent_step_s)
-        speed = f"{rate:,.{0 if rate >= 10 else 2}f} tokens/s" if rate else "sampled ahead"
         left = timedelta(seconds=round(step_s * (self._steps - row["step"])))
-        lines = [
-            f"step {row['step']}/{self._steps} | reward {row['reward/mean']:.3f}"
-            f" | length {row['tokens/response']:,.0f} ({row['responses/truncated']:.0%} truncated)",
-            f"lag {_figure(row['lag/mean'], '.1f')} (max {_figure(row['lag/max'], 'd')}"
-            f", lead {row['staleness/lead']})"
-            f" | mismatch {_figure(row.get('mismatch/abs_logprob_gap'), '.3f')}",
-            f"{speed} | busy: rollout {row['busy/rollout']:.0%}, learner {row['busy/learner']:.0%}"
-            f" | {left} left",
-        ]
+        lines = self._with_sampling(row) if "reward/mean" in row else _supervised_lines(row)
+        lines[0] = f"step {row['step']}/{self._steps} | {lines[0]}"
+        lines[-1] += f" | {left} left"
         if self._live:
             bar = ProgressBar(self._steps, row["step"])
             self._live.update(Group(bar, Text(), *map(Text, lines)))
         else:
             self.say(" | ".join(lines))
+
+    def _with_sampling(self, row: dict[str, Any]) -> list[str]:
+        # Sampling runs ahead of training, so one step alone may have seen no tokens.
+        self._recent_tokens.append(row["tokens/sampled_per_s"] * row["step_s"])
+        rate = sum(self._recent_tokens) / sum(self._recent_step_s)
+        speed = f"{rate:,.{0 if rate >= 10 else 2}f} tokens/s" if rate else "sampled ahead"
+        lines = [
+            f"reward {row['reward/mean']:.3f}"
+            f" | length {row['tokens/response']:,.0f} ({row['responses/truncated']:.0%} truncated)",
+            f"lag {_figure(row['lag/mean'], '.1f')} (max {_figure(row['lag/max'], 'd')}"
+            f", lead {row['staleness/lead']})"
+            f" | mismatch {_figure(row.get('mismatch/abs_logprob_gap'), '.3f')}",
+            f"{speed} | busy: rollout {row['busy/rollout']:.0%}, learner {row['busy/learner']:.0%}",
+        ]
+        return lines
+
+
+def _supervised_lines(row: dict[str, Any]) -> list[str]:
+    return [
+        f"loss {_figure(row['loss'], '.3f')} | gradient norm {_figure(row['grad_norm'], '.3g')}",
+        f"epoch {row['epoch']} | {row['tokens/packed'] / row['step_s']:,.0f} tokens/s",
+    ]
 
 
 def _figure(value: float | None, style: str) -> str:

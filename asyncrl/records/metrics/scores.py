@@ -48,7 +48,13 @@ def eval_metrics(responses: list[Trajectory], samples: int, pass_score: float) -
 
 
 def score_of(rows: list[dict[str, Any]]) -> float | None:
-    """A version's score is the mean over its evaluation sets, unless much went unscored."""
+    """A version's score is the mean over its evaluation sets, unless much went unscored.
+
+    A higher score is always better, so that of a held-out loss is its negative.
+    """
+    if "loss" in rows[0]:
+        losses = [row["loss"] for row in rows]
+        return None if None in losses else -statistics.fmean(losses)
     for row in rows:
         if row["reward/errors"] > MOST_ERRORS * row["prompts"] * row["samples"]:
             return None

@@ -1,6 +1,7 @@
 """The parts of a step's metrics row that the queue measures."""
 
 from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,12 @@ from asyncrl.records.metrics.scores import score_means
 from asyncrl.trajectory import Group, Trajectory
 
 REWARD_BY_SOURCE, SHARE_BY_SOURCE = "reward/by_source/", "share/by_source/"
+# The other metrics are about sampling or rewards, and so mean nothing in supervised training.
+SUPERVISED_METRICS = (
+    *("step", "time_s", "step_s", "skipped", "lr", "loss", "loss/scale", "grad_norm", "entropy"),
+    *("tokens/trained", "tokens/packed", "tokens/response", "turns/mean", "sequences/mean"),
+    *("busy/learner", "messages/refused"),
+)
 
 
 def batch_metrics(step: int, groups: list[Group]) -> dict[str, float | None]:
@@ -41,6 +48,13 @@ def source_metrics(groups: list[Group], labels: list[str]) -> dict[str, float]:
     row = {REWARD_BY_SOURCE + labels[x]: sum(rewards[x]) / len(rewards[x]) for x in sorted(rewards)}
     total = max(1, seats.total())
     return row | {SHARE_BY_SOURCE + label: seats[x] / total for x, label in enumerate(labels)}
+
+
+def supervised_metrics(row: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
+    """Keep the part of a step's row that describes supervised training, and add the epoch."""
+    prefixes = ("groups/", SHARE_BY_SOURCE)
+    kept = {x: row[x] for x in row if x in SUPERVISED_METRICS or x.startswith(prefixes)}
+    return kept | {"epoch": max(group.epoch for group in groups)}
 
 
 def _first_and_last_versions(response: Trajectory) -> set[int]:

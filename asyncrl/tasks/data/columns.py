@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from asyncrl.config.task import DataSource
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.chats import STORED_SHAREGPT, Chat, as_prompt, parse_stored
+from asyncrl.tasks.data.chats import STORED_CHAT, STORED_SHAREGPT, Chat, as_prompt, parse_stored
 from asyncrl.tasks.data.rows import Row
 
 # A run keeps the rules that it started with, so that it resumes on the same prompts and answers.
@@ -27,6 +27,8 @@ FINAL_ANSWER_NAMES = (
 )
 WORKED_ANSWER_NAMES = ("solution", "output")  # often beside a short answer, so they come later
 VAGUE_ANSWER_NAMES = ("target", "reference")
+# Supervised training takes the first kind that a row has, so a worked solution before its result.
+RESPONSE_NAMES = (("completion", "response"), WORKED_ANSWER_NAMES, ("answer",), ("target",))
 
 
 class Columns(Struct, frozen=True):
@@ -123,6 +125,40 @@ def find_columns(row: Row, where: str, source: DataSource, use: ColumnUse) -> Co
     return Columns(prompt, answer, prompt_input, tuple(equal_answers), use.rules)
 
 
+def find_dialogue_columns(
+    row: Row, where: str, source: DataSource, use: ColumnUse
+) -> tuple[Columns, list[str]]:
+    """Find supervised data's columns, and any doubts. Without an answer, the prompt is a chat."""
+    usual = {key: value for key, value in row.items() if key not in use.ignored}
+    prompts = _chosen(row, where, "prompt_key", source.prompt_key)
+    responses, prompt_input = _chosen(row, where, "answer_key", source.answer_key), None
+    if not prompts and not responses:
+        prompts = [key for key in _named(usual, CHAT_NAMES) if _ends_with_reply(row[key])]
+    if not prompts:
+        prompts, prompt_input = _usual_prompts(usual, use)
+    if len(prompts) != 1:
+        found = f"one of {', '.join(prompts)}" if prompts else f"one of {', '.join(row)}"
+        raise ConfigError(f"{where}: set data.prompt_key to {found}.")
+    cell = value_at(row, prompts[0])
+    likely = next(filter(None, (_named(usual, names) for names in RESPONSE_NAMES)), [])
+    if not responses and not (_ends_with_reply(cell) and plain_name(prompts[0]) != "prompt"):
+        responses = likely
+    if len(responses) > 1:
+        raise ConfigError(f"{where}: set data.answer_key to one of {', '.join(responses)}.")
+    if not responses and not _is_chat(cell):
+        raise ConfigError(
+            f"{where}: found no response among the columns {', '.join(row)}. Set data.answer_key "
+            "to the column with the whole text that the model is to write."
+        )
+    doubts = [
+        f"{where}: the model learns to write {responses[0]}, which data.answer_key names, and not "
+        f"{other}."
+        for other in likely[:1]
+        if source.answer_key and other not in responses
+    ]
+    return Columns(prompts[0], next(iter(responses), None), prompt_input), doubts
+
+
 def check_equal_answers(row: Row, where: str, columns: Columns) -> None:
     """Raise `ConfigError` if two columns that could each be the answer differ in this row."""
     for other in columns.equal_answers:
@@ -200,6 +236,21 @@ def _usual_answers(row: Row, use: ColumnUse) -> list[str]:
         if found and not (is_optional and len(found) > 1):
             return found
     return []
+
+
+def _is_chat(value: Any) -> bool:
+    """A chat with a flaw counts too, so that the error can name the flaw."""
+    is_stored = isinstance(value, str) and (
+        STORED_CHAT.match(value) or STORED_SHAREGPT.match(value)
+    )
+    return bool(is_stored) or isinstance(value, list | dict)
+
+
+def _ends_with_reply(value: Any) -> bool:
+    with contextlib.suppress(ValueError):
+        chat = prompt_of({"chat": value}, Columns("chat", None))
+        return isinstance(chat, list) and chat[-1]["role"] == "assistant"
+    return _is_chat(value)
 
 
 def _as_chat(value: Any) -> Chat:

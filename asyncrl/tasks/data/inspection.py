@@ -58,9 +58,13 @@ class Inspector:
                 f"{where}: {self._columns.prompt} ends with the assistant's reply. Remove that, or "
                 "if the model is to continue it, name the column prompt."
             )
+        self.check_prompt(row, where, prompt)
+        return prompt, answer
+
+    def check_prompt(self, row: Row, where: str, prompt: str | Chat) -> None:
+        """Check that the row's further columns reach the model, and that it is templated once."""
         self._check_parts(row, where, prompt)
         self._note_turn_marks(where, prompt)
-        return prompt, answer
 
     def check_text_row(self, prompt: str | Chat, where: str) -> None:
         """Check that a vision model's row without images does not speak as if it had some."""

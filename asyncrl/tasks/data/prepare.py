@@ -129,7 +129,7 @@ def prepare(
         if prepared.info.columns.prompt is None:
             prepared.index["tokens"] = 0  # the environment makes the prompts
         else:
-            chosen = np.arange(prepared.rows) if held_out else _longest_within_budget(lengths)
+            chosen = np.arange(prepared.rows) if held_out else longest_within_budget(lengths)
             chosen = np.union1d(chosen, np.flatnonzero(prepared.index["images"]))
             _tokenise(prepared, chosen, lengths, needs, renderer)
     except OSError as error:
@@ -205,7 +205,7 @@ def _spool(
     for number, own in images.by_row.items() if images else ():
         index["images"][number] = len(own)
     info = SourceInfo(source.label, source.name or Path(source.path).stem, columns)
-    warnings, locate = list(inspector.warnings.values()), functools.partial(_locate, read)
+    warnings, locate = list(inspector.warnings.values()), functools.partial(locate_row, read)
     used = columns_digest.hexdigest()
     return Prepared(info, spool, index, digest, used, warnings, locate, images), np.array(lengths)
 
@@ -218,14 +218,15 @@ def _columns_of(
     return structs.replace(columns, left_alone=(*use.ignored, *renderer.template_columns))
 
 
-def _locate(read: Callable[[], Rows], number: int) -> str:
+def locate_row(read: Callable[[], Rows], number: int) -> str:
     """Read a source again up to one row, which is cheaper than to remember every row's place."""
     where, _ = next(itertools.islice(read(), number, None))
     is_numbered = where.endswith(f", row {number}")
     return where if is_numbered else f"{where}, which is row {number}"
 
 
-def _longest_within_budget(lengths: np.ndarray) -> np.ndarray:
+def longest_within_budget(lengths: np.ndarray) -> np.ndarray:
+    """Choose the places of the rows that are tokenised at the start."""
     budget = TOKENISED_CHARACTERS["small" if len(lengths) <= SMALL_SOURCE_ROWS else "large"]
     order = np.argsort(-lengths, kind="stable")
     count = np.searchsorted(np.cumsum(lengths[order] + ROW_OVERHEAD), budget) + 1

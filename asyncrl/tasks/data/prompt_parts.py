@@ -63,7 +63,7 @@ def as_tools(value: Any) -> list[dict[str, Any]] | None:
     except ValueError:
         return None
     tools = []
-    for tool in map(_without_nulls, listed):
+    for tool in map(without_nulls, listed):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             return None
@@ -96,11 +96,11 @@ def _has_content(value: Any, kind: str) -> bool:
     if kind == "system":  # a single word is a label, such as the name of an operating system
         return isinstance(value, str) and not re.fullmatch(r"[\w.-]*", value.strip(), re.ASCII)
     is_empty_text = isinstance(value, str) and value.strip() in ("", "[]", "null", "None")
-    return bool(_without_nulls(value)) and not is_empty_text
+    return bool(without_nulls(value)) and not is_empty_text
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet gives every tool the keys and the parameters of all others, as nulls."""
     if isinstance(value, dict):
-        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(part) for key, part in value.items() if part is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -18,6 +18,7 @@ from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts, describes
 from asyncrl.tasks.data.rows import Row
 
 MARK = "\ue000mark\ue000"  # stands for a message, to show what a template puts around it
+ENCODING = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 PLAIN_TEXT = "Natalia sold 48 clips in April, and half as many in May.\nWhat is 48 + 24?"
 TOOL_GUIDE = (
     "You can call these functions:\n{tools}\nTo call one, write "
@@ -100,10 +101,20 @@ class Renderer:
             return self._first_prompt([{"role": "user", "content": prompt}], parts, images)
         if not self.template:
             raise ValueError("it is a chat, and there is no chat template")
-        chat = [dict(message) for message in prompt]
+        return self._first_prompt(self.rewritten(prompt, row), parts, images)
+
+    def goes_as_it_is(self, prompt: str, row: Row) -> bool:
+        """Say whether a text prompt reaches the model without the chat template."""
+        if not self.template or self.is_templated(prompt):
+            return True
+        return self._prompt_template is not None and self.is_templated(self._rewrite(prompt, row))
+
+    def rewritten(self, chat: Chat, row: Row) -> Chat:
+        """Return a copy of a chat, with the prompt template applied to its last user message."""
+        chat = [dict(message) for message in chat]
         for message in [message for message in chat if message["role"] == "user"][-1:]:
             message["content"] = self._rewrite(message["content"], row)
-        return self._first_prompt(chat, parts, images)
+        return chat
 
     def after_reply(self) -> str:
         """Return what the template writes to end the model's turn."""
@@ -120,6 +131,15 @@ class Renderer:
             while tokens[:1] == [self._bos]:
                 del tokens[0]
         return [[self._bos, *tokens] for tokens in encoded]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Tokenise as `encode_prompts` does, and also return each token's place in the text."""
+        found = self.tokenizer(text, return_offsets_mapping=True, **ENCODING)
+        tokens, offsets = found["input_ids"], found["offset_mapping"]
+        if self._bos is None:
+            return tokens, offsets
+        first = next((at for at, token in enumerate(tokens) if token != self._bos), len(tokens))
+        return [self._bos, *tokens[first:]], [(0, 0), *offsets[first:]]
 
     def describe_tokenizer(self) -> list[Any]:
         """Return what decides the prompts' token ids, however the tokenizer's files are written.
@@ -143,8 +163,7 @@ class Renderer:
         return self._encode([text])[0]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(texts, **options)["input_ids"]
+        return self.tokenizer(texts, **ENCODING)["input_ids"]
 
     def as_plain_text(self, text: str, limit: int) -> str:
         """Cut text to `limit` tokens, and remove special tokens, which could end a turn."""
@@ -170,7 +189,11 @@ class Renderer:
         return self._prompt_template.render(row | {"content": content})
 
     def _first_prompt(self, chat: Chat, parts: PromptParts, images: int) -> str:
-        """Render a chat with its system message, and with the tools of the run and of the row."""
+        chat, tools = self.opened(chat, parts)
+        return self.apply(with_image_parts(chat, images) if images else chat, tools)
+
+    def opened(self, chat: Chat, parts: PromptParts) -> tuple[Chat, list[Any]]:
+        """Return a chat with its system message, and the tools that the template is to list."""
         said = "\n".join(contents_of(chat))
         system = self._settings.system_prompt
         if parts.system and parts.system.strip() not in said:
@@ -183,8 +206,7 @@ class Renderer:
         if tools and not self.lists_tools:
             system, tools = with_tool_guide(system, tools), []
         opening = [] if system is None else [{"role": "system", "content": system}]
-        chat = opening + chat
-        return self.apply(with_image_parts(chat, images) if images else chat, tools)
+        return opening + chat, tools
 
     @functools.cached_property
     def lists_tools(self) -> bool:
@@ -197,11 +219,18 @@ class Renderer:
     def apply(self, chat: Chat, tools: list[Any], is_over: bool = False) -> str:
         """Render a chat. Unless it is over, the model's turn is opened, or its last one goes on."""
         is_begun = chat[-1]["role"] == "assistant"
+        return self._apply(chat, tools, not is_begun and not is_over, is_begun and not is_over)
+
+    def before_reply(self, chat: Chat, tools: list[Any]) -> str:
+        """Render a chat and open a new turn of the model, even if the last one is its own."""
+        return self._apply(chat, tools, opens_turn=True, goes_on=False)
+
+    def _apply(self, chat: Chat, tools: list[Any], opens_turn: bool, goes_on: bool) -> str:
         return self.tokenizer.apply_chat_template(
             with_text_parts(chat) if self._needs_parts else chat,
             tools=tools or None,
-            add_generation_prompt=not is_begun and not is_over,
-            continue_final_message=is_begun and not is_over,
+            add_generation_prompt=opens_turn,
+            continue_final_message=goes_on,
             tokenize=False,
             **self._settings.chat_template_args,
         )
