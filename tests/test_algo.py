@@ -136,7 +136,7 @@ def test_denominators_and_advantages():
     assert advantages.dr_grpo([1, 0, 0, 0]) == [0.75, -0.25, -0.25, -0.25]
     assert advantages.grpo([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], rel=1e-5)
     assert advantages.rloo([1, 0, 0, 0]) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
-    for function in advantages.BUILT_IN.values():
+    for function in (advantages.grpo, advantages.dr_grpo, advantages.rloo, advantages.remax):
         assert (function([0.1] * 3), function([0.7])) == ([0, 0, 0], [0])
 
 

@@ -34,7 +34,7 @@ class Section(BaseModel):
     @classmethod
     def _no_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         # YAML reads yes, no, on and off as switches, and pydantic would take those for 1 and 0.
-        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        is_switch = cls.model_fields[str(info.field_name)].annotation in (bool, bool | None)
         if isinstance(value, bool) and not is_switch:
             raise ValueError("this setting cannot be true or false")
         return value

@@ -21,6 +21,7 @@ from tests.learner.common import (
     DISTRIBUTED_OPTIMIZER,
     DP2,
     EP2,
+    MODELS,
     PP2,
     SEQUENCE_PARALLEL,
     TEMPERATURE,
@@ -34,6 +35,7 @@ from tests.learner.test_checkpoint import STORED, STORED_SHAPE, whole_tensors
 from tests.learner.test_new_family import run as run_new_family
 from tests.learner.test_routing import follow, give_routes
 from tests.learner.todays import assert_matches, load, told_random_routes
+from tests.learner.ways_to_learn import WAYS, assert_as_plain, plain_results, settings_of, steps_for
 from tests.support import reference
 from tests.support.tiny import make_model
 
@@ -294,3 +296,15 @@ def test_the_check_at_the_start_passes_in_bfloat16(gpu, tmp_path_factory, tmp_pa
     fast_paths = ["attention", "head"]
     found = gpu.each(general.check_at_start, folder, settings, tmp_path / "case", fast_paths)
     assert 0 < max(found) < 0.1
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_learn_matches_transformers(gpu, models, tmp_path, way):
+    """The last step follows a resume."""
+    other = make_model(tmp_path / "other", **MODELS["qwen3"], seed=1)
+    settings = [*settings_of(way, other), [TP2, PP2, DP2][list(WAYS).index(way) % 3]]
+    config = gpu.config_of(models["qwen3"], settings)
+    steps = steps_for(config)
+    results = gpu(models["qwen3"], settings, steps[:2], save=tmp_path / "saved")
+    results += gpu(models["qwen3"], settings, steps[2:], load=tmp_path / "saved")
+    assert_as_plain(results, plain_results(config, steps))

@@ -16,3 +16,11 @@ def against_the_group(tokens):
     in_same_group = (tokens.groups[:, None] == tokens.groups).float()
     group_mean = in_same_group @ tokens.logprobs / in_same_group.sum(dim=1)
     return policy_gradient(tokens) * torch.sigmoid(tokens.logprobs - group_mean)
+
+
+def early_tokens_first(rewards, lengths):
+    """Give each token an advantage. Those of a response of odd length add up to 0."""
+    return [
+        [reward * ((length - 1) / 2 - at) / 8 for at in range(length)]
+        for reward, length in zip(rewards, lengths, strict=True)
+    ]
