@@ -1,0 +1,11 @@
+# PPO's critic learns the quickstart's task with one response for each prompt, on two CPU cores.
+base: ../configs/quickstart.yaml
+run:
+  steps: 40
+batch:
+  prompts: 32
+  samples_per_prompt: 1
+algo:
+  advantage: gae
+critic:
+  lr: 1.0e-5
