@@ -43,6 +43,8 @@ async def _examine(url: str, tokenizer: Any, size: int, timeout_s: float) -> tup
         await api.logprobs([0, 1], [2, 3])
         try:
             await _compare_vocabulary(api, tokenizer, size)
+        except ConfigError:  # This is a kind of `ValueError`.
+            raise
         except BAD_REPLIES as failure:
             if "out of vocabulary" in str(failure):
                 raise ConfigError("it has a smaller vocabulary than model.path.") from None

@@ -74,7 +74,7 @@ class RayLauncher:
         self._release([name for name in self.teams if name not in wanted])
 
     def client_of(self, kind: str, index: int, node: int = 0) -> NodeActorClient:
-        """Return the client of the actor that runs this learner rank, or this node of another team."""
+        """Return the client of the actor that runs this learner rank, or this node of a team."""
         if kind != "learner":
             return self.teams[f"{kind}-{index}"].clients[node]
         return [
