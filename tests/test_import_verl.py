@@ -99,17 +99,13 @@ def test_a_fully_async_script(cli, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "feature"),
     [
-        ("verl.trainer.main_ppo", "verl.trainer.fsdp_sft_trainer", "supervised fine-tuning"),
+        ("verl.trainer.main_ppo", "verl.trainer.main_generation", "without training"),
         ("verl.trainer.main_ppo", "recipe.selfplay.main_selfplay", "recipe.selfplay.main_selfplay"),
         ("-m verl.trainer.main_ppo", "tools/my_trainer.py", "tools.my_trainer"),
         ("main_ppo", "main_ppo --config-path /mine --config-name=agents", "agents in /mine"),
-        ("algorithm.adv_estimator=grpo", "", "GAE"),
-        ("adv_estimator=grpo", "adv_estimator=gae critic.optim.lr=1e-5", "GAE"),
-        ("adv_estimator=grpo", "adv_estimator=remax", "advantage estimator"),
-        ("in_reward=False", "in_reward=True", "KL penalty in the reward"),
+        ("adv_estimator=grpo", "adv_estimator=opo", "advantage estimator"),
         ("rollout.n=6", "rollout.n=1", "every advantage would be 0"),
         ("top_p=1.0", "top_p=0.9", "top-p"),
-        ('"$@"', "distillation.enabled=True", "distillation"),
         ('"$@"', f"{ROLLOUT}.multi_turn.tool_config_path=tools.yaml", "env.mcp"),
         ('"$@"', f"{ROLLOUT}.multi_turn.interaction_config_path=a.yaml", "reset and step"),
         ('"$@"', f"{ROLLOUT}.agent.agent_loop_config_path=a.yaml", "env.agent if"),
@@ -160,7 +156,7 @@ def test_images_and_a_frozen_vision_tower_carry_over(cli):
 
 
 def test_the_mark_comes_first_and_stops_check_and_train(cli, tmp_path, monkeypatch):
-    imported = import_verl(cli, "algorithm.adv_estimator=gae")
+    imported = import_verl(cli, "algorithm.adv_estimator=opo")
     assert next(iter(yaml.safe_load(imported.text))) == "unconverted"
     assert imported.text.startswith("# NOT THE SAME") and imported.errors.startswith("NOT THE SAME")
     (tmp_path / "c.yaml").write_text(imported.text)
@@ -168,12 +164,12 @@ def test_the_mark_comes_first_and_stops_check_and_train(cli, tmp_path, monkeypat
     for command in ("check", "train"):
         for file in ("c.yaml", "on-top.yaml"):
             code, _, errors = cli(command, file, "unconverted=null")
-            assert (code, "GAE" in errors, "delete the key" in errors) == (2, True, True)
+            assert (code, "=opo" in errors, "delete the key" in errors) == (2, True, True)
     with pytest.raises(ConfigError, match="marked as unconverted"):
         load_config(imported.config.model_dump() | {"unconverted": []})
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     errors = cli("import", "verl", "run.sh")[2]
-    assert ("GAE" in errors, "Converted from verl" in errors) == (True, False)
+    assert ("=opo" in errors, "Converted from verl" in errors) == (True, False)
 
 
 CARRIED_OVER = {
@@ -394,6 +390,14 @@ ODD_VALUES += [
     "1e5",
     "'1e5'",
 ]
+STARTS = [
+    "algorithm.adv_estimator=grpo",
+    "algorithm.adv_estimator=gae algorithm.use_kl_in_reward=True",
+    "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=large",
+    "python -m recipe.spin.main_spin",
+    "torchrun -m verl.trainer.sft_trainer",
+    "torchrun -m verl.trainer.fsdp_sft_trainer",
+]
 
 
 def test_every_config_loads_once_its_mark_is_deleted(tmp_path, monkeypatch):
@@ -413,9 +417,9 @@ def test_every_config_loads_once_its_mark_is_deleted(tmp_path, monkeypatch):
         keys = chance.sample(sorted(asked), min(len(asked), chance.choice([3, 20, 80])))
         pools = [ODD_VALUES if chance.random() < 0.3 else USUAL_VALUES.split() for _ in keys]
         words = [f"{key}={chance.choice(pool)}" for key, pool in zip(keys, pools, strict=True)]
-        result = convert(["algorithm.adv_estimator=grpo", *words])
+        result = convert([*chance.choice(STARTS).split(), *words])
         file.write_text(without_mark(config_text(result)), encoding="utf-8")
-        assert load_config(file).rollout.engine == "sglang", words
+        assert load_config(file).run.device == "cuda", words
         assert "".join(warning_lines(result) + report_lines(result)).isprintable(), words
         marked += "which is left out" in " ".join(result.unconverted)
     assert len(asked) > 100 and marked > 10  # so the keys and the refusals were reached

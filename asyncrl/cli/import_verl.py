@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -53,6 +54,8 @@ def verl(
     lines = warning_lines(result)
     if out is not None or not sys.stdout.isatty():  # or the terminal shows the report already
         lines += report_lines(result)
+    if out is not None:
+        lines.append(f"Next: asyncrl {result.command} {shlex.quote(str(out))}")
     if lines:
         print("\n".join(lines), file=sys.stderr)
 

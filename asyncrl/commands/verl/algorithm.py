@@ -2,10 +2,23 @@
 
 from asyncrl.commands.verl.conversion import Conversion
 from asyncrl.commands.verl.correction import convert_correction
+from asyncrl.commands.verl.critic import convert_critic
+from asyncrl.commands.verl.distillation import convert_distillation, convert_distillation_alone
 from asyncrl.commands.verl.entry import VerlTrainer
-from asyncrl.commands.verl.overrides import ACTOR, ROLLOUT, Overrides
+from asyncrl.commands.verl.overrides import ACTOR, MODEL, ROLLOUT, Overrides
+from asyncrl.commands.verl.spin import convert_spin
+from asyncrl.config.algo import GROUP_ADVANTAGES, RETURN_ADVANTAGES
 
-ADVANTAGES = {"grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo", "rloo_vectorized": "rloo"}
+ADVANTAGES = {
+    "gae": "gae",
+    "grpo": "grpo",
+    "grpo_vectorized": "grpo",
+    "rloo": "rloo",
+    "rloo_vectorized": "rloo",
+    "reinforce_plus_plus": "reinforce_pp",
+    "reinforce_plus_plus_baseline": "dr_grpo",  # with whitening
+    "remax": "remax",
+}
 LOSSES = {
     "vanilla": "ppo",
     "bypass_mode": "ppo",
@@ -24,34 +37,53 @@ ADAM_EPS = 1e-8
 
 
 def convert_algorithm(given: Overrides, result: Conversion, trainer: VerlTrainer) -> None:
-    """Set the `algo` section, and the optimizer apart from its learning rate."""
-    _convert_advantage(given, result, trainer)
-    _convert_loss(given, result)
+    """Set the `algo` and `critic` sections, and the optimizer apart from its learning rate."""
+    if trainer.is_spin:
+        convert_spin(given, result)
+        _convert_reference(given, result)
+        return convert_optimizer(given, result, trainer)
+    result.set("batch.samples_per_prompt", given.whole(f"{ROLLOUT}.n", default=1))
+    if convert_distillation(given, result):
+        convert_distillation_alone(given, result)
+    else:
+        _convert_advantage(given, result)
+        convert_critic(given, result)
+        _convert_loss(given, result)
+        _convert_kl(given, result)
+    _convert_reference(given, result)
     convert_correction(given, result, trainer)
-    _convert_kl(given, result)
-    _convert_optimizer(given, result, trainer, _convert_aggregation(given, result))
+    convert_optimizer(given, result, trainer, _convert_aggregation(given, result))
 
 
-def _convert_advantage(given: Overrides, result: Conversion, trainer: VerlTrainer) -> None:
-    key, samples = "algorithm.adv_estimator", given.whole(f"{ROLLOUT}.n", default=1)
-    advantage = given.choice(key, among=ADVANTAGES)
-    is_scaled = given.switch("algorithm.norm_adv_by_std_in_grpo", default=True)
-    result.set("batch.samples_per_prompt", samples)
-    result.set("algo.advantage", advantage if is_scaled or advantage == "rloo" else "dr_grpo")
-    if advantage and samples == 1 and f"{ROLLOUT}.n" not in given.left:
+def _convert_advantage(given: Overrides, result: Conversion) -> None:
+    key = "algorithm.adv_estimator"
+    advantage = given.choice(key, among=ADVANTAGES, default="gae")
+    if key in given.left:  # The estimator is reported, and its other keys may have an effect.
+        return
+    if advantage == "dr_grpo":
+        result.set("algo.whiten", True)
+    if advantage != "grpo":
+        given.ignore("algorithm.norm_adv_by_std_in_grpo")
+    elif not given.switch("algorithm.norm_adv_by_std_in_grpo", default=True):
+        advantage = "dr_grpo"
+    result.set("algo.advantage", advantage)
+    if advantage in RETURN_ADVANTAGES:
+        result.set("algo.gamma", given.number("algorithm.gamma"))
+    if advantage == "gae":
+        result.set("algo.gae_lambda", given.number("algorithm.lam"))
+    given.ignore("algorithm.gamma", "algorithm.lam")
+    is_single = result.get("batch.samples_per_prompt") == 1 and f"{ROLLOUT}.n" not in given.left
+    if is_single and advantage in GROUP_ADVANTAGES:
         result.mark(
             "With one response to a prompt (rollout.n), verl takes the reward itself as the "
             "advantage, and here every advantage would be 0. Raise batch.samples_per_prompt."
         )
-    if not advantage and given.peek(key, default="gae") == "gae" and not given.is_unknown(key):
-        cited = given.remove(key) or ["no algorithm.adv_estimator, and verl's default is gae"]
-        if trainer.is_rl:
-            result.mark(
-                "asyncrl does not have PPO's critic or GAE, and this config would use GRPO's "
-                "advantage instead.",
-                cited + given.remove("critic.*", "algorithm.gamma", "algorithm.lam"),
-            )
-    given.ignore("critic.*", "algorithm.lam", *["algorithm.gamma"] * bool(advantage))
+    updates = result.get("staleness.publish_every")
+    if updates > 1 and result.get("algo.whiten", advantage in RETURN_ADVANTAGES):
+        result.note(
+            f"verl whitens the advantages over its batch of {updates} updates. Here they are "
+            "whitened over each update."
+        )
 
 
 def _convert_loss(given: Overrides, result: Conversion) -> None:
@@ -79,13 +111,25 @@ def _convert_kl(given: Overrides, result: Conversion) -> None:
         result.set("algo.kl_coef", weight)
         given.take_if(f"{ACTOR}.kl_loss_type", "low_var_kl", "k3")
     else:
-        given.ignore(f"{ACTOR}.kl_loss_*", "actor_rollout_ref.ref.model.*")
-    if given.peek("algorithm.kl_ctrl.kl_coef") == 0:
-        given.ignore("algorithm.use_kl_in_reward")
-    if "algorithm.use_kl_in_reward" not in given.left or given.take_if(
-        "algorithm.use_kl_in_reward", False
-    ):
+        given.ignore(f"{ACTOR}.kl_loss_*")
+    is_on = given.switch("algorithm.use_kl_in_reward")
+    if is_on and (weight := given.number("algorithm.kl_ctrl.kl_coef", default=0.001)):
+        result.set("algo.kl_reward_coef", weight)
+        given.take_if("algorithm.kl_penalty", "kl", "k1")
+        given.take_if("algorithm.kl_ctrl.type", "fixed")
+        if "algorithm.kl_ctrl.type" not in given.left:
+            given.ignore("algorithm.kl_ctrl.horizon", "algorithm.kl_ctrl.target_kl")
+    elif "algorithm.use_kl_in_reward" not in given.left:
         given.ignore("algorithm.kl_ctrl.*", "algorithm.kl_penalty")
+
+
+def _convert_reference(given: Overrides, result: Conversion) -> None:
+    """With LoRA, verl's reference is the model without its adapters, whatever path is given."""
+    has_kl = result.get("algo.kl_coef") or result.get("algo.kl_reward_coef")
+    if result.get("lora.rank") or not (has_kl or result.get("algo.preference_beta")):
+        return given.ignore("actor_rollout_ref.ref.model.*")
+    path = given.text("actor_rollout_ref.ref.model.path")
+    result.set("algo.reference", None if path == given.peek(f"{MODEL}.path") else path)
 
 
 def _convert_aggregation(given: Overrides, result: Conversion) -> float:
@@ -98,9 +142,10 @@ def _convert_aggregation(given: Overrides, result: Conversion) -> float:
     return float(longest if given.peek(key) == "seq-mean-token-sum" else 1)
 
 
-def _convert_optimizer(
-    given: Overrides, result: Conversion, trainer: VerlTrainer, loss_scale: float
+def convert_optimizer(
+    given: Overrides, result: Conversion, trainer: VerlTrainer, loss_scale: float = 1.0
 ) -> None:
+    """Set AdamW and the gradient's clip, for a loss that is `loss_scale` times ours in verl."""
     optim = f"{ACTOR}.optim"
     more = f"{optim}.override_optimizer_config"
     decay = given.number(f"{optim}.weight_decay", default=0.01)

@@ -8,13 +8,14 @@ MISSING = "???"  # stands for a required setting that the script does not give
 
 @dataclass
 class Conversion:
-    """The settings are by dotted name. The lists hold sentences, except for the last two."""
+    """The settings are by dotted name. The first two lists hold sentences."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     unconverted: list[str] = field(default_factory=list)  # these mark the config
     notes: list[str] = field(default_factory=list)  # how settings came about, and what differs
     harmless: list[str] = field(default_factory=list)  # overrides that do not change learning
     idle: list[str] = field(default_factory=list)  # overrides that verl would not use either
+    command: str = "train"  # the command that the config is for
 
     def set(self, key: str, value: Any) -> None:
         """Set a setting, unless the value is None or an empty mapping."""

@@ -12,6 +12,8 @@ from asyncrl.commands.verl.model import convert_model
 from asyncrl.commands.verl.overrides import Overrides
 from asyncrl.commands.verl.reward import convert_reward
 from asyncrl.commands.verl.schedule import convert_schedule
+from asyncrl.commands.verl.sft import convert_sft
+from asyncrl.commands.verl.sft_keys import OLDER_TRAINER, sft_overrides
 from asyncrl.config import load_config
 from asyncrl.errors import ConfigError
 
@@ -19,14 +21,18 @@ from asyncrl.errors import ConfigError
 def convert(words: list[str]) -> Conversion:
     """Convert the words of a verl command line. The settings that come out always load."""
     command, result = split_command(words), Conversion()
-    given = Overrides(command.words)
+    module = command.module or ""
+    given = sft_overrides(command) if "sft" in module else Overrides(command.words)
     trainer = find_trainer(command, given, result)
     convert_model(given, result)
-    data = convert_data(given, result)
-    convert_schedule(given, result, trainer, data.rows if data else None)
-    convert_algorithm(given, result, trainer)
-    convert_reward(given, result, trainer, data)
-    convert_layout(given, result, trainer)
+    if "sft" in module:
+        convert_sft(given, result, trainer, is_older=OLDER_TRAINER in module)
+    else:
+        data = convert_data(given, result)
+        convert_schedule(given, result, trainer, data.rows if data else None)
+        convert_algorithm(given, result, trainer)
+        convert_reward(given, result, trainer, data)
+        convert_layout(given, result, trainer)
     _convert_records(given, result)
     sort_leftovers(given, result)
     _remove_refused(result)

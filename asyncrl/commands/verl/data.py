@@ -43,20 +43,11 @@ class TrainingData:
 
 def convert_data(given: Overrides, result: Conversion) -> TrainingData | None:
     """Set the data, the lengths and the evaluation. Return None if the files cannot be read."""
-    files = _files(given, "data.train_files")
-    result.set("data.train", files or MISSING)
-    if not files and "data.train_files" not in given.left:
-        result.mark("The script has no data.train_files. Set data.train.")
-    result.set("data.eval", _files(given, "data.val_files"))
+    files = convert_files(given, result)
     result.set("data.prompt_key", given.text("data.prompt_key", default="prompt"))
-    result.set("data.chat_template", given.text(f"{MODEL}.custom_chat_template"))
-    result.set("data.chat_template_args", given.take_below("data.apply_chat_template_kwargs"))
-    result.set("run.seed", given.whole("data.seed", least=0))
-    if not given.switch("data.shuffle", default=True):
-        result.set("data.shuffle", False)
     _convert_sampling(given, result)
 
-    data = _inspect(files, given.peek("data.reward_fn_key", default="data_source"))
+    data = inspect_files(files, given.peek("data.reward_fn_key", default="data_source"))
     _convert_images(given, result, data)
     for kind, usual in MEDIA.items():
         column = given.peek(f"data.{kind}_key", default=usual)
@@ -69,6 +60,21 @@ def convert_data(given: Overrides, result: Conversion) -> TrainingData | None:
         given.ignore(f"data.{kind}_key")
     _mark_tools(given, result, data.agents if data else set())
     return data
+
+
+def convert_files(given: Overrides, result: Conversion) -> str | list[str] | None:
+    """Set the files, their order and the chat template, and return the training files."""
+    files = _files(given, "data.train_files")
+    result.set("data.train", files or MISSING)
+    if not files and "data.train_files" not in given.left:
+        result.mark("The script has no data.train_files. Set data.train.")
+    result.set("data.eval", _files(given, "data.val_files"))
+    result.set("data.chat_template", given.text(f"{MODEL}.custom_chat_template"))
+    result.set("data.chat_template_args", given.take_below("data.apply_chat_template_kwargs"))
+    result.set("run.seed", given.whole("data.seed", least=0))
+    if not given.switch("data.shuffle", default=True):
+        result.set("data.shuffle", False)
+    return files
 
 
 def _convert_images(given: Overrides, result: Conversion, data: TrainingData | None) -> None:
@@ -138,7 +144,8 @@ def _mark_tools(given: Overrides, result: Conversion, agents: set[str]) -> None:
     )
 
 
-def _inspect(files: str | list[str] | None, source_column: object) -> TrainingData | None:
+def inspect_files(files: str | list[str] | None, source_column: object) -> TrainingData | None:
+    """Look into local training files. Return None if one cannot be read, or they have no rows."""
     rows, columns = 0, set()
     values: dict[str, set[str]] = {str(source_column): set(), "agent_name": set()}
     for file in [files] if isinstance(files, str) else files or []:

@@ -12,20 +12,20 @@ TrainerKind = Literal["sync", "one_step_off", "fully_async", "colocate_async", "
 
 # These start the trainers whose behaviour the importer knows. Others may do anything.
 KNOWN_MODULES = re.compile(
-    r"verl\.trainer\.main_ppo(_v0|_sync)?"
+    r"verl\.trainer\.(main_ppo(_v0|_sync)?|fsdp_sft_trainer|sft_trainer(_ray)?)"
     r"|(verl\.experimental|recipe)\.(fully_async_policy\.fully_async_main|one_step_off_policy\.main_ppo)"
-    r"|recipe\.dapo(\.src)?\.main_dapo"
+    r"|recipe\.dapo(\.src)?\.main_dapo|(recipe\.)?spin\.main_spin"
 )
 KNOWN_CONFIGS = re.compile(
-    r"((_generated_|fully_async_|one_step_off_)?ppo|dapo)(_megatron)?_trainer(\.yaml)?"
+    r"((_generated_|fully_async_|one_step_off_)?ppo|dapo|spin)(_megatron)?_trainer(\.yaml)?"
+    r"|sft_trainer(_engine)?(\.yaml)?"
 )
-KNOWN_FOLDERS = re.compile(r"(\./)?config/?|.*(verl/trainer|_policy|recipe/dapo)/config/?")
+KNOWN_FOLDERS = re.compile(r"(\./)?config/?|.*(verl/trainer|_policy|recipe/dapo|spin)/config/?")
 OTHER_PROGRAMS = {
-    "sft": "supervised fine-tuning (SFT)",
     "main_generation": "generation without training",
     "main_eval": "scoring without training",
-    "distill": "distillation",
-    "gkd": "distillation",
+    "distill": "a recipe for distillation with a loss of its own",
+    "gkd": "a recipe for distillation with a loss of its own",
 }
 HYDRA_OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
 
@@ -37,6 +37,7 @@ class VerlCommand:
     module: str | None
     config: dict[str, str]  # the base config's "name" and "path", where the command gives them
     words: list[str]
+    launcher: list[str]  # the words before the overrides, such as torchrun's options
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class VerlTrainer:
     kind: TrainerKind
     is_megatron: bool
     is_dapo_recipe: bool
-    is_rl: bool
+    is_spin: bool
 
 
 def split_command(words: list[str]) -> VerlCommand:
@@ -69,7 +70,7 @@ def split_command(words: list[str]) -> VerlCommand:
             config[HYDRA_OPTIONS[option]] = value if equals else next(remaining, "")
         else:
             rest.append(word)
-    return VerlCommand(module, config, rest)
+    return VerlCommand(module, config, rest, words[:start])
 
 
 def find_trainer(command: VerlCommand, given: Overrides, result: Conversion) -> VerlTrainer:
@@ -98,7 +99,8 @@ def find_trainer(command: VerlCommand, given: Overrides, result: Conversion) -> 
     is_megatron = "megatron" in name + engine or given.has(f"{ACTOR}.megatron.*")
     if engine.startswith("fsdp") or engine == "dp":
         is_megatron = False
-    return VerlTrainer(_kind(module + name, given), is_megatron, "main_dapo" in module, not other)
+    kind = _kind(module + name, given)
+    return VerlTrainer(kind, is_megatron, "main_dapo" in module, "main_spin" in module)
 
 
 def _kind(names: str, given: Overrides) -> TrainerKind:

@@ -14,9 +14,15 @@ def _under(section: str, names: str) -> list[str]:
 
 # With these values, a key asks for what asyncrl does anyway. Most are verl's defaults.
 NO_LOSS: dict[str, tuple[Any, ...]] = {
+    "algorithm.dpo_label_smoothing": (0,),
     "algorithm.gamma": (1,),
+    "algorithm.lam": (1,),
     "algorithm.use_pf_ppo": (False,),
     "async_training.compute_prox_log_prob": (False,),
+    "critic.ppo_epochs": (1,),
+    "critic.optim.optimizer": ("AdamW", "adamw", "adam"),
+    "critic.model.target_modules": ("all-linear",),
+    "critic.model.override_config.*drop*": (0,),
     "data.reward_fn_key": ("data_source",),
     "data.train_max_samples": (-1, None),
     "distillation.enabled": (False,),
@@ -24,7 +30,7 @@ NO_LOSS: dict[str, tuple[Any, ...]] = {
     "reward_model.reward_loop_source": ("register",),
     "*reward_manager.module.name": ("custom_reward_manager",),
     "skip.*.enable": (False,),
-    "trainer.critic_warmup": (0,),
+    "trainer.critic_warmup": (0, 1),
     "trainer.resume_mode": ("auto", "disable"),
     "trainer.val_before_train": (True,),
     "trainer.val_only": (False,),
@@ -73,6 +79,7 @@ OFF_WHEN_NULL = [
     "*sandbox_fusion.url",
     "*.router_replay.re*_file",
     "*.qat",
+    "distillation.distillation_loss.loss_max_clamp",
     "reward_model.reward_loop_*",
     "*reward_manager.module.path",
     "reward_model.max_length",
@@ -89,6 +96,7 @@ OFF_WHEN_NULL = [
 SWITCHES = {
     "algorithm.use_pf_ppo": "algorithm.pf_ppo.*",
     "distillation.enabled": "distillation.*",
+    "distillation.self_distillation": "distillation.privileged_*",
     f"{MODEL}.mtp.enable": f"{MODEL}.mtp.*",
     **{
         f"{section}.qat.enable": f"{section}.qat.*"
@@ -126,9 +134,22 @@ HARMLESS = [
         "use_dynamic_resource_scheduling dynamic_schedule_*",
     ),
     *_under(
+        "critic",
+        "strategy rollout_n ppo_micro_batch_size* ppo_infer_* forward_* use_dynamic_bsz shuffle "
+        "ppo_max_token_len_per_gpu data_loader_seed checkpoint.* ulysses_* load_weight fsdp.* "
+        "fsdp_config.* megatron.* veomni.* model.fsdp_config.* model.use_* model.enable_* "
+        "model.tiled_mlp.* model.*attn_implementation optim.total_training_steps "
+        "optim.override_optimizer_config.*offload* optim.override_optimizer_config.overlap_*",
+    ),
+    *_under(
+        "distillation",
+        "teacher_model*.num_replicas teacher_model*.inference.* teacher_model.enable_resource_pool",
+    ),
+    *_under(
         "data",
         "gen_batch_size val_batch_size val_max_samples validation_shuffle return_* "
-        "dataloader_num_workers filter_overlong_prompts_workers image_patch_size",
+        "dataloader_num_workers filter_overlong_prompts_workers image_patch_size "
+        "num_workers pad_mode balance_dp_token ignore_input_ids_mismatch",
     ),
     *_under("reward.reward_model", "enable_resource_pool n_gpus_per_node nnodes rollout.*"),
     *_under(
@@ -143,7 +164,7 @@ HARMLESS = [
         "validation_data_dir esi_redundant_time val_before_train default_hdfs_dir "
         "default_local_dir del_local_ckpt_after_load max_critic_ckpt_to_keep ray_wait_* device "
         "use_v1 use_legacy_worker_impl profile_* npu_profile.* v1.separate_async.hybrid_rollout.* "
-        "v1.sampler.sync_refill_failed_groups",
+        "v1.sampler.sync_refill_failed_groups log_freq",
     ),
     *_under(
         "actor_rollout_ref.ref",
@@ -215,9 +236,15 @@ HARMLESS = [
 # These name what a key that is left would have turned on. The first pattern that fits counts.
 FEATURES = {
     "algorithm.adv_estimator": "this advantage estimator",
-    "algorithm.*kl_*": "a KL penalty in the reward (algo.kl_coef is a term of the loss)",
+    "algorithm.kl_penalty": "KL estimators other than k1 (kl) in the reward",
+    "algorithm.kl_ctrl.*": "an adaptive coefficient for the KL in the reward",
+    "algorithm.dpo_*": "this preference loss",
     "algorithm.*pf_ppo*": "PF-PPO's resampling",
-    "distillation.*": "distillation from a teacher",
+    "distillation.*.loss_max_clamp": "a clamp on the log-ratio to the teacher",
+    "distillation.*": "this option of distillation",
+    "critic.ppo_epochs": "several passes over a batch",
+    "critic.*": "this option of the critic",
+    "trainer.critic_warmup": "a warm-up without a critic",
     "*policy_loss.*": "this policy loss",
     f"{ACTOR}.tau_*": "this policy loss",
     f"{ACTOR}.kl_loss_type": "KL estimators other than k3 (low_var_kl)",
@@ -235,7 +262,7 @@ FEATURES = {
     "*.quantization*": "quantised sampling",
     "*.qat.*": "quantisation-aware training",
     "*.fp8*": "training in FP8",
-    "actor_rollout_ref.ref.model.*": "a reference model other than the first weights",
+    "actor_rollout_ref.ref.model.*": "this option of the reference model",
     "*reward_manager*": "this reward manager",
     "*sandbox_fusion.*": "verl's sandbox for code rewards",
     "*reward_model.*": "verl's reward model in this form (see the judge and model rewards)",

@@ -3,6 +3,7 @@
 import math
 
 from asyncrl.commands.verl.conversion import Conversion
+from asyncrl.commands.verl.distillation import teacher_gpus
 from asyncrl.commands.verl.entry import VerlTrainer
 from asyncrl.commands.verl.overrides import ACTOR, MODEL, ROLLOUT, Overrides
 
@@ -36,9 +37,28 @@ def convert_layout(given: Overrides, result: Conversion, trainer: VerlTrainer) -
     if used > total:
         result.note(f"The script's parallel sizes need {used} GPUs here, and it has {total}.")
     result.set("run.device", "cuda")
-    if used > max(USUAL_NODE, per_node) or nodes > 1:
+    if used + teacher_gpus(result) > max(USUAL_NODE, per_node) or nodes > 1:
         result.set("run.launcher", "ray")
-    _convert_micro_batch(given, result)
+    longest = result.get("data.max_prompt_tokens") + result.get("rollout.max_new_tokens")
+    _convert_memory(given, result, trainer, longest)
+
+
+def convert_learner_alone(
+    given: Overrides, result: Conversion, trainer: VerlTrainer, longest: int, usual_node: int
+) -> None:
+    """Give all GPUs to the learner, whose sequences have up to `longest` tokens."""
+    nodes = given.whole("trainer.nnodes", default=1)
+    per_node = given.whole("trainer.n_gpus_per_node", default=usual_node)
+    _convert_learner(given, result, trainer, nodes * per_node)
+    result.set("run.device", "cuda")
+    result.set("run.launcher", "ray" if nodes > 1 else None)
+    _convert_memory(given, result, trainer, longest)
+
+
+def _convert_memory(
+    given: Overrides, result: Conversion, trainer: VerlTrainer, longest: int
+) -> None:
+    _convert_micro_batch(given, result, longest)
     _convert_recomputation(given, result, trainer)
     _convert_offload(given, result)
 
@@ -117,7 +137,7 @@ def _convert_replicas(given: Overrides, result: Conversion, gpus: int) -> int:
     return int(engine * replicas)
 
 
-def _convert_micro_batch(given: Overrides, result: Conversion) -> None:
+def _convert_micro_batch(given: Overrides, result: Conversion, longest: int) -> None:
     is_dynamic = given.switch(f"{ACTOR}.use_dynamic_bsz")
     context = result.get("learner.context_parallel", 1)
     per_gpu = given.whole(f"{ACTOR}.ppo_max_token_len_per_gpu", default=16384)
@@ -125,7 +145,6 @@ def _convert_micro_batch(given: Overrides, result: Conversion) -> None:
     if is_dynamic:
         given.ignore(f"{ACTOR}.ppo_micro_batch_size*")
     elif sequences := given.whole(f"{ACTOR}.ppo_micro_batch_size_per_gpu"):
-        longest = result.get("data.max_prompt_tokens") + result.get("rollout.max_new_tokens")
         if sequences * longest < tokens:
             tokens = sequences * longest
             how = f"ppo_micro_batch_size_per_gpu {sequences} x {longest} tokens"

@@ -12,7 +12,7 @@ def sort_leftovers(given: Overrides, result: Conversion) -> None:
     by_feature: dict[str | None, list[str]] = {}
     unresolved: dict[tuple[str, ...], list[str]] = {}
     for key, text in given.left.items():
-        written = f"{key}={as_written(text)}"
+        written = given.cite(key, text)
         if matches(key, *LABELS) or (matches(key, *HARMLESS) and not given.is_missed(key)):
             result.harmless.append(written)
         elif UNKNOWN in text:

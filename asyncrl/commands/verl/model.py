@@ -18,10 +18,9 @@ def convert_model(given: Overrides, result: Conversion) -> None:
     path = given.text(f"{MODEL}.path")
     result.set("model.path", path or MISSING)
     if not path and f"{MODEL}.path" not in given.left:
-        result.mark(f"The script has no {MODEL}.path. Set model.path.")
+        result.mark("The script names no model. Set model.path.")
     for key in (f"{MODEL}.tokenizer_path", f"{MODEL}.hf_config_path", "data.tokenizer"):
         given.take_if(key, None, path)
-    given.take_if("actor_rollout_ref.ref.model.path", None, path)
     if given.peek(f"{ACTOR}.megatron.use_dist_checkpointing"):
         result.note(
             "The first weights are those of model.path. verl loads dist_checkpointing_path, so "

@@ -24,18 +24,20 @@ class Overrides:
     the key stays in `left`, so that it is reported.
     """
 
-    def __init__(self, words: list[str]) -> None:
+    def __init__(self, words: list[str], rename: Callable[[str], str] = str) -> None:
         self.left: dict[str, str] = {}  # not dealt with, as they were written
         self.unread: list[str] = []  # words that are no overrides, and may hold some
         self.expected: dict[str, str] = {}  # what a value of the wrong kind should have been
         self.wanted: set[str] = set()  # keys that a setting would have been made from
         self.idle: list[str] = []  # overrides that have no effect in verl either
         self._values: dict[str, Any] = {}
+        self._names: dict[str, str] = {}  # how the script wrote each key that was renamed
         written = {}
         for word in words:
             if match := OVERRIDE.fullmatch(word):
                 written[match[1]] = match[2]
-                self._add(match[1], match[2])
+                self._names[rename(match[1])] = match[1]
+                self._add(rename(match[1]), match[2])
             else:
                 self.unread.append(word)
         for key, text in list(self.left.items()):
@@ -58,6 +60,10 @@ class Overrides:
                 self._add_value(f"{key}.{name}", item, json.dumps(item, ensure_ascii=False))
         else:
             self.left[key], self._values[key] = text, value
+
+    def cite(self, key: str, text: str) -> str:
+        """Return an override as the script wrote it."""
+        return f"{self._names.get(key, key)}={as_written(text)}"
 
     def has(self, *patterns: str) -> bool:
         """Return whether any key matches one of these patterns, taken or not."""
@@ -130,12 +136,12 @@ class Overrides:
     def remove(self, *patterns: str) -> list[str]:
         """Remove the keys that match from `left`, and return them as `key=value`."""
         keys = [key for key in self.left if matches(key, *patterns)]
-        return [f"{key}={as_written(self.left.pop(key))}" for key in keys]
+        return [self.cite(key, self.left.pop(key)) for key in keys]
 
     def ignore(self, *patterns: str) -> None:
         """Forget the keys that match, which verl would not use with the script's other settings."""
         keys = [key for key in self._keys if matches(key, *patterns) and not self.is_missed(key)]
-        self.idle += [f"{key}={as_written(self.left.pop(key))}" for key in keys if key in self.left]
+        self.idle += [self.cite(key, self.left.pop(key)) for key in keys if key in self.left]
         self._keys = [key for key in self._keys if key not in keys]
         self._values = {key: self._values[key] for key in self._keys if key in self._values}
 

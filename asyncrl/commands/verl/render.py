@@ -5,7 +5,7 @@ from asyncrl.config.load import MARK, dump_settings, on_one_line
 
 WARNING = [
     "NOT THE SAME EXPERIMENT: parts of the verl script that change learning were not converted.",
-    f"check and train refuse this config until you have dealt with them and deleted `{MARK}`.",
+    f"Every command refuses this config until you have dealt with them and deleted `{MARK}`.",
 ]
 
 
@@ -25,7 +25,7 @@ def warning_lines(result: Conversion) -> list[str]:
 
 def report_lines(result: Conversion) -> list[str]:
     """Return the lines on how the settings came about, and on what was left out at no cost."""
-    lines = ["Converted from verl:", *_items(result.notes)]
+    lines = [f"Converted from verl, for asyncrl {result.command}:", *_items(result.notes)]
     if result.harmless:
         lines += ["Not carried over, and no change to what is learnt:", *_items(result.harmless)]
     if result.idle:

@@ -98,8 +98,9 @@ def _built_in(result: Conversion, data: TrainingData | None, has_penalty: bool) 
             "is not one of its maths rewards. Set reward.fn to your own function, or give each "
             "source of data.train a reward section of its own."
         )
-    if not has_penalty and result.get("algo.advantage", "grpo") == "grpo":
-        return {"fn": "math"}  # that advantage is the same at any scale
+    is_alone = not has_penalty and not result.get("algo.kl_reward_coef")
+    if is_alone and result.get("algo.advantage", "grpo") in ("grpo", "none"):
+        return {"fn": "math"}  # that advantage, like a ranking, is the same at any scale
     if (signed and signed != sources) or (has_penalty and not sources):
         result.mark(
             "verl's reward is +1 or -1 for a data_source such as math_dapo, and 1 or 0 for others, "
@@ -112,6 +113,11 @@ def _built_in(result: Conversion, data: TrainingData | None, has_penalty: bool) 
         "math has the weight 2, so that it gives 2 or 0 where verl's math_dapo gives +1 or -1. The "
         "ranking of responses and their advantages are verl's, and logged rewards are 1 higher."
     )
+    if result.get("algo.gamma", 1) < 1 or result.get("algo.gae_lambda", 1) < 1:
+        result.mark(
+            "math gives 2 or 0 where verl's math_dapo gives +1 or -1, and with a gamma or lam "
+            "below 1 that offset changes the advantages. Set reward.fn to your own function."
+        )
     return {"fn": "math", "weight": 2.0}
 
 

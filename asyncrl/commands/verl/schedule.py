@@ -9,6 +9,7 @@ from asyncrl.commands.verl.overrides import ACTOR, Overrides
 
 OPTIM = f"{ACTOR}.optim"
 SHAPES = {shape: shape for shape in ("constant", "linear", "cosine")}
+SPIN_WARMUP_STEPS = 15
 
 
 class UpdateCounts(NamedTuple):
@@ -22,19 +23,21 @@ def convert_schedule(
     given: Overrides, result: Conversion, trainer: VerlTrainer, rows: int | None
 ) -> None:
     """Set all that is counted in steps. `rows` is the size of the training data, if known."""
-    prompts = given.whole(f"{ACTOR}.ppo_mini_batch_size", default=256)
+    key, usual = f"{ACTOR}.ppo_mini_batch_size", 256
+    if trainer.is_spin:  # That recipe makes one update from a whole batch.
+        given.ignore(key)
+        key, usual = "data.train_batch_size", 1024
+    prompts, name = given.whole(key, default=usual), key.rpartition(".")[2]
     result.set("batch.prompts", prompts)
-    result.note(
-        f"A step here is one optimizer update, so batch.prompts = ppo_mini_batch_size = {prompts}."
-    )
+    result.note(f"A step here is one optimizer update, so batch.prompts = {name} = {prompts}.")
     if trainer.kind == "fully_async":
         updates = _fully_async(given, result)
     else:
         updates = _in_batches(given, result, trainer)
     result.set("staleness.publish_every", updates.per_version)
-    _convert_length(given, result, trainer, updates, rows)
+    convert_length(given, result, trainer, updates, rows)
     _convert_intervals(given, result, updates.per_version)
-    _convert_rate(given, result, trainer, updates)
+    convert_rate(given, result, trainer, updates)
 
 
 def _fully_async(given: Overrides, result: Conversion) -> UpdateCounts:
@@ -107,7 +110,7 @@ def _limit_age(given: Overrides, result: Conversion, trainer: VerlTrainer, updat
     )
 
 
-def _convert_length(
+def convert_length(
     given: Overrides,
     result: Conversion,
     trainer: VerlTrainer,
@@ -157,13 +160,15 @@ def _convert_intervals(given: Overrides, result: Conversion, updates: int) -> No
         result.note("verl would keep every checkpoint. Here checkpoint.keep_last says how many.")
 
 
-def _convert_rate(
+def convert_rate(
     given: Overrides, result: Conversion, trainer: VerlTrainer, updates: UpdateCounts
 ) -> None:
+    """Set the learning rate and its schedule, once the run's length is set."""
     names = (f"{OPTIM}.{name}" for name in ("warmup_style", "lr_scheduler_type", "lr_decay_style"))
     shape = given.choice(*names, among=SHAPES, default="constant")
     rate = given.number(f"{OPTIM}.lr", default=1e-6)
-    warmup = max(0, given.whole(f"{OPTIM}.lr_warmup_steps", default=0, least=-1))
+    usual = SPIN_WARMUP_STEPS if trainer.is_spin else 0
+    warmup = max(0, given.whole(f"{OPTIM}.lr_warmup_steps", default=usual, least=-1))
     share = given.number(f"{OPTIM}.lr_warmup_steps_ratio", default=0)
     lengths = [f"{OPTIM}.lr_decay_steps"]
     if trainer.kind == "fully_async":  # The other trainers overwrite this key with their length.
@@ -175,6 +180,7 @@ def _convert_rate(
         warmup = warmup or int(share * (length // updates.per_call))
     if warmup:
         result.set("learner.warmup_steps", warmup * updates.per_call)
+    if warmup and updates.per_call > 1:
         result.note(
             f"warmup_steps = {warmup} of verl's x {updates.per_call}, since verl advances its "
             "schedule once for each call of the actor. Here the rate changes with every update."
