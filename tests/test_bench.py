@@ -118,7 +118,7 @@ def test_an_emulated_fleet_keeps_fixed_lengths_under_the_bound(tmp_path, monkeyp
     emulation = Emulation(Costs(2e-4, 0, 0, 1e-5), copies=2, replicas=3)
     checked = run_emulated(tmp_path, settings, BenchOptions(5, 1, None, shapes), emulation)
     found = shapes_in(checked.folder.root, 6)
-    assert found == {number: tuple(shapes[number % 3][1:]) for number in found}
+    assert found == {number: tuple(shapes[number % 3][1:3]) for number in found}
     assert len(found) == 18
     assert len({span["role"] for span in read_jsonl(checked.folder.timeline)}) == 1 + 3
     assert 0 < max(row["lag/max"] for row in read_jsonl(checked.folder.metrics)) <= 2

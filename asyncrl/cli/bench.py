@@ -52,13 +52,15 @@ def bench(
 
     The benchmark makes two short runs on the same devices and the same response lengths: one at
     `staleness.max_lag=0`, and one as configured. You can then give its folder to
-    `asyncrl plan --costs`.
+    `asyncrl plan --costs`. It does not cover `asyncrl sft`.
 
     Example:
 
         asyncrl bench my.yaml run.dir=runs/pilot --steps 20
     """
-    given = config_from(settings)
+    given = config_from(settings, mode=None)
+    if given.is_supervised:
+        raise ConfigError("bench does not cover asyncrl sft, which has no sampling to overlap.")
     if submit and as_json:
         raise ConfigError("--json cannot go with --submit. The job writes bench.json.")
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from asyncrl.cli.arguments import Json, Settings, config_from
+from asyncrl.config.distillation import teacher_devices
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import devices_of
 from asyncrl.records.folder import runs_at
@@ -38,8 +39,8 @@ def plan(
             min=2,
             max=16384,
             metavar="N",
-            help="Divide this many GPUs between sampling and training. The default is the number "
-            "that the config uses.",
+            help="Divide this many GPUs between sampling and training, less those of a teacher. "
+            "The default is the number that the config uses.",
         ),
     ] = None,
     prompt_tokens: Annotated[
@@ -59,14 +60,16 @@ def plan(
     """Recommend a GPU split and staleness settings by simulating the run.
 
     The simulation needs no GPU. It tries ways to divide the GPUs between sampling and training, and
-    the last line of its output has the overrides to train with.
+    the last line of its output has the overrides to train with. It does not cover `asyncrl sft`.
 
     Examples:
 
         asyncrl plan my.yaml --gpus 64 --costs runs/pilot
         asyncrl plan my.yaml --costs h100 --lengths p50=470,p90=1000
     """
-    config = config_from(settings)
+    config = config_from(settings, mode=None)
+    if config.is_supervised:
+        raise ConfigError("plan does not cover asyncrl sft, which has no sampling to balance.")
     if lengths is None and not runs_at(Path(costs).expanduser()):
         raise ConfigError(
             "Give --lengths: a past run, a file, or quantiles such as p50=470,p90=1000."
@@ -78,6 +81,7 @@ def plan(
     from asyncrl.commands.plan.costs import GPUS
     from asyncrl.commands.plan.host import host_warnings
     from asyncrl.commands.plan.memory import LearnerFit
+    from asyncrl.commands.plan.omissions import not_counted
     from asyncrl.commands.plan.search import forecast
     from asyncrl.commands.plan.sources import find_costs
     from asyncrl.commands.plan.workload import draw_workload
@@ -88,15 +92,19 @@ def plan(
     fit = LearnerFit.of(config, GPUS.get(costs.lower()), max(shape.prompt for shape in workload))
     result = forecast(config, found, workload, gpus, fit)
     warnings = host_warnings(config, found.fetch_s, result.recommended)
+    omissions, teachers = not_counted(config, found), teacher_devices(config)
     if as_json:
         about = {"costs": msgspec.to_builtins(found), "costs_origin": origin, "warnings": warnings}
+        about |= {"teacher_gpus": teachers, "not_counted": omissions}
         print(json.dumps(about | show.as_json(result), indent=2))
         return
     drawn = [length for shape in workload for length in shape.lengths]
+    of_teachers = f", with {teachers} of them for the teacher" if teachers else ""
     basis = [
-        f"Simulated, on {gpus:,} GPUs. Costs are {origin}.",
+        f"Simulated, on {gpus:,} GPUs{of_teachers}. Costs are {origin}.",
         f"Responses have {sum(drawn) / len(drawn):,.0f} tokens on average, and up to "
         f"{max(drawn):,} (rollout.max_new_tokens={config.rollout.max_new_tokens}).",
+        *omissions,
         *(f"Warning: {warning}" for warning in warnings),
     ]
     print("\n".join(show.as_text(config, result, basis, in_full)))

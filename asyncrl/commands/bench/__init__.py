@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from asyncrl.commands.bench import fixed_workload
 from asyncrl.commands.bench.matmul import device_rate
-from asyncrl.commands.bench.measure import measure
+from asyncrl.commands.bench.measure import measure, not_in_flops
 from asyncrl.commands.plan.fit import fit_costs
 from asyncrl.commands.plan.workload import GroupShape, shapes_of_run
 from asyncrl.config import Config
@@ -49,6 +49,7 @@ def for_benchmark(given: Config) -> Config:
     config.checkpoint.every_steps = config.checkpoint.every_minutes = 0
     config.filter.keep, config.filter.score = "all", None
     config.log.wandb_project, config.log.tensorboard = None, False
+    config.critic.warmup_steps = 0  # The policy would make no pass in those steps.
     config.faults.max_restarts = 0  # a restart would spoil the figures
     root = Path(config.run.dir or f"runs/{new_name()}").expanduser().absolute()
     if BenchFolder(root).is_taken():
@@ -77,7 +78,8 @@ def bench(config: Config, options: BenchOptions) -> dict[str, Any]:
         first = check_trial(synchronous, folder.synchronous, options)
         peak = options.peak_flops or device_rate(first.config)
         run_trial(first, options)
-        shapes = options.shapes or shapes_of_run(first.folder, last_steps=None)
+        in_pairs = config.algo.loss_needs.pairs
+        shapes = options.shapes or shapes_of_run(first.folder, last_steps=None, in_pairs=in_pairs)
         options = msgspec.structs.replace(options, shapes=shapes)
         second = check_trial(config, folder.configured, options)
         run_trial(second, options)
@@ -92,6 +94,7 @@ def bench(config: Config, options: BenchOptions) -> dict[str, Any]:
         "synchronous": before,
         "configured": after,
         "speedup": after["tokens_per_s"] / before["tokens_per_s"],
+        "not_counted": not_in_flops(config),
         "costs": msgspec.to_builtins(fit_costs(*folder.runs)),
     }
     write_atomically(folder.result, json.dumps(result, indent=2).encode())

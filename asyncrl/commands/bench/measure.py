@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from asyncrl.algo.needs import needs_of
+from asyncrl.config import Config
 from asyncrl.launch.local import visible_gpus
 from asyncrl.launch.placement import devices_of
 from asyncrl.launch.preflight import CheckedRun
@@ -61,7 +62,8 @@ def measure(
 def work_of(checked: CheckedRun, step: int, shares: bool = True) -> StepWork:
     """Count a forward pass to sample each response, and three to train each that needs a pass.
 
-    With `shares`, a group's prompt counts once. Recomputing of any kind never counts.
+    A critic adds three more, without the output layer. With `shares`, a group's prompt counts
+    once. Recomputing of any kind never counts.
     """
     columns = ["group", "advantage", "prompt_tokens", "loss_mask"]
     table = pq.read_table(checked.folder.samples_of(step), columns=columns)
@@ -76,9 +78,19 @@ def work_of(checked: CheckedRun, step: int, shares: bool = True) -> StepWork:
         sampled = [length for length, _ in responses]
         trained = [length for length, advantage in responses if needs.needs_pass(advantage)]
         work.responses, work.passed = work.responses + len(sampled), work.passed + len(trained)
-        for passes, lengths in ((1, sampled), (3, trained)):
+        for passes, with_head, lengths in ((1, 1, sampled), (3 + 3 * needs.has_critic, 3, trained)):
             tokens, pairs = pass_size(prompt, lengths, shares)
-            work.flops += passes * (
-                each.layers * tokens + each.head * sum(lengths) + each.pair * pairs
-            )
+            work.flops += passes * (each.layers * tokens + each.pair * pairs)
+            work.flops += with_head * each.head * sum(lengths)
     return work
+
+
+def not_in_flops(config: Config) -> list[str]:
+    """Name the objective's work that is in the times, and that `work_of` leaves out."""
+    parts = {
+        "the reference's pass": needs_of(config).has_reference,
+        "ReMax's greedy responses": config.algo.method.advantage == "remax",
+        "the teacher's scoring": config.distils,
+    }
+    names = " and ".join(name for name, is_used in parts.items() if is_used)
+    return [f"The times include {names}, and the utilisation does not."] if names else []

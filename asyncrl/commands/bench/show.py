@@ -41,6 +41,7 @@ def as_text(result: dict[str, Any]) -> str:
         lines.append(f"Utilisation is of {peak / 1e12:.3g} TFLOP/s per {device}.")
     else:
         lines.append("The device's rate could not be measured here. Give --peak-tflops.")
+    lines += result["not_counted"]
     lines.append(f"For asyncrl plan: --costs {shlex.quote(result['folder'])}")
     return "\n".join(lines)
 

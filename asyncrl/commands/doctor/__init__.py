@@ -11,7 +11,7 @@ from typing import Any
 from asyncrl.commands.doctor.devices import examine_devices
 from asyncrl.commands.doctor.findings import Finding, across_hosts, as_report, attempt
 from asyncrl.commands.doctor.machine import check_packages, examine_machine
-from asyncrl.commands.doctor.miniature import make_miniature
+from asyncrl.commands.doctor.miniature import about_other_models, make_miniature
 from asyncrl.commands.doctor.rehearsal import rehearse
 from asyncrl.config import Config
 from asyncrl.errors import ConfigError
@@ -133,4 +133,5 @@ def _examine(
         yield from (findings := stage())
         if any(not finding.ok and finding.name in PREREQUISITES for finding in findings):
             return
-    yield from rehearse(make_miniature(config, case.source, work), work / "run.log")
+    small = make_miniature(config, case.source, work)
+    yield from rehearse(small, work / "run.log", about_other_models(config))

@@ -8,6 +8,8 @@ from typing import Any
 from asyncrl.commands.doctor import probe
 from asyncrl.commands.doctor.findings import Finding, attempt, size_of
 from asyncrl.config import Config
+from asyncrl.config.algo import AlgoSettings
+from asyncrl.config.critic import CriticSettings
 from asyncrl.config.schema import LearnerSettings
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.launch.driver import listen, new_staging_dir
@@ -119,6 +121,10 @@ def _with_a_rank_on_each_device(given: Config, in_job: bool) -> Config:
     ):
         count = min(count, max(given.learner.ranks, len(visible_gpus())))  # replicas may share
     config.learner = LearnerSettings(data_parallel=count, dtype=given.learner.dtype)
+    # The probes take the teachers' devices too, so the launcher must reserve none for a teacher.
+    config.algo, config.critic = AlgoSettings(), CriticSettings()
+    for source in config.data.entries():
+        source.teacher = None
     config.faults.start_s = min(given.faults.start_s, ANSWER_S)
     return config
 

@@ -1,5 +1,6 @@
 """The rehearsal is a short real run: it samples, trains, publishes, saves, resumes and exports."""
 
+import itertools
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -26,8 +27,11 @@ STEPS = 2  # the rehearsal makes this many steps, resumes, and makes one more
 EXPORT_S = 900
 
 
-def rehearse(config: Config, log: Path) -> Iterator[Finding]:
-    """Run the miniature model's config, and yield a finding for each stage of that run."""
+def rehearse(config: Config, log: Path, caveat: str = "") -> Iterator[Finding]:
+    """Run the miniature model's config, and yield a finding for each stage of that run.
+
+    The finding about training ends with the `caveat`.
+    """
     folder = RunFolder(str(config.run.dir))
     try:
         _train(config, STEPS, log)
@@ -40,9 +44,9 @@ def rehearse(config: Config, log: Path) -> Iterator[Finding]:
     if config.run.device == "cuda":
         yield attempt("fast paths", lambda: _judge_fast_paths(log))
     engines = f"{config.rollout.replicas} x {config.rollout.engine}"
-    responses = STEPS * config.batch.prompts * config.batch.samples_per_prompt
+    responses = STEPS * config.batch.prompts * config.sampled_per_prompt
     yield Finding("sample", True, f"The replicas ({engines}) sampled {responses} responses.")
-    yield attempt("train", lambda: _judge_steps(config, rows))
+    yield attempt("train", lambda: f"{_judge_steps(config, rows)} {caveat}".strip())
     yield attempt("publish", lambda: _judge_gap(config, rows[-1]))
     yield attempt("save", lambda: _judge_save(folder))
     yield (resumed := attempt("resume", lambda: _resume(config, folder, log)))
@@ -67,11 +71,12 @@ def _judge_fast_paths(log: Path) -> str:
 
 
 def _judge_steps(config: Config, rows: list[dict[str, Any]]) -> str:
-    for row in rows:
-        if not row["grad_norm"]:
-            problem = "zero" if row["grad_norm"] == 0 else "not finite"
+    gradients = {"grad_norm": "gradient", "critic/grad_norm": "critic's gradient"}
+    for row, (key, name) in itertools.product(rows, gradients.items()):
+        if key in row and not row[key]:
+            problem = "zero" if row[key] == 0 else "not finite"
             raise RunError(
-                f"The gradient of step {row['step']} is {problem}. Try learner.kernels=torch, and "
+                f"The {name} of step {row['step']} is {problem}. Try learner.kernels=torch, and "
                 "check the algo settings."
             )
     learner = config.learner

@@ -4,8 +4,8 @@ from typing import Annotated, Final, NamedTuple
 
 from msgspec import Meta, Struct
 
-from asyncrl.algo.needs import needs_of
 from asyncrl.commands.plan.host import delivery_s, http_token_s
+from asyncrl.commands.plan.passes import passes_of
 from asyncrl.config import Config
 from asyncrl.config.schema import LearnerSettings
 from asyncrl.errors import ConfigError
@@ -32,6 +32,9 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
     train_token_s: Seconds
     train_pair_s: Seconds = 0.0  # for a pair of tokens in attention
     train_round_s: Seconds = 0.0
+    # With whitening or M2PO, the policy's passes wait until the step is full, and cost these.
+    closing_token_s: Seconds = 0.0
+    closing_pair_s: Seconds = 0.0
     update_s: Seconds = 0.0
     publish_s: Seconds = 0.0
     # The remaining figures are a replica's.
@@ -94,9 +97,10 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
 
     learner = config.learner
     copy_ranks = learner.ranks // learner.data_parallel
-    passes = 3 + (learner.megatron_args.get("recompute_granularity") == "full")
-    passes += needs_of(config).has_reference + (config.algo.method.proximal == "published")
-    passes += config.algo.correction == "m2po"
+    passes = passes_of(config)
+    arrival_flops = passes.on_arrival * token_flops + passes.critic * needed.layers
+    pair_s = needed.pair / copy_ranks / (gpu.flops * SHARE_OF_FLOPS)
+    models = 2 if passes.critic else 1
     senders = learner.pipeline_parallel * learner.expert_parallel
     is_collective = config.weights.transport == "collective"
     # A decode step reads a response's state with its context, and also writes the state back.
@@ -105,9 +109,11 @@ def estimate_costs(config: Config, model: Architecture, gpu: Gpu) -> Costs:
         decode_step_s=weights / ranks / bandwidth + model.layers * LAYER_LATENCY_S,
         decode_token_s=max(decoding_s, http_token_s(config)),
         context_token_s=token_cache / bandwidth,
-        train_token_s=passes * token_flops / copy_ranks / flops,
-        train_pair_s=passes * needed.pair / copy_ranks / (gpu.flops * SHARE_OF_FLOPS),
-        update_s=weights / max(copy_ranks, senders) / COPY_BYTES_PER_S,
+        train_token_s=arrival_flops / copy_ranks / flops,
+        train_pair_s=(passes.on_arrival + passes.critic) * pair_s,
+        closing_token_s=passes.when_full * token_flops / copy_ranks / flops,
+        closing_pair_s=passes.when_full * pair_s,
+        update_s=models * weights / max(copy_ranks, senders) / COPY_BYTES_PER_S,
         publish_s=weights / (senders if is_collective else learner.ranks) / COPY_BYTES_PER_S,
         prefill_token_s=token_flops / ranks / flops,
         cache_tokens=int(spare_memory / token_cache),

@@ -47,7 +47,7 @@ def host_warnings(config: Config, fetch_s: float, outcome: Outcome) -> list[str]
             f"SGLang's HTTP process needs {http_load:.0%} of a core on each replica, and can use "
             f"only one. {remedy}."
         )
-    responses_per_s = config.batch.prompts * config.batch.samples_per_prompt / outcome.step_s
+    responses_per_s = config.batch.prompts * config.sampled_per_prompt / outcome.step_s
     chunks_load = tokens_per_s / chunk_tokens * QUEUE_CHUNK_S
     queue_load = responses_per_s * QUEUE_RESPONSE_S + chunks_load + tokens_per_s * QUEUE_TOKEN_S
     if queue_load > NEARLY_FULL:

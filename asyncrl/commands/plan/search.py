@@ -15,6 +15,7 @@ from asyncrl.commands.plan.outcome import Choice, Outcome
 from asyncrl.commands.plan.simulate import simulate
 from asyncrl.commands.plan.workload import GroupShape
 from asyncrl.config import Config
+from asyncrl.config.distillation import teacher_devices
 from asyncrl.config.schema import Overdue, obstacle_to_split
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import devices_of
@@ -68,10 +69,11 @@ def forecast(
     splits = [split for split in splits if split[1] not in unfit]
     can_run = devices_of(config) <= gpus and (not fit or fit.holds_state(learner.data_parallel))
     least = staleness.publish_every - 1
+    shared = gpus - teacher_devices(config)
     synchronous = replace(
         configured,
-        replicas=gpus // rollout.tensor_parallel,
-        data_parallel=gpus // (learner.ranks // learner.data_parallel),
+        replicas=shared // rollout.tensor_parallel,
+        data_parallel=shared // (learner.ranks // learner.data_parallel),
         max_lag=least,
         overdue="wait",
         lead=least,
@@ -164,14 +166,19 @@ def gpu_splits(config: Config, gpus: int) -> list[tuple[int, int]]:
     copy = learner.ranks // learner.data_parallel
     in_stage = copy // learner.pipeline_parallel
     together = learner.expert_parallel // math.gcd(learner.expert_parallel, in_stage)
-    splits = set()
+    splits, teachers = set(), teacher_devices(config)
     for share in LEARNER_SHARES:
-        copies = max(1, round(gpus * share / copy / together)) * together
-        if (replicas := (gpus - copies * copy) // replica) >= 1:
+        copies = max(1, round((gpus - teachers) * share / copy / together)) * together
+        if (replicas := (gpus - teachers - copies * copy) // replica) >= 1:
             splits.add((replicas, copies))
     if not splits:
-        least = together * copy + replica
-        raise ConfigError(f"One learner and one replica need {least} GPUs, and --gpus is {gpus}.")
+        least = together * copy + replica + teachers
+        roles = (
+            "One learner, one replica and the teacher"
+            if teachers
+            else "One learner and one replica"
+        )
+        raise ConfigError(f"{roles} need {least} GPUs, and --gpus is {gpus}.")
     return sorted(splits, reverse=True)
 
 

@@ -31,7 +31,9 @@ class LearnerWork(NamedTuple):
     tokens: int
     pairs: float
     seconds: float  # the time on one data-parallel copy
-    longest_s: float  # the time of the longest response, which two copies cannot share
+    longest_s: float  # the time of the longest response or pair, which two copies cannot share
+    closing_s: float  # These two are the same for the passes that wait until the step is full.
+    longest_closing_s: float
 
 
 def simulate(
@@ -76,12 +78,12 @@ class Simulation:
     ) -> None:
         self.config, self.costs, self.workload, self.choice = config, costs, workload, choice
         self.learner = config.learner.model_copy(update={"data_parallel": choice.data_parallel})
-        self.shares_prefixes = needs_of(config).shares_prefixes
+        self.needs = needs_of(config)
         self.round_rule = RoundRule.of(self.learner)
         limits = Limits(
             steps=last_step,
             prompts=config.batch.prompts,
-            samples=config.batch.samples_per_prompt,
+            samples=config.sampled_per_prompt,
             max_lag=choice.max_lag,
             max_running=choice.max_running or config.rollout.max_running,
             overdue=choice.overdue,
@@ -100,6 +102,7 @@ class Simulation:
         self.backlog: deque[LearnerWork] = deque()
         self.learner_is_busy = False
         self.seats_trained = 0
+        self.closing_s = 0.0  # The open step's rounds so far will take this long when it closes.
         self.published = 0
         self._serve(0)
 
@@ -151,7 +154,7 @@ class Simulation:
                     self.scheduler.admission_of(lease.group),
                 )
                 response = SimulatedResponse(
-                    lease, admission.deadline, shape.prompt, shape.lengths[lease.index]
+                    lease, admission.deadline, shape.prompt, shape.length_of(lease.index)
                 )
                 self.responses[lease.group][lease.index] = response
                 engine.submit(response)
@@ -220,6 +223,8 @@ class Simulation:
     def _train_on(self, group: int, indices: list[int], seats: int) -> None:
         tally, costs, shape = self.tally, self.costs, self._shape(group)
         newest = self.scheduler.state.step - 1
+        self.responses[group].pop(len(shape.lengths), None)  # ReMax's baseline is not trained on.
+        indices = [index for index in indices if index < len(shape.lengths)]
         for index in indices:
             for version, count in self.responses[group].pop(index).tokens:
                 if seats == 0 and newest - version > self.choice.max_lag:
@@ -231,11 +236,12 @@ class Simulation:
         lengths = [shape.lengths[index] for index in indices]
         tally.groups += seats
         tally.lengths += lengths
-        passed = lengths if shape.has_signal else []
-        sizes = [
-            pass_size(shape.prompt, x, self.shares_prefixes) for x in (passed, sorted(passed)[-1:])
-        ]
+        count = shape.passed(self.needs.trains_on_pairs)
+        passed = [shape.lengths[index] for index in indices if index < count]
+        longest = sorted(passed)[-2 if self.needs.trains_on_pairs else -1 :]
+        sizes = [pass_size(shape.prompt, x, self.needs.shares_prefixes) for x in (passed, longest)]
         seconds = [costs.train_token_s * n + costs.train_pair_s * pairs for n, pairs in sizes]
+        seconds += [costs.closing_token_s * n + costs.closing_pair_s * pairs for n, pairs in sizes]
         self.backlog.append(LearnerWork(seats, *sizes[0], *seconds))
 
     # The learner
@@ -253,12 +259,18 @@ class Simulation:
         tokens = sum(entry.tokens for entry in work)
         copies = self.choice.data_parallel
         seconds = max(sum(x.seconds for x in work) / copies, max(x.longest_s for x in work))
-        seconds *= pipeline_factor(self.learner, copies, tokens)
+        later_s = sum(x.closing_s for x in work) / copies
+        later_s = max(later_s, max(x.longest_closing_s for x in work))
+        factor = pipeline_factor(self.learner, copies, tokens)
+        seconds *= factor
+        self.closing_s += later_s * factor
         seconds += self.costs.train_round_s if tokens else 0.0
         pairs = sum(entry.pairs for entry in work)
         self.tuner.spans.add("training", {"seconds": seconds, "tokens": tokens, "pairs": pairs})
         if self.seats_trained == self.config.batch.prompts:
-            self._keep_learner_busy(seconds + self.costs.update_s, self._close_step)
+            update_s, self.closing_s = self.costs.update_s + self.closing_s, 0.0
+            self.tuner.spans.add("updating", {"seconds": update_s})
+            self._keep_learner_busy(seconds + update_s, self._close_step)
         else:
             self._keep_learner_busy(seconds, self._free_learner)
 

@@ -6,6 +6,7 @@ import msgspec
 
 from asyncrl.commands.plan.costs import GPUS, Costs, estimate_costs
 from asyncrl.commands.plan.fit import fit_costs
+from asyncrl.commands.plan.passes import passes_of
 from asyncrl.config import Config, load_config
 from asyncrl.errors import ConfigError
 from asyncrl.models.source import open_architecture
@@ -45,4 +46,5 @@ def _what_costs_depend_on(config: Config) -> dict[str, object]:
             learner.pipeline_parallel,
             learner.context_parallel,
         ),
+        "number of passes": passes_of(config),
     }

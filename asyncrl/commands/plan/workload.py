@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncrl.algo.needs import needs_of
-from asyncrl.config import Config
+from asyncrl.algo.pairs import pairs_of
+from asyncrl.config import Config, load_config
+from asyncrl.config.algo import RETURN_ADVANTAGES
 from asyncrl.errors import ConfigError
 from asyncrl.records.folder import RunFolder, runs_at
 from asyncrl.records.samples import read_groups
+from asyncrl.trajectory import Trajectory
 
 DRAWN_GROUPS = 20_000  # a longer simulation uses the same groups again
 STEPS_READ = 200
@@ -26,24 +29,35 @@ class GroupShape(NamedTuple):
     prompt: int
     lengths: list[int]
     has_signal: bool = True  # a group without a signal gets no forward and backward pass
+    # With a signal, this share of the responses gets a pass. The others are in no pair, or they
+    # have the reward of ReMax's greedy response.
+    with_pass: float = 1.0
+
+    def length_of(self, index: int) -> int:
+        """ReMax's greedy response comes after the others, and is as long as the first."""
+        return self.lengths[index % len(self.lengths)]
+
+    def passed(self, in_pairs: bool) -> int:
+        """Count the responses that get a pass, which are taken to be the group's first."""
+        count = round(self.has_signal * self.with_pass * len(self.lengths))
+        return count - count % 2 if in_pairs else count
 
 
 def draw_workload(config: Config, source: str, prompt_tokens: int) -> list[GroupShape]:
     """Draw groups of the configured size from the source that `--lengths` names."""
     chance, path = np.random.default_rng(config.run.seed), Path(source).expanduser()
-    size = config.batch.samples_per_prompt
+    size, needs = config.batch.samples_per_prompt, needs_of(config)
     if re.match(r"(p[\d.]+|max|between)\s*=", source):
         rows = _from_quantiles(source, size, chance).tolist()
         shapes = [GroupShape(prompt_tokens, lengths) for lengths in rows]
     elif runs := runs_at(path):
-        shapes = _resample(shapes_of_run(runs[0]), size, chance)
+        shapes = _resample(shapes_of_run(runs[0], in_pairs=needs.trains_on_pairs), size, chance)
     else:
         shapes = _resample(_from_file(path, prompt_tokens), size, chance)
-    limit, passes_all = config.rollout.max_new_tokens, needs_of(config).passes_every_response
-    return [
-        GroupShape(prompt, [min(max(n, 1), limit) for n in lengths], has_signal or passes_all)
-        for prompt, lengths, has_signal in shapes
-    ]
+    if needs.passes_every_response:
+        shapes = [GroupShape(shape.prompt, shape.lengths) for shape in shapes]
+    limit = config.rollout.max_new_tokens
+    return [x._replace(lengths=[min(max(n, 1), limit) for n in x.lengths]) for x in shapes]
 
 
 def _resample(known: list[GroupShape], size: int, chance: np.random.Generator) -> list[GroupShape]:
@@ -60,14 +74,20 @@ def _resample(known: list[GroupShape], size: int, chance: np.random.Generator) -
     return shapes
 
 
-def shapes_of_run(folder: RunFolder, last_steps: int | None = STEPS_READ) -> list[GroupShape]:
-    """Read the shapes of a run's trained groups, in the order of the groups' numbers."""
+def shapes_of_run(
+    folder: RunFolder, last_steps: int | None = STEPS_READ, in_pairs: bool = False
+) -> list[GroupShape]:
+    """Read the shapes of a run's trained groups, in the order of the groups' numbers.
+
+    With `in_pairs`, the shapes are for a preference loss, whatever loss the run had.
+    """
     shapes: dict[int, GroupShape] = {}
+    estimator = load_config(folder.config).algo.method.advantage
     for file in folder.sample_files()[-(last_steps or 0) :]:
         for group in read_groups(file):
-            has_signal = any(response.advantage for response in group.trajectories)
+            share = _share_with_pass(group.trajectories, estimator, in_pairs)
             shape = shapes.setdefault(
-                group.id, GroupShape(len(group.prompt.tokens), [], has_signal)
+                group.id, GroupShape(len(group.prompt.tokens), [], share > 0, share or 1.0)
             )
             shape.lengths.extend(
                 sum(len(x.tokens) for x in each.sequences) for each in group.trajectories
@@ -75,6 +95,16 @@ def shapes_of_run(folder: RunFolder, last_steps: int | None = STEPS_READ) -> lis
     if not shapes:
         raise ConfigError(f"--lengths: {folder.root} has no samples yet.")
     return [shapes[number] for number in sorted(shapes)]
+
+
+def _share_with_pass(responses: list[Trajectory], estimator: str, in_pairs: bool) -> float:
+    """Return the share of a past group that has a signal. `estimator` gave it its advantages."""
+    if in_pairs and len(responses) > 1:
+        return 2 * len(pairs_of(responses)) / len(responses)
+    if in_pairs or estimator in (*RETURN_ADVANTAGES, "none"):  # Its advantages compare nothing.
+        return float(len(responses) == 1 or len({x.reward for x in responses}) > 1)
+    share = sum(bool(response.advantage) for response in responses) / len(responses)
+    return share if estimator == "remax" else float(share > 0)
 
 
 def _from_file(path: Path, prompt_tokens: int) -> list[GroupShape]:
