@@ -5,7 +5,8 @@ from typing import Self
 
 from msgspec import Struct
 
-from asyncrl.config.schema import Config, Lead, Overdue
+from asyncrl.config.schema import Config
+from asyncrl.config.staleness import Lead, Overdue
 from asyncrl.config.supervised import is_unused
 
 SourceWeights = tuple[float | None, ...]  # It is empty if no training source has a weight.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from asyncrl.config.schema import Lead, Overdue
+from asyncrl.config.staleness import Lead, Overdue
 
 
 @dataclass(frozen=True)

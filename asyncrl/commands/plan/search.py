@@ -16,7 +16,8 @@ from asyncrl.commands.plan.simulate import simulate
 from asyncrl.commands.plan.workload import GroupShape
 from asyncrl.config import Config
 from asyncrl.config.distillation import teacher_devices
-from asyncrl.config.schema import Overdue, obstacle_to_split
+from asyncrl.config.schema import obstacle_to_split
+from asyncrl.config.staleness import Overdue
 from asyncrl.errors import ConfigError
 from asyncrl.launch.placement import devices_of
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from asyncrl.config.schema import Lead
+from asyncrl.config.staleness import Lead
 from asyncrl.queue.scheduler.measured import REMEMBERED_STEPS, RecentSpans
 from asyncrl.queue.scheduler.state import Limits
 from asyncrl.queue.scheduler.what_if import GroupWork, ReplicaSetup, least_sufficient_lead

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
-from asyncrl.config.schema import Overdue
+from asyncrl.config.staleness import Overdue
 
 ResponseId = tuple[int, int]  # the number of a response's group, and its index in that group
 
