@@ -134,7 +134,7 @@ def test_only_the_assistants_tokens_have_a_loss(model, tmp_path, row, settings, 
 
 PICTURED = [{"role": "user", "content": [{"type": "image"}]}, *chat("", "w2")[1:]]
 REFUSED = {
-    "line 1 has 77 tokens": ({"prompt": "w1", "response": "w2 " * 72}, []),
+    "line 1.* has 77 tokens": ({"prompt": "w1", "response": "w2 " * 72}, []),
     "skips all 1 rows": ({"prompt": "w1", "response": "w2"}, ["data.max_row_tokens=3"]),
     "found no response": ({"prompt": "w1", "reward_model": {"ground_truth": "w2"}}, []),
     "No row of .* has an assistant's turn": ({"messages": chat("w1")}, []),

@@ -4,7 +4,6 @@ import json
 import signal
 
 import pytest
-from safetensors.torch import load_file
 
 import asyncrl
 from asyncrl.launch.preflight import preflight
@@ -87,7 +86,9 @@ def test_a_stopped_run_resumes_to_the_same_weights(unbroken, sft):
     resumed = command("train", run.folder / "config.yaml")  # The folder remembers its mode.
     assert resumed.returncode == 0, resumed.stderr
     assert "Held-out loss: " in resumed.stdout and "warning" not in resumed.stdout
-    ours, theirs = (load_file(x / "model/model.safetensors") for x in (run.folder, unbroken.root))
+    ours, theirs = (
+        reference.weights_of(reference.load(x)) for x in (run.folder / "model", unbroken.model)
+    )
     assert reference.largest_difference(ours, theirs) == 0
     assert losses_of(run.folder) == losses_of(unbroken.root)
     assert read_jsonl(run.folder / "ledger.jsonl") == read_jsonl(unbroken.ledger)

@@ -61,5 +61,8 @@ def replay(
     config = load_config(folder.config, overrides or [])
 
     from asyncrl.commands.replay import replay
+    from asyncrl.launch.preflight.supervised import unused_settings
 
+    for warning in unused_settings(config):
+        print(f"warning: {warning}")
     print(f"The replay is in {replay(folder, config, start, stop, out, profile)}")

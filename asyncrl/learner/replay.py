@@ -20,7 +20,7 @@ from asyncrl.models.folder import StoredWeights
 from asyncrl.models.images import ImageReader
 from asyncrl.records.files import append_rows
 from asyncrl.records.folder import RunFolder
-from asyncrl.records.metrics.step import batch_metrics
+from asyncrl.records.metrics.step import batch_metrics, supervised_metrics
 from asyncrl.records.samples import read_groups
 
 
@@ -76,6 +76,8 @@ def run_rank(replay: Replay, rank: int, rendezvous: str, is_verified: bool) -> N
             if rank == 0:
                 row: dict[str, Any] = {"step": trainer.version, "skipped": result.skipped}
                 row |= batch_metrics(trainer.version, groups) | result.metrics
+                if groups[0].trajectories[0].reward is None:  # The run was supervised.
+                    row = supervised_metrics(row, groups)
                 append_rows(out / "metrics.jsonl", [row])
                 print(f"step {row['step']} | loss {row['loss']} | grad_norm {row['grad_norm']}")
     if profiler is not None:

@@ -140,7 +140,7 @@ def _first_row(checked: CheckedRun) -> Topics:
         title = "It goes on in a further sequence:" if number else "The first has a loss beside +:"
         topics.append(("row", title))
         for part in parts:
-            lines = _shortened(part["text"]).split("\n")
+            lines = _shortened(part["text"]).removesuffix("\n").split("\n")
             topics += [("", f"{'+' if part['loss'] else '|'} {line}") for line in lines]
     return topics
 

@@ -73,7 +73,7 @@ def prepare_dialogues(
     prepared.longest = int(prepared.index["tokens"].max())
     if prepared.longest > context:
         raise ConfigError(
-            f"{prepared.place_of_longest()} has {prepared.longest:,} tokens or more, which is "
+            f"{prepared.place_of_longest()}: it has {prepared.longest:,} tokens or more, which is "
             f"beyond the model's context of {context:,}. No row is cut. To skip such rows, set "
             "data.max_row_tokens."
         )
