@@ -186,3 +186,5 @@ def test_the_older_sft_trainer_has_its_own_names_and_defaults(cli):
     assert (chats.prompt_key, chats.answer_key) == ("messages", None)
     mark = import_verl(cli, given, "optim.lr_scheduler=wsd", script=script).mark
     assert "The script has optim.lr_scheduler=wsd." in mark
+    write_training_rows("any", enable_thinking=True)
+    assert "each row's enable_thinking" in import_verl(cli, given, script=script).mark

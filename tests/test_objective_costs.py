@@ -140,6 +140,19 @@ def test_a_fit_takes_a_whitened_runs_update_for_its_passes(tmp_path):
         fit_costs(folder)
 
 
+def test_a_supervised_run_is_neither_planned_nor_benchmarked(cli, tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.config.write_text(
+        f"{{model: {{path: a}}, data: {{train: b}}, run: {{dir: {tmp_path}}}}}"
+    )
+    (tmp_path / "run.json").write_text('{"format": 1, "identity": {"mode": "sft"}}')
+    for arguments in (["plan", folder.config, "--costs=h100"], ["bench", folder.config]):
+        code, _, errors = cli(*arguments)
+        assert (code, "does not cover asyncrl sft" in errors) == (2, True)
+    with pytest.raises(ConfigError, match="no costs of sampling"):
+        fit_costs(folder)
+
+
 def test_a_served_teacher_keeps_its_gpus():
     served = config_with("algo.teacher=large", "teacher.replicas=2")
     assert {sum(split) for split in gpu_splits(served, 10)} == {8}

@@ -144,10 +144,10 @@ def _convert_micro_batch(given: Overrides, result: Conversion, longest: int) -> 
     tokens, how = per_gpu * context, f"ppo_max_token_len_per_gpu {per_gpu} x {context} GPUs"
     if is_dynamic:
         given.ignore(f"{ACTOR}.ppo_micro_batch_size*")
-    elif sequences := given.whole(f"{ACTOR}.ppo_micro_batch_size_per_gpu"):
-        if sequences * longest < tokens:
-            tokens = sequences * longest
-            how = f"ppo_micro_batch_size_per_gpu {sequences} x {longest} tokens"
+    sequences = given.whole(f"{ACTOR}.ppo_micro_batch_size_per_gpu", default=0)
+    if 0 < sequences * longest < tokens:
+        tokens = sequences * longest
+        how = f"ppo_micro_batch_size_per_gpu {sequences} x {longest} tokens"
     result.set("learner.micro_batch_tokens", tokens)
     result.note(f"micro_batch_tokens = {how} = {tokens}. It does not change the gradient.")
 

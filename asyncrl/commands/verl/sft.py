@@ -16,6 +16,11 @@ def convert_sft(given: Overrides, result: Conversion, trainer: VerlTrainer, is_o
     result.command = "sft"
     data = inspect_files(convert_files(given, result), "data_source")
     _convert_columns(given, result, is_older)
+    if data and "enable_thinking" in data.columns:
+        result.mark(
+            "verl passes each row's enable_thinking to the chat template. Here "
+            "data.chat_template_args has one value for all rows."
+        )
     longest = given.whole("data.max_length", default=1024)
     result.set("data.max_row_tokens", longest)
     if given.text("data.truncation", default="error") != "error":
