@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.algo.needs import needs_of
 from asyncrl.config import Config
 from asyncrl.config.algo import RETURN_ADVANTAGES, AlgoSettings
-from asyncrl.config.distillation import teacher_for
+from asyncrl.config.distillation import teacher_for, teacher_servers
 from asyncrl.config.env import EnvSettings
 from asyncrl.config.schema import Mode
 from asyncrl.config.sources import SourceTask
@@ -299,4 +299,6 @@ def _memory(checked: CheckedRun) -> Topics:
     ]
     if not config.replicas:
         del lines[1:3]
+    if teacher_servers(config):
+        lines.append("These estimates leave out the teacher's weights and cache.")
     return [("memory", line) for line in lines]
