@@ -1,6 +1,7 @@
 """The policy is Megatron's GPT model, taking packs. This is the one place where it is built."""
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -27,6 +28,8 @@ class Policy(GPTModel):
 
     The critic is the same model with a value head, whose one row of scores holds the values.
     """
+
+    output_layer: Any
 
     def __init__(
         self,

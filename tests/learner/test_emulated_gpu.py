@@ -302,9 +302,23 @@ def test_the_check_at_the_start_passes_in_bfloat16(gpu, tmp_path_factory, tmp_pa
 def test_each_way_to_learn_matches_transformers(gpu, models, tmp_path, way):
     """The last step follows a resume."""
     other = make_model(tmp_path / "other", **MODELS["qwen3"], seed=1)
-    settings = [*settings_of(way, other), [TP2, PP2, DP2][list(WAYS).index(way) % 3]]
+    layout = [TP2, PP2, DP2][list(WAYS).index(way) % 3]
+    settings = [*settings_of(way, other), layout, ONE_PASS, "learner.dtype=float32"]
     config = gpu.config_of(models["qwen3"], settings)
     steps = steps_for(config)
     results = gpu(models["qwen3"], settings, steps[:2], save=tmp_path / "saved")
     results += gpu(models["qwen3"], settings, steps[2:], load=tmp_path / "saved")
     assert_as_plain(results, plain_results(config, steps))
+
+
+def test_a_critic_trains_and_resumes_in_bfloat16_with_an_offloaded_optimizer(gpu, models, tmp_path):
+    settings = [*settings_of("gae", None), DP2, ONE_PASS, *OFFLOAD]
+    config = gpu.config_of(models["qwen3"], settings)
+    steps = steps_for(config)
+    unbroken = gpu(models["qwen3"], settings, steps)
+    for ours, (metrics, *_) in zip(unbroken, plain_results(config, steps), strict=True):
+        assert {x: ours["result"][1][x] for x in metrics} == pytest.approx(metrics, rel=0.1)
+    gpu(models["qwen3"], settings, steps[:2], save=tmp_path)
+    (resumed,) = gpu(models["qwen3"], settings, steps[2:], load=tmp_path)
+    for part in ("weights", "critic"):
+        assert reference.largest_difference(resumed[part], unbroken[-1][part]) == 0

@@ -117,7 +117,10 @@ class McpHost:
             error = error.exceptions[0]
         text = " ".join(str(error).split()).removesuffix(".") or type(error).__name__
         status = f" (HTTP {self._status})" if self._status >= BAD_REQUEST else ""
-        return hide_secrets(f"{text}{status}.", self._server.url or "", [self._key])
+        return self._without_secrets(f"{text}{status}.")
+
+    def _without_secrets(self, text: str) -> str:
+        return hide_secrets(text, self._server.url or "", [self._key])
 
 
 def _as_text(block: types.ContentBlock) -> str:
