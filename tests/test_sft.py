@@ -13,6 +13,8 @@ from asyncrl.queue import output
 from asyncrl.queue.core import QueueCore
 from asyncrl.queue.demonstrations import Demonstrations
 from asyncrl.queue.state import QueueState
+from asyncrl.records import checkpoints
+from asyncrl.records.folder import RunFolder
 from asyncrl.tasks.data import prepare
 from asyncrl.tasks.data.dialogues import ChatDialogue
 from asyncrl.tasks.data.loss_masks import LossMasker
@@ -195,6 +197,14 @@ def test_check_shows_the_loss_and_names_what_is_skipped_or_unused(model, tmp_pat
     code, script, errors = cli("slurm", "--sft", "rl.yaml", *layout)
     assert code == 0 and "--gpus-per-node=2\n" in script and "slurm-task sft " in script
     assert "rollout." not in script and "gone" not in script and "rollout.replicas" in errors
+
+
+def test_the_folder_of_an_rl_run_is_refused(tmp_path, cli):
+    folder = RunFolder(tmp_path / "run")
+    checkpoints.path_of(folder, 3).mkdir(parents=True)
+    folder.mark({})
+    code, _, errors = cli("sft", "run.dir=run")
+    assert code == 2 and "holds an RL run. To go on with it, use: asyncrl train " in errors
 
 
 def test_steps_of_512_rows_go_through_the_queue(model, tmp_path, monkeypatch):

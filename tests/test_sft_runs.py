@@ -18,7 +18,7 @@ from tests.support.live_run import LiveRun
 
 pytestmark = pytest.mark.slow
 
-STEPS = 60
+STEPS = 120
 ROWS, HELD_OUT = random_chats(10), random_chats(5, seed=1)
 
 
@@ -112,7 +112,9 @@ def test_the_other_commands_read_its_folder(unbroken, cli, tmp_path):
     page = unbroken.report.read_text()
     assert code == 0 and "reached a held-out loss of" in page
     assert "<h2>Loss by step</h2>" in page and "<h2>Lag</h2>" not in page
-    code, out, _ = cli("fork", unbroken.root, tmp_path / "fork", "run.steps=70", "batch.prompts=2")
+    code, out, _ = cli(
+        "fork", unbroken.root, tmp_path / "fork", f"run.steps={STEPS + 9}", "batch.prompts=2"
+    )
     assert code == 0 and f"asyncrl sft {tmp_path}/fork/config.yaml" in out
     assert asyncrl.load_config(tmp_path / "fork/config.yaml").is_supervised
 
@@ -140,7 +142,8 @@ def test_two_ranks_take_a_new_rate_and_are_replayed_and_forked(sft, cli, tmp_pat
     assert cli("stop", run.folder)[0] == 0
     step = finish(run).status()["step"]
 
-    assert command("replay", run.folder, "--stop", 2, "--out", tmp_path / "again").returncode == 0
+    again = ["learner.lr=3e-3", "--stop", 2, "--out", tmp_path / "again"]
+    assert command("replay", run.folder, *again).returncode == 0
     ours, theirs = (read_jsonl(x / "metrics.jsonl")[:2] for x in (tmp_path / "again", run.folder))
     assert [x["loss"] for x in ours] == pytest.approx([x["loss"] for x in theirs], rel=1e-5)
 

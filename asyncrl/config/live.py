@@ -43,8 +43,9 @@ class LiveSettings(Struct, frozen=True):
     @classmethod
     def of(cls, config: Config) -> Self:
         values = {field: config.value_of(key) for field, key in LIVE_KEYS.items()}
+        values["replicas"] = config.replicas
         weights = source_weights([source.weight for source in config.data.train_sources()])
-        return cls(**values | {"replicas": config.replicas}, weights=weights)
+        return cls(**values, weights=weights)
 
 
 def source_weights(weights: Sequence[float | None]) -> SourceWeights:

@@ -1,8 +1,6 @@
 """In supervised training, each group is one demonstration that comes finished from the data."""
 
-import functools
 from collections.abc import Sequence
-from typing import Self
 
 from asyncrl.config import Config
 from asyncrl.config.live import LiveSettings
@@ -10,10 +8,7 @@ from asyncrl.errors import RunError
 from asyncrl.queue.groups import Finished, Groups
 from asyncrl.queue.order import MixedOrder
 from asyncrl.queue.state import QueueState
-from asyncrl.role import Role
 from asyncrl.tasks.data.dialogue_table import DialogueTable
-from asyncrl.tasks.data.loss_masks import LossMasker
-from asyncrl.tasks.data.render import load_renderer
 from asyncrl.tasks.data.table import BadPrompt
 from asyncrl.trajectory import Group, Ints
 from asyncrl.wire.messages import Task
@@ -27,17 +22,6 @@ class Demonstrations:
     def __init__(self, config: Config, tables: Sequence[DialogueTable]) -> None:
         self._tables, rows = tables, {table.info.label: table.rows for table in tables}
         self.order = MixedOrder(rows, config.run.seed, config.data.shuffle)
-
-    @classmethod
-    def of(cls, role: Role) -> Self:
-        config, folder, model = role.config, role.folder, role.spec.model
-
-        @functools.cache
-        def get_masker() -> LossMasker:
-            return LossMasker(load_renderer(folder.model_files, config.data, []), model.stop_tokens)
-
-        stems = [folder.prompts / f"train-{x}" for x in range(len(config.data.train_sources()))]
-        return cls(config, [DialogueTable(x, model.prompt_limit, get_masker) for x in stems])
 
     def draw(self, number: int) -> Finished:
         """Return the next row as the group of this number, or raise `RunError`."""

@@ -3,11 +3,14 @@
 import functools
 
 from asyncrl.config.schema import Mode
+from asyncrl.queue.demonstrations import Demonstrations
 from asyncrl.queue.flaws import Flaw
 from asyncrl.queue.order import MixedOrder, RowOrder
 from asyncrl.queue.sampled_order import SampledOrder
 from asyncrl.queue.workload import DrawnPrompt
 from asyncrl.role import Role
+from asyncrl.tasks.data.dialogue_table import DialogueTable
+from asyncrl.tasks.data.loss_masks import LossMasker
 from asyncrl.tasks.data.render import Renderer, load_renderer
 from asyncrl.tasks.data.table import BadPrompt, PromptTable
 from asyncrl.wire.messages import Sampling
@@ -53,3 +56,15 @@ class DataWorkload:
 
     def reward_for(self, group: int, index: int, scored: float) -> float:
         return scored
+
+
+def open_demonstrations(role: Role) -> Demonstrations:
+    """Open the training rows of a supervised run."""
+    config, folder, model = role.config, role.folder, role.spec.model
+
+    @functools.cache
+    def get_masker() -> LossMasker:
+        return LossMasker(load_renderer(folder.model_files, config.data, []), model.stop_tokens)
+
+    stems = [folder.prompts / f"train-{x}" for x in range(len(config.data.train_sources()))]
+    return Demonstrations(config, [DialogueTable(x, model.prompt_limit, get_masker) for x in stems])

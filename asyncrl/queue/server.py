@@ -12,7 +12,7 @@ from asyncrl.queue.core import QueueCore
 from asyncrl.queue.demonstrations import Demonstrations
 from asyncrl.queue.evaluation import PromptSet
 from asyncrl.queue.output import QueueOutput, StepCrashed
-from asyncrl.queue.prompts import DataWorkload
+from asyncrl.queue.prompts import DataWorkload, open_demonstrations
 from asyncrl.queue.resume import read_state, rewind
 from asyncrl.queue.source_numbers import restore_source_numbers
 from asyncrl.queue.workload import Workload
@@ -28,7 +28,7 @@ LONGEST_WAIT_S = 0.05
 
 def main(role: Role) -> None:
     if role.config.is_supervised:
-        serve(role, Demonstrations.of(role), [])  # The learner reads the evaluation sets.
+        serve(role, open_demonstrations(role), [])  # The learner reads the evaluation sets.
     else:
         data = DataWorkload(role)
         serve(role, data, data.eval_sets)
