@@ -6,9 +6,9 @@ from typing import Any
 
 from megatron.core import parallel_state
 
+from asyncrl.learner.rounds import round_rule
 from asyncrl.learner.shares import deal_round
 from asyncrl.learner.trainer import Trainer
-from asyncrl.queue.scheduler.rounds import RoundRule
 from asyncrl.tasks.data.dialogue_table import DialogueTable
 from asyncrl.trajectory import Group
 
@@ -20,7 +20,7 @@ def held_out_losses(
     copy, rows = parallel_state.get_data_parallel_rank(), []
     for table in tables:
         total, tokens = 0.0, 0
-        for groups in _rounds_of(table, RoundRule.of(trainer.config.learner).full_tokens):
+        for groups in _rounds_of(table, round_rule(trainer.config).full_tokens):
             if must_stop():
                 return []
             shares = deal_round(groups, trainer.config, trainer.needs, trainer.model)

@@ -26,6 +26,12 @@ class Round(Struct):
     halt: m.Halt | None = None
 
 
+def round_rule(config: Config) -> RoundRule:
+    """A supervised step's groups come at once, so it always waits for full rounds."""
+    rule = RoundRule.of(config.learner)
+    return RoundRule(rule.full_tokens, is_pipelined=True) if config.is_supervised else rule
+
+
 class RoundCollector:
     """Collects the queue's messages on rank 0, and cuts the groups among them into rounds."""
 
@@ -38,9 +44,7 @@ class RoundCollector:
         self._backlog: list[Group] = []
         self._backlog_tokens: list[int] = []
         self._next = Round()
-        self._rule = RoundRule.of(config.learner)
-        if config.is_supervised:  # Its groups come at once, so waiting for a full round is free.
-            self._rule = RoundRule(self._rule.full_tokens, is_pipelined=True)
+        self._rule = round_rule(config)
 
     @property
     def has_halt(self) -> bool:

@@ -237,7 +237,7 @@ class QueueCore:
                 self._add_span("learner-0", message)
             case m.StepDone():
                 self._step_ended(message)
-            case m.HeldOutLosses():
+            case m.HeldOutLosses():  # Its checkpoint is committed later, and pruning waits for that.
                 rows = [{"version": message.version} | row for row in message.rows]
                 self._record_evaluation(Evaluated(message.version, rows, []))
             case m.Published():
@@ -312,6 +312,7 @@ class QueueCore:
             self._evaluator.pending.appendleft(result.version)
             return
         self._record_evaluation(result)
+        self._prune_checkpoints()
         score, target = score_of(result.rows), self.config.eval.target
         if target is not None and score is not None and score >= target:
             self.phase, self._target_version = Phase.SAVING_TARGET, result.version
@@ -321,7 +322,6 @@ class QueueCore:
 
     def _record_evaluation(self, result: Evaluated) -> None:
         self._output.records.append(result)
-        self._prune_checkpoints()
         self._output.reports += [m.Report("eval", row) for row in result.rows]
 
     def _group_ended(self, finished: Finished) -> None:

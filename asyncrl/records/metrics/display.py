@@ -85,7 +85,7 @@ class Display:
     def summarize(self, evals: list[dict[str, Any]]) -> None:
         names = list(dict.fromkeys(row["set"] for row in evals))
         for name in names:
-            rows = [row for row in evals if row["set"] == name]
+            rows = sorted((x for x in evals if x["set"] == name), key=lambda row: row["version"])
             if len(rows) > 1:
                 key = "loss" if "loss" in rows[0] else "reward/mean"
                 before, after = (_figure(row[key], ".3f") for row in (rows[0], rows[-1]))
