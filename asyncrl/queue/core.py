@@ -237,7 +237,7 @@ class QueueCore:
                 self._add_span("learner-0", message)
             case m.StepDone():
                 self._step_ended(message)
-            case m.HeldOutLosses():  # Its checkpoint is committed later, and pruning waits for that.
+            case m.HeldOutLosses():  # Pruning waits until its checkpoint is committed.
                 rows = [{"version": message.version} | row for row in message.rows]
                 self._record_evaluation(Evaluated(message.version, rows, []))
             case m.Published():
