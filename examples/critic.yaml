@@ -1,7 +1,7 @@
 # PPO's critic learns the quickstart's task with one response for each prompt, on two CPU cores.
 base: ../configs/quickstart.yaml
 run:
-  steps: 40
+  steps: 16
 batch:
   prompts: 32
   samples_per_prompt: 1

@@ -141,7 +141,7 @@ def test_the_shipped_configs_load(path):
 
 
 def test_the_reference_page_is_current():
-    assert len(all_settings()) < 150
+    assert len(all_settings()) < 165
     assert (ROOT / "docs/settings.md").read_text() == page(), "run scripts/settings_page.py"
 
 

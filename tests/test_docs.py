@@ -20,7 +20,8 @@ NO_SETTINGS = {
     "run-folder.md": {"model.adapter"},  # a key of run.json
     "models.md": {"model.adapter"},
     "development.md": {"model.layers", "model.mlp_size"},  # attributes, in an example
-    "from-verl.md": {"data.max_response_length"},  # verl's own
+    # These are verl's own.
+    "from-verl.md": {"data.max_response_length", "critic.model", "critic.optim", "rollout.n"},
 }
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
