@@ -33,6 +33,11 @@ def as_prompt(value: Any) -> str | Chat:
     return [_as_message(message) for message in value]
 
 
+def as_chat(said: str | Chat, role: str = "user") -> Chat:
+    """Return text as a chat of one message, and a chat as it is."""
+    return [{"role": role, "content": said}] if isinstance(said, str) else said
+
+
 def as_messages(value: Any) -> Any:
     """`datasets` saves a sequence of mappings as one list for each of their keys. Undo that."""
     if isinstance(value, dict) and value and all(isinstance(x, list) for x in value.values()):

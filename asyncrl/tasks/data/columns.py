@@ -214,12 +214,14 @@ def _usual_prompts(row: Row, use: ColumnUse) -> tuple[list[str], str | None]:
     if use.has_environment and not found:
         return [], None
     found = found or _named(row, CHAT_NAMES)
-    is_text = not any(_as_chat(row[key]) for key in found)
+    is_text = not any(_messages_in(row[key]) for key in found)
     instruction = [key for key in find_column(row, "instruction") if key not in use.read]
     if instruction and is_text and found == find_column(row, "input"):
         return instruction, next(iter(found), "input")
     # A chat that ends with a reply was made for supervised training.
-    answered = [key for key in found if (x := _as_chat(row[key])) and x[-1]["role"] == "assistant"]
+    answered = [
+        key for key in found if (x := _messages_in(row[key])) and x[-1]["role"] == "assistant"
+    ]
     return [key for key in found if key not in answered] or found, None
 
 
@@ -253,7 +255,7 @@ def _ends_with_reply(value: Any) -> bool:
     return _is_chat(value)
 
 
-def _as_chat(value: Any) -> Chat:
+def _messages_in(value: Any) -> Chat:
     """Return a cell's messages, or none if it holds no chat."""
     with contextlib.suppress(ValueError):
         prompt = as_prompt(value)

@@ -10,8 +10,7 @@ import numpy as np
 
 from asyncrl.tasks.data.dialogues import Dialogue
 from asyncrl.tasks.data.loss_masks import LossMasker, MaskedSequence
-from asyncrl.tasks.data.source_rows import SourceRows
-from asyncrl.tasks.data.table import BadPrompt, SourceInfo
+from asyncrl.tasks.data.table import BadPrompt, SavedTable
 from asyncrl.trajectory import Ints, Prompt, Trajectory
 
 SIZE_BYTES = 8  # At an entry's `tokens_start`, the size of its encoded sequences comes first.
@@ -29,21 +28,14 @@ def read_sequences(file: IO[bytes], entry: np.void) -> list[MaskedSequence]:
     return msgspec.msgpack.decode(content, type=list[MaskedSequence])
 
 
-class DialogueTable:
+class DialogueTable(SavedTable):
     """A table tokenises the rows that are not yet, with the masker that it gets when needed."""
 
     def __init__(
         self, stem: Path, limit: int, get_masker: Callable[[], LossMasker] | None = None
     ) -> None:
-        self.info = msgspec.json.decode(stem.with_suffix(".json").read_bytes(), type=SourceInfo)
-        self._index = np.load(stem.with_suffix(".npy"))
-        self._file = stem.with_suffix(".rows").open("rb")
-        self.rows = SourceRows(self._file, self._index)
-        self._limit = limit
-        self._masker = get_masker() if get_masker and (self._index["tokens"] < 0).any() else None
-
-    def __len__(self) -> int:
-        return len(self._index)
+        super().__init__(stem, limit)
+        self._masker = get_masker() if get_masker and self._has_untokenised else None
 
     def __getitem__(self, place: int) -> tuple[Prompt, Trajectory]:
         """Return the tokens before the first turn, and the rest. Raise `BadPrompt` if unusable."""
@@ -51,8 +43,7 @@ class DialogueTable:
         prompt = Prompt(info.label, int(entry["row"]), Ints(), "", source_number=info.number)
         is_tokenised = entry["tokens"] >= 0
         sequences = read_sequences(self._file, entry) if is_tokenised else self._new(prompt, entry)
-        if (longest := max(len(x.tokens) for x in sequences)) > self._limit:
-            raise BadPrompt(prompt, "prompt_too_long", f"It has {longest} tokens.")
+        self._check_length(prompt, max(len(x.tokens) for x in sequences))
         first, *further = map(_as_trajectory, sequences)
         prompt.tokens.extend(first.prompt or ())
         first.prompt, first.further = None, further

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.tasks.data.chats import STORED_CHAT, Chat, as_prompt, parse_stored
+from asyncrl.tasks.data.chats import STORED_CHAT, Chat, as_chat, as_prompt, parse_stored
 from asyncrl.tasks.data.columns import Columns, prompt_of, value_at
 from asyncrl.tasks.data.prompt_parts import parts_of, without_nulls
 from asyncrl.tasks.data.render import Renderer
@@ -38,9 +38,7 @@ def dialogue_of(row: Row, columns: Columns, renderer: Renderer) -> Dialogue | No
         return TextDialogue(renderer.text(prompt, row), response) if response else None
     if not renderer.template:
         raise ValueError(f"{columns.prompt} is a chat, and there is no chat template")
-    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    answered = [{"role": "assistant", "content": response}] if isinstance(response, str) else []
-    answered = response if isinstance(response, list) else answered
+    asked, answered = as_chat(prompt), as_chat(response or [], "assistant")
     if answered and asked[-1]["role"] == "assistant":
         raise ValueError(
             f"{columns.prompt} ends with the assistant's turn, and {columns.answer} is another. "

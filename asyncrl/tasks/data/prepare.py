@@ -12,7 +12,7 @@ import os
 import re
 import tempfile
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
@@ -81,7 +81,6 @@ class Prepared:
     locate: Callable[[int], str]  # returns the file and the line of the row with that number
     images: SourceImages | None = None
     skipped: int = 0  # rows that were left out for being too long
-    longest: int = 0  # the tokens of the longest prompt
     highest_token: int = 0
     first_row: Row = field(default_factory=dict)
     tools: list[Any] = field(default_factory=list)  # The prompts describe these tools of `env`.
@@ -89,6 +88,11 @@ class Prepared:
     @property
     def rows(self) -> int:
         return len(self.index)
+
+    @property
+    def longest(self) -> int:
+        """The longest row that has been measured has this many tokens."""
+        return max(0, int(self.index["tokens"].max()))
 
     @property
     def image_rows(self) -> int:
@@ -129,23 +133,25 @@ def prepare(
         if prepared.info.columns.prompt is None:
             prepared.index["tokens"] = 0  # the environment makes the prompts
         else:
-            chosen = np.arange(prepared.rows) if held_out else longest_within_budget(lengths)
-            chosen = np.union1d(chosen, np.flatnonzero(prepared.index["images"]))
-            _tokenise(prepared, chosen, lengths, needs, renderer)
+            chosen = places_to_tokenise(prepared.index, lengths, needs.context_length, held_out)
+            _tokenise(prepared, chosen, renderer)
     except OSError as error:
         raise ConfigError(f"Cannot spool {source.path} to $TMPDIR: {error}") from None
-    if needs.max_prompt_tokens is not None:
-        fits = prepared.index["tokens"] <= needs.max_prompt_tokens
+    skip_long_rows(prepared, source, "max_prompt_tokens", needs.max_prompt_tokens)
+    prepared.first_row, prepared.tools = prepared.row_at(0), renderer.tools
+    return prepared
+
+
+def skip_long_rows(prepared: Prepared, source: DataSource, setting: str, limit: int | None) -> None:
+    """Leave out the rows that are beyond a setting's limit, and complete the fingerprint."""
+    if limit is not None:
+        fits = prepared.index["tokens"] <= limit
         prepared.skipped, prepared.index = int((~fits).sum()), prepared.index[fits]
     if not prepared.rows:
         raise ConfigError(
-            f"data.max_prompt_tokens={needs.max_prompt_tokens} skips all {prepared.skipped} rows "
-            f"of {source.path}."
+            f"data.{setting}={limit} skips all {prepared.skipped} rows of {source.path}."
         )
-    prepared.longest = max(0, int(prepared.index["tokens"].max()))
     prepared.digest.update(prepared.index["row"].tobytes())
-    prepared.first_row, prepared.tools = prepared.row_at(0), renderer.tools
-    return prepared
 
 
 def _spool(
@@ -199,15 +205,21 @@ def _spool(
     if columns is None:
         raise ConfigError(f"{source.path} has no rows.")
     spool.flush()
-    index = np.zeros(len(sizes), INDEX)
-    index["row"], index["size"], index["tokens"] = np.arange(len(sizes)), sizes, -1
-    index["start"] = np.cumsum(sizes) - index["size"]
+    index = index_of(range(len(sizes)), sizes)
     for number, own in images.by_row.items() if images else ():
         index["images"][number] = len(own)
     info = SourceInfo(source.label, source.name or Path(source.path).stem, columns)
     warnings, locate = list(inspector.warnings.values()), functools.partial(locate_row, read)
     used = columns_digest.hexdigest()
     return Prepared(info, spool, index, digest, used, warnings, locate, images), np.array(lengths)
+
+
+def index_of(numbers: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
+    """Index the rows of these numbers and sizes, which lie one after another, without tokens."""
+    index = np.zeros(len(sizes), INDEX)
+    index["row"], index["size"], index["tokens"] = numbers, sizes, -1
+    index["start"] = np.cumsum(sizes) - index["size"]
+    return index
 
 
 def _columns_of(
@@ -225,26 +237,29 @@ def locate_row(read: Callable[[], Rows], number: int) -> str:
     return where if is_numbered else f"{where}, which is row {number}"
 
 
-def longest_within_budget(lengths: np.ndarray) -> np.ndarray:
-    """Choose the places of the rows that are tokenised at the start."""
+def places_to_tokenise(
+    index: np.ndarray, lengths: np.ndarray, context: int, held_out: bool
+) -> np.ndarray:
+    """Choose the rows that are tokenised at the start, given their lengths in characters.
+
+    A row of megabytes is too long without counting, so the index gets a lower bound for it.
+    """
+    chosen = np.arange(len(index)) if held_out else _longest_within_budget(lengths)
+    chosen = np.union1d(chosen, np.flatnonzero(index["images"]))
+    at_least = lengths // MOST_CHARACTERS_IN_A_TOKEN
+    hopeless = at_least > context
+    index["tokens"][hopeless] = at_least[hopeless]
+    return chosen[~hopeless[chosen]]
+
+
+def _longest_within_budget(lengths: np.ndarray) -> np.ndarray:
     budget = TOKENISED_CHARACTERS["small" if len(lengths) <= SMALL_SOURCE_ROWS else "large"]
     order = np.argsort(-lengths, kind="stable")
     count = np.searchsorted(np.cumsum(lengths[order] + ROW_OVERHEAD), budget) + 1
     return np.union1d(order[:count], [0])  # the first row too, for `check` to show
 
 
-def _tokenise(
-    prepared: Prepared,
-    chosen: np.ndarray,
-    lengths: np.ndarray,
-    needs: RowRequirements,
-    renderer: Renderer,
-) -> None:
-    # A prompt of megabytes is too long without counting, which would take long.
-    at_least = lengths // MOST_CHARACTERS_IN_A_TOKEN
-    hopeless = at_least > needs.context_length
-    prepared.index["tokens"][hopeless] = at_least[hopeless]
-    chosen = chosen[~hopeless[chosen]]
+def _tokenise(prepared: Prepared, chosen: np.ndarray, renderer: Renderer) -> None:
     for first in range(0, len(chosen), BATCH_ROWS):
         places = chosen[first : first + BATCH_ROWS]
         texts = [_text_of(prepared, place, renderer) for place in places]

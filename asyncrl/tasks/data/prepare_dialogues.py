@@ -29,15 +29,16 @@ from asyncrl.tasks.data.files import read_rows
 from asyncrl.tasks.data.inspection import Inspector
 from asyncrl.tasks.data.loss_masks import LossMasker
 from asyncrl.tasks.data.prepare import (
-    MOST_CHARACTERS_IN_A_TOKEN,
     Prepared,
+    index_of,
     locate_row,
-    longest_within_budget,
+    places_to_tokenise,
+    skip_long_rows,
 )
 from asyncrl.tasks.data.prompt_parts import part_columns
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row, check_depth, encode_row
-from asyncrl.tasks.data.table import INDEX, SourceInfo
+from asyncrl.tasks.data.table import SourceInfo
 
 
 def prepare_dialogues(
@@ -51,33 +52,20 @@ def prepare_dialogues(
     """Check and spool a source's rows. The index counts the tokens of a row's longest sequence."""
     try:
         prepared, lengths = _spool(source, settings, renderer, held_out)
-        at_least = lengths // MOST_CHARACTERS_IN_A_TOKEN
-        hopeless = at_least > context  # Counting the tokens of megabytes would take long.
-        prepared.index["tokens"][hopeless] = at_least[hopeless]
-        chosen = np.arange(prepared.rows) if held_out else longest_within_budget(lengths)
-        for place in chosen[~hopeless[chosen]]:
+        for place in places_to_tokenise(prepared.index, lengths, context, held_out):
             _tokenise(prepared, place, masker)
+        skip_long_rows(prepared, source, "max_row_tokens", settings.max_row_tokens)
+        if prepared.index["tokens"][0] < 0:  # `check` shows the first row.
+            _tokenise(prepared, 0, masker)
         prepared.spool.flush()
     except OSError as error:
         raise ConfigError(f"Cannot spool {source.path} to $TMPDIR: {error}") from None
-    if (limit := settings.max_row_tokens) is not None:
-        fits = prepared.index["tokens"] <= limit
-        prepared.skipped, prepared.index = int((~fits).sum()), prepared.index[fits]
-    if not prepared.rows:
-        raise ConfigError(
-            f"data.max_row_tokens={limit} skips all {prepared.skipped} rows of {source.path}."
-        )
-    if prepared.index["tokens"][0] < 0:  # `check` shows the first row.
-        _tokenise(prepared, 0, masker)
-        prepared.spool.flush()
-    prepared.longest = int(prepared.index["tokens"].max())
     if prepared.longest > context:
         raise ConfigError(
             f"{prepared.place_of_longest()}: it has {prepared.longest:,} tokens or more, which is "
             f"beyond the model's context of {context:,}. No row is cut. To skip such rows, set "
             "data.max_row_tokens."
         )
-    prepared.digest.update(prepared.index["row"].tobytes())
     return prepared
 
 
@@ -117,14 +105,10 @@ def _spool(
             f"The first is {first_unanswered}."
         )
     spool.flush()
-    index = np.zeros(len(sizes), INDEX)
-    index["row"], index["size"], index["tokens"] = numbers, sizes, -1
-    index["start"] = np.cumsum(sizes) - index["size"]
     info = SourceInfo(source.label, source.name or Path(source.path).stem, columns)
     warnings += inspector.warnings.values()
-    prepared = Prepared(
-        info, spool, index, digest, "", warnings, functools.partial(locate_row, read)
-    )
+    index, locate = index_of(numbers, sizes), functools.partial(locate_row, read)
+    prepared = Prepared(info, spool, index, digest, "", warnings, locate)
     prepared.first_row = msgspec.json.decode(encode_row(first_row, source.path))
     return prepared, np.array(sizes)
 

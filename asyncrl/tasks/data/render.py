@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from asyncrl.config.task import DataSettings
 from asyncrl.errors import ConfigError
-from asyncrl.tasks.data.chats import Chat, contents_of, with_image_parts, with_text_parts
+from asyncrl.tasks.data.chats import Chat, as_chat, contents_of, with_image_parts, with_text_parts
 from asyncrl.tasks.data.prompt_parts import NO_PARTS, PromptParts, describes
 from asyncrl.tasks.data.rows import Row
 
@@ -98,7 +98,7 @@ class Renderer:
             prompt = self._rewrite(prompt, row)
             if self.is_templated(prompt) or not self.template:
                 return prompt
-            return self._first_prompt([{"role": "user", "content": prompt}], parts, images)
+            return self._first_prompt(as_chat(prompt), parts, images)
         if not self.template:
             raise ValueError("it is a chat, and there is no chat template")
         return self._first_prompt(self.rewritten(prompt, row), parts, images)

@@ -54,7 +54,7 @@ def reference_of(row: Row, info: SourceInfo) -> dict[str, Any]:
 
 
 def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray) -> None:
-    """Write a prepared source as the three files beside `stem` that a `PromptTable` opens."""
+    """Write a prepared source as the three files beside `stem` that a `SavedTable` opens."""
     stem.parent.mkdir(exist_ok=True)
     stem.with_suffix(".json").write_bytes(msgspec.json.encode(info))
     np.save(stem.with_suffix(".npy"), index)
@@ -63,20 +63,31 @@ def save_table(stem: Path, info: SourceInfo, spool: IO[bytes], index: np.ndarray
         shutil.copyfileobj(spool, file, 2**22)
 
 
-class PromptTable:
-    """A prompt table reads saved rows as prompts, and tokenises those that are not yet."""
+class SavedTable:
+    """A saved table holds a source's files open. Its subclasses say what a row is read as."""
 
-    def __init__(self, stem: Path, get_renderer: Callable[[int], Renderer], limit: int) -> None:
+    def __init__(self, stem: Path, limit: int) -> None:
         self.info = msgspec.json.decode(stem.with_suffix(".json").read_bytes(), type=SourceInfo)
         self._index = np.load(stem.with_suffix(".npy"))
         self._file = stem.with_suffix(".rows").open("rb")
         self.rows = SourceRows(self._file, self._index)
         self._limit = limit
-        has_untokenised = (self._index["tokens"] < 0).any()
-        self._renderer = get_renderer(self.info.number) if has_untokenised else None
+        self._has_untokenised = bool((self._index["tokens"] < 0).any())
 
     def __len__(self) -> int:
         return len(self._index)
+
+    def _check_length(self, prompt: Prompt, tokens: int) -> None:
+        if tokens > self._limit:
+            raise BadPrompt(prompt, "prompt_too_long", f"It has {tokens} tokens.")
+
+
+class PromptTable(SavedTable):
+    """A prompt table reads saved rows as prompts, and tokenises those that are not yet."""
+
+    def __init__(self, stem: Path, get_renderer: Callable[[int], Renderer], limit: int) -> None:
+        super().__init__(stem, limit)
+        self._renderer = get_renderer(self.info.number) if self._has_untokenised else None
 
     def __getitem__(self, place: int) -> Prompt:
         number, start, size, tokens_start, count, images = self._index[place].tolist()
@@ -105,6 +116,5 @@ class PromptTable:
         tokens = self._renderer.encode_prompts([text])[0]
         if not tokens:
             raise BadPrompt(prompt, "bad_prompt", "It has no tokens.")
-        if len(tokens) > self._limit:
-            raise BadPrompt(prompt, "prompt_too_long", f"It has {len(tokens)} tokens.")
+        self._check_length(prompt, len(tokens))
         return tokens

@@ -4,7 +4,7 @@ import asyncio
 import operator
 from collections.abc import Sequence
 
-from asyncrl.tasks.data.chats import Chat, as_prompt
+from asyncrl.tasks.data.chats import Chat, as_chat, as_prompt
 from asyncrl.tasks.envs.episode import Episode, Turn
 from asyncrl.trajectory import Ints
 
@@ -20,7 +20,7 @@ class Generate:
         # This holds the messages that each list of ids from this object stands for.
         self._meanings: dict[bytes, Chat] = {}
         if prompt := episode.reference.get("prompt"):
-            self._remember(self.prompt, _as_chat(prompt))
+            self._remember(self.prompt, as_chat(prompt))
 
     async def __call__(
         self, ids: Sequence[int], stop: str | Sequence[str] = (), max_tokens: int | None = None
@@ -47,14 +47,14 @@ class Generate:
         prompt = as_prompt(prompt)
         text = self._renderer.text(prompt, self._episode.row, self._episode.parts)
         text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
-        return self._remember(self._renderer.encode_prompts([text])[0], _as_chat(prompt))
+        return self._remember(self._renderer.encode_prompts([text])[0], as_chat(prompt))
 
     def reply(self, messages: str | Chat, after: Turn | None = None) -> list[int]:
         """Return the ids that close a turn, say these messages, and open the model's next turn.
 
         The turn is the one that ended last, unless `after` names another.
         """
-        chat, turn = _as_chat(messages), after or self._latest
+        chat, turn = as_chat(messages), after or self._latest
         if not all(isinstance(message.get("content"), str) for message in chat):
             raise ValueError("An observation must be text. Only a row's prompt can have images.")
         if turn is None or not turn.tokens:
@@ -90,7 +90,3 @@ class Generate:
             text = self._renderer.tokenizer.decode(added, skip_special_tokens=True)
             said = [{"role": "tool" if earlier else "user", "content": text}]
         return earlier + said
-
-
-def _as_chat(messages: str | Chat) -> Chat:
-    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
