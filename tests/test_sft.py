@@ -1,6 +1,7 @@
 """Supervised training's data, settings and queue. No test here starts a process."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -9,16 +10,18 @@ from asyncrl import ConfigError
 from asyncrl.config.load import load_for
 from asyncrl.config.schema import Mode
 from asyncrl.config.task import DataSettings
+from asyncrl.launch.preflight import preflight
 from asyncrl.queue import output
 from asyncrl.queue.core import QueueCore
-from asyncrl.queue.demonstrations import Demonstrations
+from asyncrl.queue.prompts import DataWorkload
 from asyncrl.queue.state import QueueState
 from asyncrl.records import checkpoints
 from asyncrl.records.folder import RunFolder
+from asyncrl.run import lay_out
 from asyncrl.tasks.data import prepare
 from asyncrl.tasks.data.dialogues import ChatDialogue
 from asyncrl.tasks.data.loss_masks import LossMasker
-from asyncrl.tasks.data.render import Renderer, load_renderer
+from asyncrl.tasks.data.render import load_renderer
 from asyncrl.wire import messages as m
 from tests.support.chats import IDS, TEMPLATE, chat, random_chats, table_of, write_rows
 from tests.support.tiny import make_model
@@ -213,15 +216,15 @@ def test_steps_of_512_rows_go_through_the_queue(model, tmp_path, monkeypatch):
     rows = [*random_chats(700), {"messages": chat("w1", "a " * 60)}]
     rows += [{"messages": chat("w1", "b" * 500)}] * 10
 
-    def get_masker():
-        settings = DataSettings(train="x", chat_template=TEMPLATE)
-        tokenizer = load_renderer(model, settings, []).tokenizer
-        tokenizer.chat_template = TEMPLATE
-        return LossMasker(Renderer(tokenizer, settings, []), [1])
-
-    table, _ = table_of(model, write_rows(tmp_path / "d.jsonl", rows), get_masker=get_masker)
-    config = load_for(Mode.SUPERVISED, None, ["batch.prompts=512", "run.steps=2"]).freeze()
-    core = QueueCore(config, QueueState(), Demonstrations(config, [table]), [], set(), str)
+    settings = [f"model.path={model}", f"data.train={write_rows(tmp_path / 'd.jsonl', rows)}"]
+    settings += [f"data.chat_template={TEMPLATE}", f"run.dir={tmp_path / 'run'}"]
+    checked = preflight(
+        load_for(Mode.SUPERVISED, {}, [*settings, "batch.prompts=512", "run.steps=2"])
+    )
+    checked.folder.root.mkdir()
+    lay_out(checked)
+    role = SimpleNamespace(config=checked.config, folder=checked.folder, spec=checked)
+    core = QueueCore(checked.config, QueueState(), DataWorkload(role), [], set(), str)
     received, groups, records = [(b"learner", m.LearnerHello())], [], []
     for now in range(100):
         result = core.advance(received, now)

@@ -18,7 +18,7 @@ from asyncrl.config.live import LiveSettings
 from asyncrl.config.schedule import is_evaluated
 from asyncrl.queue import output
 from asyncrl.queue.cursor import DataCursor, GroupResult
-from asyncrl.queue.demonstrations import DemonstratedGroups, Demonstrations
+from asyncrl.queue.demonstrations import DemonstratedGroups
 from asyncrl.queue.evaluation import Evaluated, Evaluator, PromptSet
 from asyncrl.queue.flaws import BY_CHOICE
 from asyncrl.queue.groups import Finished, Groups
@@ -70,7 +70,7 @@ class QueueCore:
         self,
         config: Config,
         state: QueueState,
-        workload: Workload | Demonstrations,
+        workload: Workload,
         eval_sets: Sequence[PromptSet],
         evaluated_earlier: set[int],  # the versions that were evaluated before this start
         decode: Callable[[Ints], str],
@@ -86,11 +86,8 @@ class QueueCore:
         self._order.go_on_from(state.cursor or DataCursor())
         self._retune_at_once()
 
-        self.groups = (
-            DemonstratedGroups(config, self.live, state, workload)
-            if isinstance(workload, Demonstrations)
-            else Groups(config, self.live, state, workload)
-        )
+        kind = DemonstratedGroups if config.is_supervised else Groups
+        self.groups = kind(config, self.live, state, workload)
         self.scheduler = self.groups.scheduler
         self._pacing = Pacing(config, self.scheduler, state.lead)
         self._pacing.apply(self.live)

@@ -1,9 +1,8 @@
 """The queue's view of the data that the driver prepared."""
 
 import functools
+from pathlib import Path
 
-from asyncrl.config.schema import Mode
-from asyncrl.queue.demonstrations import Demonstrations
 from asyncrl.queue.flaws import Flaw
 from asyncrl.queue.order import MixedOrder, RowOrder
 from asyncrl.queue.sampled_order import SampledOrder
@@ -29,14 +28,23 @@ class DataWorkload:
         def get_renderer(source_number: int) -> Renderer:
             return Renderer(get_tokenizer(), config.data, model.tools[source_number])
 
-        def open_tables(kind: str, count: int) -> list[PromptTable]:
-            stems = [folder.prompts / f"{kind}-{number}" for number in range(count)]
-            return [PromptTable(stem, get_renderer, model.prompt_limit) for stem in stems]
+        def get_masker() -> LossMasker:
+            return LossMasker(get_renderer(0), model.stop_tokens)
 
-        self.eval_sets = open_tables("eval", len(config.data.eval_sets(config.eval)))
+        def stems(kind: str, count: int) -> list[Path]:
+            return [folder.prompts / f"{kind}-{number}" for number in range(count)]
+
+        limit = model.prompt_limit
+        # In supervised training, the learner reads the evaluation sets.
+        held_out = 0 if config.is_supervised else len(config.data.eval_sets(config.eval))
+        self.eval_sets = [PromptTable(x, get_renderer, limit) for x in stems("eval", held_out)]
         self._sampling = Sampling(config.rollout.max_new_tokens, config.rollout.temperature)
-        sources = config.data.train_sources() if config.mode is Mode.TRAIN else []
-        self._train = open_tables("train", len(sources))
+        self._train: list[PromptTable | DialogueTable] = [
+            DialogueTable(stem, limit, get_masker)
+            if config.is_supervised
+            else PromptTable(stem, get_renderer, limit)
+            for stem in stems("train", len(config.data.train_sources()) * config.mode.trains)
+        ]
         rows = {table.info.label: table.rows for table in self._train}
         self.order: RowOrder = (
             SampledOrder(rows, config)
@@ -47,24 +55,14 @@ class DataWorkload:
     def draw(self, group: int) -> DrawnPrompt:
         source, epoch, place = self.order.next_row()
         try:
-            return DrawnPrompt(epoch, self._train[source][place])
+            found = self._train[source][place]
         except BadPrompt as bad:
             return DrawnPrompt(epoch, bad.prompt, Flaw(bad.reason, bad.detail))
+        prompt, response = found if isinstance(found, tuple) else (found, None)
+        return DrawnPrompt(epoch, prompt, response=response)
 
     def sampling_for(self, group: int, index: int) -> Sampling:
         return self._sampling
 
     def reward_for(self, group: int, index: int, scored: float) -> float:
         return scored
-
-
-def open_demonstrations(role: Role) -> Demonstrations:
-    """Open the training rows of a supervised run."""
-    config, folder, model = role.config, role.folder, role.spec.model
-
-    @functools.cache
-    def get_masker() -> LossMasker:
-        return LossMasker(load_renderer(folder.model_files, config.data, []), model.stop_tokens)
-
-    stems = [folder.prompts / f"train-{x}" for x in range(len(config.data.train_sources()))]
-    return Demonstrations(config, [DialogueTable(x, model.prompt_limit, get_masker) for x in stems])

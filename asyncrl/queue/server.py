@@ -9,10 +9,9 @@ from tokenizers import Tokenizer
 
 from asyncrl.errors import RunError
 from asyncrl.queue.core import QueueCore
-from asyncrl.queue.demonstrations import Demonstrations
 from asyncrl.queue.evaluation import PromptSet
 from asyncrl.queue.output import QueueOutput, StepCrashed
-from asyncrl.queue.prompts import DataWorkload, open_demonstrations
+from asyncrl.queue.prompts import DataWorkload
 from asyncrl.queue.resume import read_state, rewind
 from asyncrl.queue.source_numbers import restore_source_numbers
 from asyncrl.queue.workload import Workload
@@ -27,18 +26,12 @@ LONGEST_WAIT_S = 0.05
 
 
 def main(role: Role) -> None:
-    if role.config.is_supervised:
-        serve(role, open_demonstrations(role), [])  # The learner reads the evaluation sets.
-    else:
-        data = DataWorkload(role)
-        serve(role, data, data.eval_sets)
+    data = DataWorkload(role)
+    serve(role, data, data.eval_sets)
 
 
 def serve(
-    role: Role,
-    workload: Workload | Demonstrations,
-    eval_sets: Sequence[PromptSet],
-    last_step: float = math.inf,
+    role: Role, workload: Workload, eval_sets: Sequence[PromptSet], last_step: float = math.inf
 ) -> None:
     """Run the queue until the run ends, or until `last_step` is recorded, with nothing saved."""
     gc.set_threshold(100_000)  # or the collector keeps walking through every live trajectory

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from asyncrl.queue.flaws import Flaw
 from asyncrl.queue.order import RowOrder
-from asyncrl.trajectory import Prompt
+from asyncrl.trajectory import Prompt, Trajectory
 from asyncrl.wire.messages import Sampling
 
 
@@ -12,6 +12,7 @@ class DrawnPrompt(NamedTuple):
     epoch: int
     prompt: Prompt
     flaw: Flaw | None = None  # what makes the prompt unusable, if anything does
+    response: Trajectory | None = None  # In supervised training, the data has the response.
 
 
 class Workload(Protocol):

@@ -41,14 +41,14 @@ def write_rows(path, rows):
     return path
 
 
-def table_of(model, file, *overrides, get_masker=None):
+def table_of(model, file, *overrides):
     """Prepare a file as a run does, and return the table that the queue reads, and the warnings."""
     settings = {"model": {"path": str(model)}, "data": {"train": str(file)}}
     config = load_for(Mode.SUPERVISED, settings, [f"data.chat_template={TEMPLATE}", *overrides])
     task = prepare_supervised(config, open_source(config.model))
     (prepared,), stem = task.train, file.parent / "tables" / file.stem
     save_table(stem, prepared.info, prepared.spool, prepared.index)
-    return DialogueTable(stem, task.model.prompt_limit, get_masker), task.warnings
+    return DialogueTable(stem, task.model.prompt_limit), task.warnings
 
 
 def cross_entropy(model, rows):
