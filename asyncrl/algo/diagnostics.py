@@ -52,7 +52,7 @@ def sums_of(tokens: Tokens, result: Objective) -> dict[str, float]:
     return dict(zip(sums, values.tolist(), strict=True))
 
 
-def metrics_of(sums: Counter[str]) -> dict[str, float]:
+def metrics_of(sums: Counter[str], of_pairs: bool = False) -> dict[str, float]:
     """Turn a step's sums into its metrics. A figure with nothing behind it is NaN."""
     metrics = {name: sums.get(name, math.nan) / (sums["tokens"] or math.nan) for name in MEANS}
     for unit in ("tokens", "responses"):
@@ -61,8 +61,8 @@ def metrics_of(sums: Counter[str]) -> dict[str, float]:
         metrics[f"ratio/ess_{unit}"] = mean * mean / mean_square
     if sums["tokens with a teacher"]:
         metrics["kl/teacher"] = sums["kl/teacher"] / sums["tokens with a teacher"]
-    if "preference/margin" in sums:
-        metrics |= {name: sums[name] / sums["responses"] for name in OF_PAIRS}
+    if of_pairs:
+        metrics |= {name: sums[name] / (sums["responses"] or math.nan) for name in OF_PAIRS}
         metrics["preference/pairs"] = sums["responses"] / 2
     lags = [int(name.split()[-1]) for name in sums if name.startswith("tokens at lag")]
     for lag in sorted(lags):

@@ -67,7 +67,8 @@ USUAL_WITH_LOSS = {
 NOT_FOR_PAIRS = (
     *("preset", "advantage", "whiten", "gamma", "gae_lambda", "aggregation", "proximal"),
     *("clip_low", "clip_high", "dual_clip", "correction", "reject_beyond"),
-    *("kl_coef", "kl_reward_coef", "entropy_coef", "teacher"),
+    *("ratio_cap", "ratio_floor", "m2_limit"),
+    *("kl_coef", "kl_reward_coef", "entropy_coef", "teacher", "teacher_coef"),
 )
 PRESETS: dict[str | None, dict[str, Any]] = {
     None: {"loss": "pg"},

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrl.algo.needs import Needs
-from asyncrl.algo.pairs import pairs_of
+from asyncrl.algo.pairs import as_sides, pairs_of
 from asyncrl.algo.streams import Stream
 from asyncrl.config import Config
 from asyncrl.models.architecture import Architecture
@@ -46,9 +46,11 @@ def deal_round(
     """Return a share for each data-parallel copy, which holds the streams of all layers."""
     if needs.trains_on_pairs:
         groups = [
-            replace(group, trajectories=[group.trajectories[place] for place in pair])
+            replace(group, trajectories=as_sides(*(group.trajectories[place] for place in pair)))
             for group in groups
             for pair in pairs_of(group.trajectories)
+            # A replay lacks the judge's verdicts, and knows a pair that they left out by this.
+            if group.trajectories[pair[0]].advantage
         ]
     responses = [(number, x) for number, group in enumerate(groups) for x in group.trajectories]
     lengths = [response.trained for _, response in responses]

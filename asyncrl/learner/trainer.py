@@ -297,7 +297,7 @@ class Trainer:
             "loss": sums["loss"] / count,
             "loss/scale": self._scale,
             "tokens/packed": sums["packed"],
-            **diagnostics.metrics_of(sums),
+            **diagnostics.metrics_of(sums, self.needs.trains_on_pairs),
         }
         lr = 0.0 if self._policy_waits else learning_rate(self.config, self.live.lr, self.version)
         if self.config.algo.ess_scaled_lr and metrics["ratio/ess_responses"] > 0:
