@@ -15,7 +15,7 @@ from asyncrl.algo.load import load_advantage, load_loss
 from asyncrl.algo.needs import needs_of
 from asyncrl.algo.objective import objective
 from asyncrl.algo.own_advantage import set_advantage
-from asyncrl.algo.pairs import pairs_of, sides_of
+from asyncrl.algo.pairs import as_sides, pairs_of, sides_of
 from asyncrl.algo.returns import discounted_sums, gae
 from asyncrl.algo.streams import token_advantages, token_rewards
 from asyncrl.algo.tokens import Tokens
@@ -55,7 +55,8 @@ def loss_and_gradient(tokens, responses, **settings):
     settings = AlgoSettings(**settings)
     result = objective(tokens, load_loss(settings.method.loss), settings)
     (result.total / responses).backward()
-    metrics = diagnostics.metrics_of(Counter(diagnostics.sums_of(tokens, result)))
+    sums = Counter(diagnostics.sums_of(tokens, result))
+    metrics = diagnostics.metrics_of(sums, settings.loss_needs.pairs)
     return result.total.item() / responses, tokens.logprobs.grad.tolist(), metrics
 
 
@@ -154,6 +155,19 @@ def test_the_best_is_paired_with_the_worst_and_ties_are_left_out():
     assert pairs_of([episode(1), episode(1), Trajectory(reward=0.0)]) == []
 
 
+def test_a_pair_has_its_sides_whatever_advantages_another_loss_left_it():
+    preferred, rejected = episode(1.0, further=[episode(None)]), episode(0.0, advantage=0.0)
+    set_advantage(preferred, np.full(8, 0.25))
+    sides = [x for side in as_sides(preferred, rejected) for x in side.one_for_each_sequence()]
+    assert [(x.advantage, x.streams) for x in sides] == [(1, {}), (1, {}), (-1, {})]
+    assert preferred.advantage == 0.25
+
+
+def test_a_step_without_pairs_says_so():
+    metrics = diagnostics.metrics_of(Counter(), of_pairs=True)
+    assert metrics["preference/pairs"] == 0 and math.isnan(metrics["preference/accuracy"])
+
+
 def own_advantage(tmp_path, text):
     (tmp_path / "own.py").write_text(f"advantage = {text}\n")
     return load_advantage(f"{tmp_path / 'own.py'}:advantage")
@@ -168,6 +182,18 @@ def test_a_users_advantage_may_have_a_value_for_each_token(tmp_path):
     assert values == [[0, 9, 0, 0, 0], [0, 0, 0, 0, -9]]
     assert [response.advantage for response in responses] == [0, 2]
     assert needs_of(load_config()).trains_on(responses[0])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "lambda rewards, responses: [x * n for x, n in zip(rewards, responses)]",
+        "lambda rewards, _: 4 * __import__('torch').tensor(rewards).bfloat16().requires_grad_()",
+    ],
+    ids=["the lengths are called responses", "a tensor"],
+)
+def test_a_users_advantage_may_name_its_parameters_and_return_any_numbers(tmp_path, text):
+    assert own_advantage(tmp_path, text)([episode(0.5), episode(-1.0)]) == [2, -4]
 
 
 @pytest.mark.parametrize(
@@ -188,9 +214,20 @@ def test_remax_samples_a_greedy_baseline_and_does_not_train_on_it():
     assert [task.sampling.temperature for task in tasks] == [1, 1, 0]
     for task, reward in zip(tasks, (1.0, 0.0, 0.25), strict=True):
         groups.add_chunk(chunk(task.lease, 0, [6], finish="stop"))
-        groups.add_score(Scored(task.lease, 1, reward, None))
+        finished = groups.add_score(Scored(task.lease, 1, reward, None))
     (group,) = groups.hand_out()
     assert [response.advantage for response in group.trajectories] == [0.75, -0.25]
+    assert [response.reward for response in finished.greedy] == [0.25]
+
+
+def test_remax_names_the_error_that_left_a_whole_group_unscored():
+    settings = ["algo.advantage=remax", "batch={prompts: 1, samples_per_prompt: 2}"]
+    config = load_config(None, [*settings, "reward.fn=compare", "staleness.max_lag=0"])
+    groups, tasks = serving(QueueState(), config=config)
+    for task, finish in zip(tasks, ("error", "stop", "stop"), strict=True):
+        groups.add_chunk(chunk(task.lease, 0, [6], finish=finish))
+        finished = groups.add_score(Scored(task.lease, 1, None, {"error": "Broken."}.get(finish)))
+    assert (finished.reason, finished.detail) == ("env_error", "Broken.")
 
 
 @pytest.mark.slow
@@ -220,6 +257,7 @@ def test_every_prompt_is_accounted_for_through_mishaps(tmp_path, no_fsync, setti
     [
         ("algo={loss: dpo, advantage: rloo}", "advantage is set, but it would do nothing"),
         ("algo={loss: ipo, kl_coef: 0.1}", "kl_coef is set"),
+        ("algo={loss: ipo, ratio_cap: 3}", "ratio_cap is set"),
         ("algo={loss: simpo, reference: other}", "with loss=simpo and no KL term"),
         ("algo={loss: dpo, preference_margin: 1}", "preference_margin is set"),
         ("algo={loss: dpo} batch.samples_per_prompt=1", "of 2 or more"),

@@ -4,6 +4,7 @@ import inspect
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,14 +28,15 @@ class OwnAdvantage:
 
     def __init__(self, name: str) -> None:
         self._function = import_name("algo.advantage", name)
-        self._wants_tokens = "responses" in inspect.signature(self._function).parameters
+        # The first two parameters get the rewards and the lengths, whatever they are called.
+        self._wants_tokens = "responses" in list(inspect.signature(self._function).parameters)[2:]
 
     def __call__(self, responses: Sequence[Trajectory]) -> list[float | np.ndarray]:
         rewards, lengths = [x.reward or 0.0 for x in responses], [x.sampled for x in responses]
         more = {"responses": list(map(_sampled_tokens, responses))} if self._wants_tokens else {}
         values = call_setting(
             "algo.advantage",
-            lambda: [np.asarray(x, float) for x in self._function(rewards, lengths, **more)],
+            lambda: list(map(_as_array, self._function(rewards, lengths, **more))),
         )
         with np.errstate(over="ignore"):
             are_finite = all(np.isfinite(x.astype(np.float32)).all() for x in values)
@@ -62,6 +64,11 @@ def set_advantage(response: Trajectory, advantage: float | np.ndarray) -> None:
         mask, values = sequence.loss_mask, np.zeros(len(sequence.tokens), np.float32)
         values[mask], advantage = np.split(advantage, [mask.sum()])
         sequence.streams[token_advantages.STREAM.name] = values.tobytes()
+
+
+def _as_array(value: Any) -> np.ndarray:
+    """NumPy cannot read a tensor that is in bfloat16 or has a gradient, so that becomes a list."""
+    return np.asarray(value.tolist() if hasattr(value, "tolist") else value, float)
 
 
 def _sampled_tokens(response: Trajectory) -> SampledTokens:

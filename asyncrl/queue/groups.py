@@ -42,6 +42,7 @@ class Finished:
     reason: str | None = None  # why it was set aside, if it was
     detail: str = ""
     replica: str = ""  # the replica that sent the group's last score
+    greedy: Sequence[Trajectory] = ()  # ReMax sampled this baseline beside the group's responses.
 
 
 class Groups:
@@ -214,7 +215,7 @@ class Groups:
 
     def _add_group(self, number: int) -> None:
         limits = self.scheduler.limits
-        epoch, prompt, flaw = self._workload.draw(number)
+        epoch, prompt, flaw, _ = self._workload.draw(number)
         group = Group(number, epoch, limits.max_lag, prompt, [])
         if flaw is None:
             group.trajectories = [Trajectory() for _ in range(limits.samples)]
@@ -254,12 +255,12 @@ class Groups:
         greedy = group.trajectories[self._group_size :]  # It is a baseline, and is not trained on.
         del group.trajectories[self._group_size :]
         responses = _punctual(group)
-        flaw = first_flaw(greedy, FilterSettings()) if greedy else None
+        flaw = first_flaw(responses + greedy, FilterSettings()) if greedy else None
         flaw = flaw or first_flaw(responses, self._filter) or self._ask_own_filter(group)
         if flaw := flaw or self._set_advantages(responses + greedy):
             self.events["filter/groups"] += flaw.reason == "filtered"
-            return Finished(self.by_id.pop(group.id), *flaw)
-        return Finished(group)
+            return Finished(self.by_id.pop(group.id), *flaw, greedy=greedy)
+        return Finished(group, greedy=greedy)
 
     def _ask_own_filter(self, group: Group) -> Flaw | None:
         try:

@@ -39,7 +39,7 @@ class Pacing:
 
     def group_ended(self, finished: Finished) -> None:
         group = finished.group
-        lengths = [response.sampled for response in group.trajectories]
+        lengths = [response.sampled for response in (*group.trajectories, *finished.greedy)]
         outside_s, has_seat = self._outside_s.pop(group.id, 0.0), finished.reason is None
         work = GroupWork.of(len(group.prompt.tokens), lengths, outside_s, has_seat)
         self.tuner.group_ended(group.id, work)
