@@ -59,6 +59,24 @@ def test_a_batch_has_a_list_for_each_response():
     assert as_scores([1, 2], 2, "f", False) == [Score(1), Score(2)]
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_number_for_each_response_is_a_sub_score_under_any_key(count):
+    rewards, details = [1] * count, {"token_rewards": np.full(count, 0.5)}
+    for result in ({"score": rewards, **details}, (rewards, details)):
+        assert as_scores(result, count, "f", False) == [Score(1, {"token_rewards": 0.5})] * count
+    assert as_scores({"score": 1, "turn_rewards": [1]}, 1, "f", False) == [Score(1, {}, None, [1])]
+
+
+@slow
+def test_an_info_may_have_a_number_called_turn_rewards(tmp_path):
+    source = (
+        "class it:\n    def reset(self, row): pass\n"
+        "    def step(self, action): return '', 2, True, {'turn_rewards': 7, 'reward': 9}"
+    )
+    ended, _ = play(tmp_path, source, "a")
+    assert (ended.reward, ended.turn_rewards, ended.figures) == (2, [2], {"env/turn_rewards": 7})
+
+
 @pytest.mark.parametrize(
     ("result", "message"),
     [

@@ -55,7 +55,8 @@ class GymLoop:
                 break
             said = observation if isinstance(observation, list) else str(observation)
             ids = ids + turn.tokens + generate.reply(said)
-        return {**numbers, "reward": sum(rewards), "turn_rewards": rewards}
+        numbers.pop("reward", None)
+        return {"reward": sum(rewards), "turn_rewards": rewards, "infos": numbers}
 
     async def _call(self, thread: OwnThread, function: Callable[..., Any], *args: Any) -> Any:
         async with self._slots, asyncio.timeout(self._settings.timeout_s):

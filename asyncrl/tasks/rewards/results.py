@@ -34,13 +34,14 @@ def as_score(result: Any, name: str, may_abstain: bool = False) -> Score:
 
 def as_scores(result: Any, count: int, name: str, may_abstain: bool) -> list[Score]:
     """Turn what a reward returned for a batch of so many responses into a score for each."""
-    if count == 1:
-        return [as_score(result, name, may_abstain)]
     whole = result
     if isinstance(result, dict):
-        whole = next((result[key] for key in (*TOTALS, *PLACED) if key in result), None)
+        keys = TOTALS if count == 1 else (*TOTALS, *PLACED)
+        whole = next((result[key] for key in keys if key in result), None)
     parts = whole if isinstance(whole, tuple) else [whole]
     if not any(_has_length(part, count) for part in parts):
+        if count == 1:
+            return [as_score(result, name, may_abstain)]
         raise TypeError(f"{name} returned {result!r}, not a list of {count} rewards")
     return [as_score(_entry(result, place, count), name, may_abstain) for place in range(count)]
 
@@ -88,7 +89,7 @@ def _entry(value: Any, place: int, count: int) -> Any:
         return {key: _entry(part, place, count) for key, part in value.items()}
     if isinstance(value, tuple):
         return tuple(_entry(part, place, count) for part in value)
-    return value[place] if _has_length(value, count) else value
+    return _plain(value)[place] if _has_length(value, count) else value
 
 
 def _has_length(value: Any, count: int) -> bool:
