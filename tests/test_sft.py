@@ -11,6 +11,7 @@ from asyncrl.config.load import load_for
 from asyncrl.config.schema import Mode
 from asyncrl.config.task import DataSettings
 from asyncrl.launch.preflight import preflight
+from asyncrl.launch.preflight.supervised import unused_settings
 from asyncrl.queue import output
 from asyncrl.queue.core import QueueCore
 from asyncrl.queue.prompts import DataWorkload
@@ -77,6 +78,15 @@ LAYOUTS = {
     "chat as the prompt": ({"prompt": chat("w1", "w2", "w3", "w4")}, [], [TWO_TURNS]),
     "sharegpt": ({"conversations": SHAREGPT}, [], [TWO_TURNS]),
     "sharegpt as text": ({"conversations": json.dumps(SHAREGPT)}, [], [TWO_TURNS]),
+    "sharegpt's weight": (
+        {
+            "conversations": [
+                x | {"weight": y} for x, y in zip(SHAREGPT, [None, 0.0, 0, 1.0], strict=True)
+            ]
+        },
+        [],
+        [LAST_TURN],
+    ),
     "gsm8k": ({"question": "w1", "answer": "w2 w3"}, [], [ONE_TURN]),
     "solution first": ({"problem": "w1", "solution": "w2 w3", "answer": "w3"}, [], [ONE_TURN]),
     "alpaca": ({"instruction": "w1", "input": "", "output": "w2 w3"}, [], [ONE_TURN]),
@@ -110,6 +120,11 @@ LAYOUTS = {
         ["w1 *w2 *w3 *<eos>"],
     ),
     "templated already": ({"prompt": "<user> w1 <pad> <bot>", "response": "w2 w3"}, [], [ONE_TURN]),
+    "ended already": (
+        {"prompt": "<user> w1 <pad> <bot>", "response": "w2 w3 <eos>\n"},
+        [],
+        [ONE_TURN],
+    ),
     "tools": (
         {"messages": WITH_A_CALL},
         [f"data.chat_template={CALLING}"],
@@ -141,12 +156,17 @@ PICTURED = [{"role": "user", "content": [{"type": "image"}]}, *chat("", "w2")[1:
 REFUSED = {
     "line 1.* has 77 tokens": ({"prompt": "w1", "response": "w2 " * 72}, []),
     "skips all 1 rows": ({"prompt": "w1", "response": "w2"}, ["data.max_row_tokens=3"]),
+    "A row needs a chat, or a prompt and a response": ({"text": "w1 w2"}, []),
     "found no response": ({"prompt": "w1", "reward_model": {"ground_truth": "w2"}}, []),
     "No row of .* has an assistant's turn": ({"messages": chat("w1")}, []),
     "column images has images": ({"prompt": "w1", "response": "w2", "images": ["a.png"]}, []),
     "Supervised training takes no images": ({"messages": PICTURED}, []),
     "leaves out some of the tool_calls": ({"messages": WITH_A_CALL}, []),
     "leaves out some of the reasoning_content": ({"messages": THOUGHT}, []),
+    "leaves out some of the content of the system": (
+        {"messages": [{"role": "system", "content": "w5"}, *chat("w1", "w2")]},
+        ["data.chat_template=" + TEMPLATE.replace("{% else %}", "{% elif m.role == 'user' %}")],
+    ),
     "there is no chat template": ({"messages": chat("w1", "w2")}, ["data.chat_template=none"]),
     "prompts a turn with": (
         {"messages": chat("w1", "w2")},
@@ -200,6 +220,19 @@ def test_check_shows_the_loss_and_names_what_is_skipped_or_unused(model, tmp_pat
     code, script, errors = cli("slurm", "--sft", "rl.yaml", *layout)
     assert code == 0 and "--gpus-per-node=2\n" in script and "slurm-task sft " in script
     assert "rollout." not in script and "gone" not in script and "rollout.replicas" in errors
+
+
+def test_a_history_column_is_reported(model, tmp_path):
+    row = {"instruction": "w1", "output": "w2", "history": [["w3", "w4"]]}
+    _, (warning,) = table_of(model, write_rows(tmp_path / "d.jsonl", [row]))
+    assert "the column history would not reach the model" in warning
+
+
+def test_the_quickstarts_settings_are_not_named_as_the_users():
+    config = load_for(Mode.SUPERVISED, None, ["data.train=d.jsonl", "rollout.temperature=0.8"])
+    assert unused_settings(config) == [
+        "Supervised training does not use these settings: rollout.temperature."
+    ]
 
 
 def test_the_folder_of_an_rl_run_is_refused(tmp_path, cli):

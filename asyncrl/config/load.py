@@ -77,6 +77,8 @@ def load_for(mode: Mode | None, source: ConfigSource, overrides: Iterable[str] =
     for section in Config.model_fields:
         if settings.get(section) is None:
             settings[section] = {}
+    if source is None and mode is Mode.SUPERVISED:
+        supervised.take_unused(settings)  # The user did not set the quickstart's.
     for override in overrides:
         _apply_override(settings, override)
     is_own = isinstance(source, str | PathLike) and _is_in_its_run(file, settings["run"])

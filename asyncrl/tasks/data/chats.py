@@ -16,9 +16,10 @@ IMAGE_PARTS = ("image", "image_url")
 NOT_A_PROMPT = "must be text, or a list of messages with role and content"
 
 
-def as_prompt(value: Any) -> str | Chat:
+def as_prompt(value: Any, keeps_keys: bool = False) -> str | Chat:
     """Return a cell's value as text or as a chat.
 
+    ShareGPT's messages lose their further keys unless `keeps_keys`, as stored RL runs require.
     Raises ValueError with what is wrong, worded as the end of a sentence about the column.
     """
     if isinstance(value, str) and STORED_CHAT.match(value):
@@ -30,7 +31,7 @@ def as_prompt(value: Any) -> str | Chat:
     value = as_messages(value)
     if not isinstance(value, list) or not value:
         raise ValueError(NOT_A_PROMPT)
-    return [_as_message(message) for message in value]
+    return [_as_message(message, keeps_keys) for message in value]
 
 
 def as_chat(said: str | Chat, role: str = "user") -> Chat:
@@ -85,12 +86,13 @@ def _split(text: str) -> str | list[dict[str, str]]:
     return [{"type": "image"} if x == IMAGE_MARK else {"type": "text", "text": x} for x in pieces]
 
 
-def _as_message(message: Any) -> dict[str, Any]:
+def _as_message(message: Any, keeps_keys: bool) -> dict[str, Any]:
     if isinstance(message, dict) and "role" not in message and isinstance(message.get("from"), str):
         if message["from"] == "function_call":
             raise ValueError("has a function_call turn. Write it as the assistant's tool_calls")
         role = ROLES.get(message["from"], message["from"])
-        message = {"role": role, "content": message.get("value")}
+        further = {key: x for key, x in message.items() if key not in ("from", "value")}
+        message = (further if keeps_keys else {}) | {"role": role, "content": message.get("value")}
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(NOT_A_PROMPT)
     content = message.get("content")

@@ -64,7 +64,7 @@ def value_at(row: Row, key: str | None) -> Any:
     return value_at(row[outer], inner) if isinstance(row.get(outer), dict) else None
 
 
-def prompt_of(row: Row, columns: Columns) -> str | Chat:
+def prompt_of(row: Row, columns: Columns, keeps_keys: bool = False) -> str | Chat:
     """Return a row's prompt as text or as a chat, or raise ValueError as `as_prompt` does."""
     value = value_at(row, columns.prompt)
     if isinstance(value, str):
@@ -72,7 +72,7 @@ def prompt_of(row: Row, columns: Columns) -> str | Chat:
             value = parse_stored(value, "a chat")
         elif columns.prompt_input and row.get(columns.prompt_input) is not None:
             value = f"{value}\n\n{row[columns.prompt_input]}".rstrip()
-    return as_prompt(value)
+    return as_prompt(value, keeps_keys)
 
 
 def with_value(row: Row, key: str, value: Any) -> Row:
@@ -136,9 +136,13 @@ def find_dialogue_columns(
         prompts = [key for key in _named(usual, CHAT_NAMES) if _ends_with_reply(row[key])]
     if not prompts:
         prompts, prompt_input = _usual_prompts(usual, use)
-    if len(prompts) != 1:
-        found = f"one of {', '.join(prompts)}" if prompts else f"one of {', '.join(row)}"
-        raise ConfigError(f"{where}: set data.prompt_key to {found}.")
+    if not prompts:
+        raise ConfigError(
+            f"{where}: found no chat or prompt among the columns {', '.join(row)}. A row needs a "
+            "chat, or a prompt and a response. data.prompt_key and data.answer_key name them."
+        )
+    if len(prompts) > 1:
+        raise ConfigError(f"{where}: set data.prompt_key to one of {', '.join(prompts)}.")
     cell = value_at(row, prompts[0])
     likely = next(filter(None, (_named(usual, names) for names in RESPONSE_NAMES)), [])
     if not responses and not (_ends_with_reply(cell) and plain_name(prompts[0]) != "prompt"):

@@ -62,16 +62,13 @@ def _cell(row: Row, name: str | None, columns: Columns) -> str | Chat:
     value = value_at(row, name)
     try:
         if name == columns.prompt:
-            return prompt_of(row, columns)
-        return as_prompt([value] if isinstance(value, dict) and _is_message(value) else value)
+            return prompt_of(row, columns, keeps_keys=True)
+        is_one = isinstance(value, dict) and isinstance(value.get("role"), str)
+        return as_prompt([value] if is_one else value, keeps_keys=True)
     except ValueError as error:
         problem, is_about_images, _ = str(error).partition(". Images need")
         reason = ". Supervised training takes no images" if is_about_images else ""
         raise ValueError(f"{name} {problem}{reason}") from None
-
-
-def _is_message(value: dict[str, Any]) -> bool:
-    return isinstance(value.get("role"), str)
 
 
 def _response_in(row: Row, columns: Columns) -> str | Chat | None:
@@ -86,7 +83,7 @@ def _response_in(row: Row, columns: Columns) -> str | Chat | None:
 
 
 def _has_loss(message: dict[str, Any]) -> bool:
-    """OpenAI's layout takes an assistant's turn out of the loss with a weight of 0."""
+    """A weight of 0 takes an assistant's turn out of the loss."""
     weight = message.get("weight", 1)
     if message["role"] == "assistant" and weight not in (0, 1):
         raise ValueError(f"a message has the weight {weight!r}, which must be 0 or 1")

@@ -48,14 +48,12 @@ class LossMasker:
 
     def _plain(self, dialogue: TextDialogue) -> MaskedSequence:
         """The prompt keeps the ids that it has alone, which are those that sampling starts from."""
-        renderer, response = self._renderer, dialogue.response
+        renderer, response = self._renderer, self._ended(dialogue.response, "user")
         prompt, joined = renderer.encode_prompts([dialogue.prompt, dialogue.prompt + response])
         if not prompt:
             raise ValueError("its prompt has no tokens")
         if joined[: len(prompt)] != prompt or joined == prompt:
             joined = prompt + renderer.encode(response)
-        if not response.endswith(tuple(self._stops)):
-            joined += renderer.encode(self._closing("user"))
         return MaskedSequence(joined, [(len(prompt), len(joined))])
 
     def _texts_of(self, dialogue: ChatDialogue) -> list[MaskedText]:
@@ -67,7 +65,7 @@ class LossMasker:
             if not whole.startswith(prompt):
                 raise ValueError(_explain_mismatch(prompt, whole))
             for message in chat[shown:turn]:
-                _require(message, prompt, ("content",) if message["role"] == "tool" else ())
+                _require(message, prompt, () if message["role"] == "assistant" else ("content",))
             _require(chat[turn], whole[len(prompt) :], ("content", "tool_calls", *THINKING_KEYS))
             next_role = "tool" if chat[turn].get("tool_calls") else "user"
             text, shown = prompt + self._ended(whole[len(prompt) :], next_role), turn

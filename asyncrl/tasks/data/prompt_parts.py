@@ -15,7 +15,7 @@ KINDS = {
     **dict.fromkeys(["image", "images", "imageurl", "imagepath", "imagepaths"], "image"),
     **dict.fromkeys(["video", "videos", "audio", "audios", "multimodaldata"], "media"),
     # These often belong to the prompt, but only the user knows in what words.
-    **dict.fromkeys(["choices", "options", "context", "passage", "instruction"], "text"),
+    **dict.fromkeys(["choices", "options", "context", "passage", "instruction", "history"], "text"),
 }
 
 
