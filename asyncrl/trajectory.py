@@ -83,6 +83,8 @@ class Trajectory(Struct):
     turn_ends: list[TurnEnd] = []  # An episode has one for each turn that ended with tokens.
     teacher_failed: bool = False  # If so, `reward_error` tells of the teacher.
     env_turn_rewards: list[float] = []  # These are the parts of `env_reward` that the turns earned.
+    # A judge compared it with the responses at these places in its group, and did not prefer it.
+    failed_to_beat: list[int] = []
 
     @property
     def sequences(self) -> list["Trajectory"]:

@@ -10,13 +10,18 @@ from pathlib import Path
 import pytest
 
 from asyncrl import ConfigError, load_config
+from asyncrl.algo.needs import needs_of
 from asyncrl.launch.preflight import preflight
 from asyncrl.launch.preflight.sections import check_rewards
+from asyncrl.learner.shares import deal_round
+from asyncrl.models.source import open_architecture
+from asyncrl.rollout.rollouter import SourceRunners
 from asyncrl.tasks.rewards.compare import model_judge
 from asyncrl.tasks.rewards.comparisons import Matchup, matchups_for, pairs_in_group, reference_text
 from asyncrl.tasks.rewards.load import group_pool, reward_pool
 from asyncrl.tasks.rewards.response import Response, Score
 from asyncrl.tasks.rewards.terms import win_rate_score
+from tests.made_up.rollouts import new_queue, run_replica
 from tests.test_remote_rewards import WAIT_S, Server, until
 from tests.test_rewards import REFERENCE, settings_of
 
@@ -92,8 +97,40 @@ def test_a_reward_is_the_share_of_wins_and_identical_texts_are_not_judged(judge,
 @pytest.mark.parametrize(("replies", "order_decided"), [("AA", 1), ("BB", 1), (["A", "tie"], 0)])
 def test_orders_that_disagree_give_a_tie(judge, open_scorers, replies, order_decided):
     judge.reply = lambda first, second: replies[first > second]
-    tie = Score(0.5, {"ties": 1, "order_decided": order_decided})
-    assert rank(open_scorers()[1], "x", "yy").value == [tie, tie]
+    parts = {"ties": 1, "order_decided": order_decided}
+    ties = [Score(0.5, parts, failed_to_beat=[other]) for other in (1, 0)]
+    assert rank(open_scorers()[1], "x", "yy").value == ties
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ends", "terms", "sides"),
+    [
+        (["A", "B"], "[compare]", [1, 1, 0, -1, -1]),
+        (["tie", "tie"], "[compare]", [0, 1, 0, -1, 0]),
+        (["A", "A"], "[compare]", [0, 1, 0, -1, 0]),
+        (["B", "A"], "[compare]", [0, 1, 0, -1, 0]),
+        (["tie", "tie"], "[compare, none]", [1, 1, 0, -1, -1]),
+    ],
+)
+def test_a_pair_that_the_judge_did_not_prefer_is_left_out(judge, task, ends, terms, sides):
+    """The judge prefers the lower word, except that it says `ends` of the best and the worst."""
+    exceptions = {("w5", "w9"): ends[0], ("w9", "w5"): ends[1]}
+    judge.reply = lambda *texts: exceptions.get(texts) or "AB"[texts[0] > texts[1]]
+    terms = terms.replace("compare", f"{{fn: compare, args: {{url: '{judge.url}'}}}}")
+    settings = ["algo.loss=dpo", "batch.prompts=1", "batch.samples_per_prompt=5"]
+    config = load_config(None, [*task, *settings, "staleness.max_lag=0", f"reward.fn={terms}"])
+    queue = new_queue(config)
+    with closing(reward_pool(config.reward, 120)) as scorer:
+        runners = SourceRunners(scorer, group_rewards=group_pool(config.reward, 120, scorer))
+        run_replica(config, queue, [[token] for token in range(10, 15)], scorers=runners)
+    (group,) = queue.hand_out()
+    assert [response.advantage for response in group.trajectories] == sides
+
+    for response in group.trajectories:  # A replay reads no more than this from samples/.
+        response.failed_to_beat = []
+    (share,) = deal_round([group], config, needs_of(config), open_architecture(config.model))
+    assert len(share.lengths) == sum(map(abs, sides))
 
 
 @pytest.mark.parametrize(("count", "calls"), [(2, 2), (8, 56), (16, 112), (64, 448)])

@@ -345,7 +345,8 @@ class Rollouter:
                 outcome, seconds = future.result(), time.monotonic() - began
                 self.watch.count_score(seconds)
                 scores = [(score.reward, score.parts) for score in outcome.value or []]
-                result = (scores, outcome.error, outcome.retries, seconds)
+                failed_to_beat = [score.failed_to_beat for score in outcome.value or []]
+                result = (scores, outcome.error, outcome.retries, seconds, failed_to_beat)
                 self.placer.send_group(group, outcome.value)
                 self.outbox.send(m.GroupScored(lease, *result))
 

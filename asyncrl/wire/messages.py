@@ -152,12 +152,15 @@ class GroupScored(Base):
     error: str | None
     retries: int = 0
     outside_s: float = 0.0  # the time that the group spent in its reward
+    failed_to_beat: list[list[int]] = []  # for each response, as in a `Trajectory`
 
     def add_to(self, trajectories: list[Trajectory]) -> None:
         scores = self.scores if self.error is None else [(None, {})] * len(trajectories)
         for trajectory, (reward, parts) in zip(trajectories, scores, strict=True):
             trajectory.reward, trajectory.reward_error = reward, self.error
             trajectory.scores = parts
+        for trajectory, places in zip(trajectories, self.failed_to_beat, strict=False):
+            trajectory.failed_to_beat = places
 
 
 class Span(Base):

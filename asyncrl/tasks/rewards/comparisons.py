@@ -3,13 +3,14 @@
 import itertools
 import json
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncrl.tasks.rewards.response import Response, Score
 
 # A judge's verdict is the score of the text that it saw first.
 FIRST_WINS, TIE, SECOND_WINS = 1.0, 0.5, 0.0
+WINS_BOTH_ORDERS = FIRST_WINS, SECOND_WINS
 USUAL_OPPONENTS = 7
 WIN_RATE = "win_rate"
 
@@ -75,6 +76,21 @@ def shares_of_wins(pairs: list[TextPair], verdicts: dict[TextPair, float]) -> di
         )
         for text, tally in tallies.items()
     }
+
+
+def scores_in_group(
+    texts: list[str], pairs: list[TextPair], verdicts: dict[TextPair, float]
+) -> list[Score]:
+    """Score a group's responses, and note for each the others that it met and did not beat."""
+    shares = shares_of_wins(pairs, verdicts)
+    without_a_win = {x for x in verdicts if (verdicts[x], verdicts[x[::-1]]) != WINS_BOTH_ORDERS}
+    return [
+        replace(
+            shares[text],
+            failed_to_beat=[at for at, other in enumerate(texts) if (text, other) in without_a_win],
+        )
+        for text in texts
+    ]
 
 
 def reference_text(answer: Any) -> str:

@@ -145,7 +145,8 @@ class RemoteScorer:
             pair = response.text, comparisons.reference_text(response.answer)
         except ValueError as error:
             raise CallFailed(str(error)) from None
-        score = (await self._judge(oracle, [pair], response, call))[response.text]
+        verdicts = await self._judge(oracle, [pair], response, call)
+        score = comparisons.shares_of_wins([pair], verdicts)[response.text]
         assert score.reward is not None
         return replace(score, parts=score.parts | {comparisons.WIN_RATE: score.reward})
 
@@ -158,13 +159,15 @@ class RemoteScorer:
                 "set reward.args.against=reference."
             )
         texts = [response.text for response in responses]
-        oracles, work = {name_of(term): oracle for term, oracle in self._oracles}, {}
-        for term in terms:
+        oracles = {name_of(term): oracle for term, oracle in self._oracles}
+
+        async def scores_by(term: Term) -> list[Score]:
             opponents: Any = term.args.get("opponents") or comparisons.USUAL_OPPONENTS
             pairs = comparisons.pairs_in_group(texts, opponents)
-            work[name_of(term)] = self._judge(oracles[name_of(term)], pairs, responses[0], call)
-        by_text = zip(work, await _together(work.values()), strict=True)
-        return {name: [scores[text] for text in texts] for name, scores in by_text}
+            verdicts = await self._judge(oracles[name_of(term)], pairs, responses[0], call)
+            return comparisons.scores_in_group(texts, pairs, verdicts)
+
+        return dict(zip(map(name_of, terms), await _together(map(scores_by, terms)), strict=True))
 
     async def _judge(
         self,
@@ -172,11 +175,10 @@ class RemoteScorer:
         pairs: list[TextPair],
         response: Response,
         call: ScoringCall,
-    ) -> dict[str, Score]:
+    ) -> dict[TextPair, float]:
         matchups = comparisons.matchups_for(pairs, response)
         scores = await _together(self._ask(oracle, matchup, call) for matchup in matchups)
-        verdicts = {(x.first, x.second): y.reward for x, y in zip(matchups, scores, strict=True)}
-        return comparisons.shares_of_wins(pairs, verdicts)
+        return {(x.first, x.second): y.reward for x, y in zip(matchups, scores, strict=True)}
 
     async def _ask(
         self, oracle: RemoteOracle | Pool, judged: Response | Matchup, call: ScoringCall

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from asyncrl.tasks.data.chats import as_chat
+
 OPENS_THINKING = re.compile(r"(<think>|\[THINK\])\s*\Z")
 
 
@@ -59,8 +61,7 @@ class Response:
     @property
     def chat(self) -> list[dict[str, Any]]:
         """This is the row's prompt, as messages."""
-        prompt = self.reference["prompt"] or self.prompt_text
-        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return as_chat(self.reference["prompt"] or self.prompt_text)
 
     @property
     def episode(self) -> list[dict[str, Any]]:
@@ -84,6 +85,7 @@ class Score:
     # These say which of the response's tokens and turns earned parts of `reward`.
     token_rewards: list[float] | None = None
     turn_rewards: list[float] | None = None
+    failed_to_beat: list[int] = field(default_factory=list)  # as in a `Trajectory`
 
 
 def valid_text(text: str) -> str:

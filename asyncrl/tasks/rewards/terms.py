@@ -45,7 +45,9 @@ def weighted_sum(terms: list[Term], scores: list[Score]) -> Score:
             parts |= {f"{name_of(term)}/{key}": part for key, part in score.parts.items()}
     if not weighted:
         raise ValueError("Every reward function returned None for this response.")
-    return Score(sum(weighted), parts, by_token, by_turn)
+    # Beside other terms, or with its sign turned, a judge's verdict does not settle a pair.
+    failed_to_beat = scores[0].failed_to_beat if len(terms) == 1 and terms[0].weight > 0 else []
+    return Score(sum(weighted), parts, by_token, by_turn, failed_to_beat)
 
 
 def _plus(
