@@ -31,11 +31,12 @@ from asyncrl.launch.preflight.resume import (
 )
 from asyncrl.launch.preflight.route import check_parity, for_images, layers_wanted, with_route
 from asyncrl.launch.preflight.sections import check_rewards, doubts_about_sections
+from asyncrl.launch.preflight.sglang_server import check_sglang_server
 from asyncrl.launch.preflight.supervised import prepare_supervised, unused_settings
 from asyncrl.launch.preflight.teachers import check_teachers
-from asyncrl.launch.preflight.versions import check_versions
+from asyncrl.launch.preflight.versions import check_versions, has_own_packages
 from asyncrl.learner.check import check_learner
-from asyncrl.models.architecture import GENERAL, check_tensor_parallel, family_of
+from asyncrl.models.architecture import family_of
 from asyncrl.models.companions import open_companions
 from asyncrl.models.source import (
     ModelSource,
@@ -48,8 +49,7 @@ from asyncrl.records import changes
 from asyncrl.records.folder import RunFolder
 from asyncrl.role import ModelFacts
 from asyncrl.rollout.engines import check_reports_streams
-from asyncrl.rollout.engines.sglang.model_options import check_model, check_takes_images
-from asyncrl.rollout.engines.sglang.options import check_sglang, implemented_architectures
+from asyncrl.rollout.engines.sglang.model_options import check_takes_images
 from asyncrl.tasks.data.prepare import Prepared
 
 # With "check" and "submit", the run may be meant for other machines than this one.
@@ -110,16 +110,14 @@ def preflight(
             source = for_images(config, source)
     config = with_route(config, source, given)
     warnings += source.notes
-    # A container has its own packages, which the job checks when it starts.
-    has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
-    if not has_own_packages:
+    if not has_own_packages(config, purpose):
         imports = purpose in ("train", "eval")
         warnings += check_versions(config, imports, may_lack=purpose == "check")
     if config.mode.trains:
         warnings += check_learner(config, source.architecture)
         check_reports_streams(config)
     if config.replicas:
-        warnings += _check_rollout(config, source, has_own_packages, purpose)
+        warnings += _check_rollout(config, source, purpose)
     task = task or prepare_task(config, source, rules, rewards)
     warnings += task.warnings
     if task.has_images and config.rollout.engine == "sglang":
@@ -219,21 +217,10 @@ def _own_gpu_memory(config: Config, purpose: Purpose) -> int | None:
     return None
 
 
-def _check_rollout(
-    config: Config, source: ModelSource, has_own_packages: bool, purpose: Purpose
-) -> list[str]:
+def _check_rollout(config: Config, source: ModelSource, purpose: Purpose) -> list[str]:
     rollout = config.rollout
     if rollout.engine == "sglang":
-        check_tensor_parallel(
-            source.architecture, "rollout.tensor_parallel", rollout.tensor_parallel
-        )
-        # The nodes of a Ray cluster that is not ours have installations of their own.
-        runs_here = purpose != "check" and config.cluster.address is None
-        may_lack = purpose == "check"
-        warnings = [] if has_own_packages else check_sglang(config, runs_here, may_lack)
-        is_unknown = source.architecture.family == GENERAL and not has_own_packages
-        implemented = implemented_architectures(config) if is_unknown else None
-        check_model(config, source.hf_config.to_dict(), implemented)
+        warnings = check_sglang_server(config, source, purpose)
         if config.weights.transport == "collective" and config.run.device == "cuda":
             warnings.append(
                 "weights.transport=collective has never run on NCCL. There, a replica that dies "

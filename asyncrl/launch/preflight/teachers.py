@@ -16,7 +16,8 @@ from asyncrl.config.task import EvalSet
 from asyncrl.config.teacher import SERVING, is_served, public_name
 from asyncrl.errors import ConfigError
 from asyncrl.launch.preflight.prompts import PreparedTask
-from asyncrl.models.architecture import GENERAL, check_tensor_parallel, family_of
+from asyncrl.launch.preflight.sglang_server import check_sglang_server
+from asyncrl.models.architecture import family_of
 from asyncrl.models.source import (
     ModelSource,
     check_weights,
@@ -25,12 +26,7 @@ from asyncrl.models.source import (
     open_source,
 )
 from asyncrl.role import TeacherFacts
-from asyncrl.rollout.engines.sglang.model_options import check_model
-from asyncrl.rollout.engines.sglang.options import (
-    SPARE_CONTEXT,
-    check_sglang,
-    implemented_architectures,
-)
+from asyncrl.rollout.engines.sglang.options import SPARE_CONTEXT
 
 CheckedTeacher = tuple[TeacherFacts, list[str]]  # The list holds warnings.
 
@@ -122,7 +118,7 @@ def _check_model(
     context = model.context_length - SPARE_CONTEXT * on_sglang
     _check_context(context, needed)
     if on_sglang:
-        _check_on_sglang(as_teachers_engine(config), source, purpose)
+        warnings += check_sglang_server(as_teachers_engine(config), source, purpose)
     if purpose != "check":
         fetch_weights(settings, source)
     elif has_weights(source):
@@ -145,18 +141,6 @@ def _check_vocabulary(own: dict[str, int], policys: dict[str, int]) -> None:
             f"differ. For example, the id of {token!r} is {own.get(token, 'missing')} in the "
             f"teacher, and {policys.get(token, 'missing')} in the policy."
         )
-
-
-def _check_on_sglang(config: Config, source: ModelSource, purpose: str) -> None:
-    """The replicas' checks have already warned of whatever the installation lacks."""
-    model, ranks = source.architecture, config.rollout.tensor_parallel
-    check_tensor_parallel(model, "rollout.tensor_parallel", ranks)
-    has_own_packages = config.slurm.image is not None and purpose in ("check", "submit")
-    if config.rollout.sglang_args and not has_own_packages:
-        check_sglang(config, runs_here=False, may_lack=True)
-    is_unknown = model.family == GENERAL and not has_own_packages
-    implemented = implemented_architectures(config) if is_unknown else None
-    check_model(config, source.hf_config.to_dict(), implemented)
 
 
 def _choose_attention(source: ModelSource) -> str:

@@ -12,6 +12,11 @@ TRANSFORMER_ENGINE = ((2, 21), (3,))  # from, and up to
 IMPORT_TIMEOUT_S = 600
 
 
+def has_own_packages(config: Config, purpose: str) -> bool:
+    """A container has its own packages, which the job checks when it starts."""
+    return config.slurm.image is not None and purpose in ("check", "submit")
+
+
 def check_versions(config: Config, imports: bool, may_lack: bool = False) -> list[str]:
     """Return warnings. With `imports`, this machine must be able to load the GPU's libraries.
 
