@@ -28,17 +28,23 @@ def write_run(config, state="finished"):
     (folder.checkpoints / f"step-{config.run.steps:06d}").mkdir(parents=True)
     folder.mark({})
     folder.config.write_text(dump_config(config))
+
+    def kl_at(step):
+        return {"kl/teacher": 1 - step * config.learner.lr} if config.distils else {}
+
     same = {"step_s": 1 + config.run.seed, "tokens/response": 10, "lag/mean": 1.5, "devices": 36}
     same |= {"busy/learner": 1, "busy/rollout": 1, "groups/admitted": 0, "time_s": 0}
     rows = [
         same
         | {"step": step, "reward/mean": step * config.learner.lr}
         | {"lr": learning_rate(config, config.learner.lr, step)}
+        | kl_at(step)
         for step in steps
     ]
     folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
     scored = {"set": "held-out", "prompts": 1, "samples": 1, "reward/errors": 0}
     evals = [scored | {"version": v, "reward/mean": v * config.learner.lr} for v in [0, *steps]]
+    evals = [row | kl_at(row["version"]) for row in evals]
     folder.evals.write_text("".join(json.dumps(x) + "\n" for x in evals if config.eval.every_steps))
     status = {"state": state, "steps": config.run.steps, "time": 0, "host": ""}
     folder.status.write_text(json.dumps(status))
@@ -63,6 +69,14 @@ def sweep(cli, monkeypatch, no_fsync):
     monkeypatch.setattr(runners, "run", train)
     monkeypatch.setattr("asyncrl.commands.sweep.preflight", lambda config, purpose: None)
     return sweep
+
+
+@pytest.mark.parametrize(("every", "kind"), [(1, "held-out KL"), (0, "KL")])
+def test_distillation_without_a_reward_is_ranked_by_the_lowest_kl(sweep, every, kind):
+    settings = ["algo.teacher=large", "algo.advantage=none", "reward.fn=none"]
+    code, text, _ = sweep(*settings, f"eval.every_steps={every}", RATES, "--halve", "--target=0.5")
+    assert (code, sweep.runs[-1]) == (0, (0.04, 16))
+    assert f"0.04_seed-0 reached a {kind} to the teacher of 0.5 soonest" in text
 
 
 def test_a_sweep_ends_with_one_table_and_one_report(sweep, cli):

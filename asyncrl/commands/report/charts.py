@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
+from asyncrl.commands.report.progress import measure_of
 from asyncrl.commands.report.reading import ReportedRun
 
 COLOURS = (
@@ -41,12 +42,12 @@ def colour(number: int) -> str:
 
 
 def evaluations(runs: list[ReportedRun]) -> go.Figure:
-    """Chart the mean reward or the loss on each evaluation set, by version."""
-    score = "loss" if runs[0].config.is_supervised else "reward/mean"
-    figure = empty_figure("version", score.removesuffix("/mean"))
+    """Chart the runs' measure on each evaluation set, by version."""
+    up, score, _ = measure_of(runs[0].config)
+    figure = empty_figure("version", up)
     for run, style in _styled(runs):
         for number, name in enumerate(dict.fromkeys(row["set"] for row in run.evals)):
-            rows = [row for row in run.evals if row["set"] == name]
+            rows = [row for row in run.evals if row["set"] == name and score in row]
             versions, means = ([row[key] for row in rows] for key in ("version", score))
             label = {"name": as_label(f"{run.name}: {name.rpartition('/')[2]}")}
             dash = DASHES[number % len(DASHES)]

@@ -16,6 +16,9 @@ METRICS = {
     "ratio/ess_tokens": ("Effective sample size", "Of the tokens' importance weights.", "share"),
     "entropy": ("Entropy", "Of the policy, at the trained tokens.", "nats"),
     "tokens/response": ("Length", "The mean of the trained responses.", "tokens"),
+    "kl/teacher": ("KL to the teacher", "Of the policy, at the sampled tokens.", "nats"),
+    "critic/explained_variance": ("Critic", "The returns' variance that it explains.", "share"),
+    "preference/accuracy": ("Pairs", "Those that the policy already ranks rightly.", "share"),
     "grad_norm": ("Gradient norm", "Before clipping.", "norm"),
 }
 
@@ -33,14 +36,14 @@ def all_of(ranking: Ranking) -> list[Chart]:
         f"{ranking.device}-hours": (f"{ranking.device}-hours", RunProgress.device_hours_at),
         "step": ("step", lambda run, steps: steps),
     }
-    charts = []
+    charts, measure = [], ranking.measure.name
     for evaluated, title, caption in (
         (True, "Evaluation", "The mean over the evaluation sets."),
-        (False, ranking.measure.capitalize(), "In training, averaged over the last few steps."),
+        (False, measure[0].upper() + measure[1:], "In training, averaged over the last few steps."),
     ):
         for name, axis in axes.items():
             figure = _banded(
-                ranking, axis, ranking.measure, partial(RunProgress.scores, evaluated=evaluated)
+                ranking, axis, measure, partial(RunProgress.scores, evaluated=evaluated)
             )
             if evaluated == ranking.is_evaluated:
                 figure.add_hline(ranking.target, line={"dash": "dot", "width": 1, "color": "#666"})
@@ -50,6 +53,8 @@ def all_of(ranking: Ranking) -> list[Chart]:
     )
     charts.append(("Throughput", "Response tokens that were trained.", figure))
     for key, (title, caption, up) in METRICS.items():
+        if key == ranking.measure.key:  # It has its charts above.
+            continue
         figure = _banded(ranking, time, up, partial(RunProgress.smoothed, key=key))
         if up != "share":  # a share's axis need not reach 0, as its last hundredths matter
             figure.update_yaxes(rangemode="tozero")

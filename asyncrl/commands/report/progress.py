@@ -23,6 +23,26 @@ FEWEST_SMOOTHED, SMOOTHED_SHARE = 5, 0.02
 JsonRows = list[dict[str, Any]]
 
 
+class Measure(NamedTuple):
+    """A measure is the figure by which a run is scored."""
+
+    name: str
+    key: str  # in the rows of steps and of evaluations
+    sign: int  # 1 if a higher value is better, and -1 if a lower one is
+
+
+REWARD = Measure("reward", "reward/mean", 1)
+LOSS = Measure("loss", "loss", -1)
+TEACHER_KL = Measure("KL to the teacher", "kl/teacher", -1)
+
+
+def measure_of(config: Config) -> Measure:
+    if config.is_supervised:
+        return LOSS
+    has_no_reward = all(task.reward.fn == "none" for task in config.tasks())
+    return TEACHER_KL if config.distils and has_no_reward else REWARD
+
+
 class Series(NamedTuple):
     """A series holds a figure's values, with the step after which each was measured."""
 
@@ -45,17 +65,17 @@ class RunProgress:
         return bool(self.scores(evaluated=True).steps.any())
 
     def scores(self, evaluated: bool) -> Series:
-        """Return the mean over the evaluation sets, or else the smoothed one in training.
-
-        It is the mean of the rewards, or in a supervised run that of the losses.
-        """
-        is_loss = self.config.is_supervised
+        """Return the measure's mean over the evaluation sets, or else smooth it in training."""
+        measure = measure_of(self.config)
         if not evaluated:
-            return self.smoothed("loss" if is_loss else "reward/mean")
-        scores = scores_of_versions(self.evals)
+            return self.smoothed(measure.key)
+        rows = self.evals
+        if measure is TEACHER_KL:  # It is scored as a loss is, on the sets that have it.
+            rows = [row | {"loss": row[measure.key]} for row in rows if measure.key in row]
+        scores = scores_of_versions(rows)
         steps = sorted(version for version, score in scores.items() if score is not None)
         values = np.array([scores[step] for step in steps], float)
-        return Series(np.array(steps, int), -values if is_loss else values)
+        return Series(np.array(steps, int), measure.sign * values)
 
     def smoothed(self, key: str) -> Series:
         """Return a metric's mean over the last few steps, at each step that has the metric."""

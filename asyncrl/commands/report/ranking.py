@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from rich.table import Column
 
-from asyncrl.commands.report.progress import RunProgress, Series, read_progress
+from asyncrl.commands.report.progress import (
+    LOSS,
+    REWARD,
+    Measure,
+    RunProgress,
+    Series,
+    measure_of,
+    read_progress,
+)
 from asyncrl.commands.report.settings import Setting, settings_of
 from asyncrl.commands.text_table import table_lines
 from asyncrl.errors import ConfigError
@@ -31,9 +39,9 @@ class Ranking:
 
     standings: list[Standing]
     target: float
-    is_evaluated: bool  # if false, the scores are training rewards
+    is_evaluated: bool  # if false, the scores are from training
     device: str  # "GPU" or "device"
-    measure: str = "reward"  # The scores of supervised runs are their "loss", and lower is better.
+    measure: Measure
 
     @property
     def answer(self) -> str:
@@ -57,11 +65,11 @@ class Ranking:
     @property
     def _kind(self) -> str:
         if not self.is_evaluated:
-            return self.measure
-        return "held-out loss" if self.measure == "loss" else "evaluation"
+            return self.measure.name
+        return "evaluation" if self.measure is REWARD else f"held-out {self.measure.name}"
 
     def headings(self) -> list[str]:
-        score, lag = f"last {self._kind}", ["mean lag"] * (self.measure == "reward")
+        score, lag = f"last {self._kind}", ["mean lag"] * (self.measure is not LOSS)
         to_target = [f"time to {self.target:.3g}", f"{self.device}-hours", "seeds there"]
         return ["steps", score, "range of seeds", *to_target, "tokens/s", *lag]
 
@@ -72,9 +80,12 @@ class Ranking:
 
 def rank(folders: list[RunFolder], target: float | None) -> Ranking:
     runs = [read_progress(folder) for folder in folders]
-    if len({run.config.is_supervised for run in runs}) > 1:
-        raise ConfigError("A loss cannot be ranked with a reward. Report supervised runs apart.")
-    measure, sign = ("loss", -1) if runs[0].config.is_supervised else ("reward", 1)
+    measure, *others = sorted({measure_of(run.config) for run in runs})
+    if others:
+        raise ConfigError(
+            f"A {measure.name} cannot be ranked with a {others[0].name}. Report these runs apart."
+        )
+    sign = measure.sign
     evaluated = any(run.is_evaluated for run in runs) and all(
         x.config.data.eval_sets(x.config.eval) for x in runs
     )

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from asyncrl.commands.report.progress import read_progress
+from asyncrl.commands.report.progress import measure_of, read_progress
 from asyncrl.commands.sweep.grid import Combination
 from asyncrl.commands.sweep.runners import Failures, Runner, is_finished
 from asyncrl.config import Config
@@ -58,9 +58,10 @@ def _shortened(given: Config, divisor: int) -> Config:
 
 
 def _score_at(step: int, combination: Combination, failures: Failures) -> float:
-    """Return the mean over the seeds. A combination with a failed run comes last."""
+    """Return the mean over the seeds, so that higher is better. One with a failed run comes last."""
     if any(folder.root in failures for folder in combination.folders):
         return -math.inf
     runs = [read_progress(folder, last_step=step) for folder in combination.folders]
     evaluated = all(run.is_evaluated or not run.metrics for run in runs)
-    return statistics.fmean(run.scores(evaluated).values[-1] for run in runs)
+    sign = measure_of(runs[0].config).sign
+    return sign * statistics.fmean(run.scores(evaluated).values[-1] for run in runs)
