@@ -10,6 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from asyncrl.commands.samples import SampleDecoder, Selection, matches
+from asyncrl.config import dump_config, load_config
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.samples import write_samples
 from asyncrl.trajectory import Group, Ints, Prompt, Trajectory
@@ -81,6 +82,13 @@ def test_people_get_a_few_from_the_newest_step_that_matches(run, cli):
     headings = [line.split(" of ")[0] for line in output.splitlines() if line.startswith("===")]
     assert len(headings) == 5 and len(set(headings)) == 2  # Both of the step's prompts are shown.
     assert "5 of 8 matching responses in step 3. To see them all, add --limit 8." in output
+
+
+def test_people_are_not_shown_an_advantage_that_only_the_learner_knows(run, cli):
+    add_step(run, 4, math=[response("w1", advantage=1.0)])
+    assert "| reward 1 | advantage 1 | finish" in cli("samples", run.root)[1]
+    run.config.write_text(dump_config(load_config(run.config, ["algo.advantage=gae"])))
+    assert "| reward 1 | finish" in cli("samples", run.root)[1]
 
 
 def test_what_is_not_there_is_answered_with_what_is(run, cli):

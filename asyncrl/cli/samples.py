@@ -12,6 +12,8 @@ import msgspec
 import typer
 
 from asyncrl.cli.arguments import RunArgument, folder_from
+from asyncrl.config import load_config
+from asyncrl.config.algo import RETURN_ADVANTAGES
 from asyncrl.records.folder import RunFolder
 from asyncrl.records.terminal import as_text, discard_output
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from asyncrl.commands.samples import DecodedResponse, Selection
 
 SHOWN_TO_PEOPLE = 5
+NOT_RECORDED = (*RETURN_ADVANTAGES, "none")  # With these, only the learner knows the advantages.
 
 
 def samples(
@@ -108,18 +111,20 @@ def _for_people(folder: RunFolder, wanted: "Selection", limit: int) -> Iterator[
         count = min(limit, total)
         spread = [found.responses[number * total // count] for number in range(count)]
         responses = SampleDecoder(folder).responses(dataclasses.replace(found, responses=spread))
-        yield from map(_described, responses)
+        is_recorded = load_config(folder.config).algo.method.advantage not in NOT_RECORDED
+        yield from (_described(response, is_recorded) for response in responses)
         more = f" To see them all, add --limit {total}." if count < total else ""
         yield f"Shown: {count} of {total} matching responses in step {found.step}.{more}"
 
 
-def _described(response: "DecodedResponse") -> str:
+def _described(response: "DecodedResponse", with_advantage: bool) -> str:
     """Only the labels start at the margin, so that no text can pass for one."""
     from asyncrl.models.images import shorten_placeholders
 
     figures = []
     if response.reward is not None:
-        figures += [f"reward {response.reward:.4g}", f"advantage {response.advantage:.3g}"]
+        figures += [f"reward {response.reward:.4g}"]
+        figures += [f"advantage {response.advantage:.3g}"] * with_advantage
     figures += [f"{name} {x:.4g}" for name, x in response.scores.items() if x is not None]
     place = f"step {response.step} | row {response.row} of {response.source}"
     lines = [" | ".join([f"=== {place}", *figures, f"finish {response.finish}"])]
