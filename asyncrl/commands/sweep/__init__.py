@@ -58,7 +58,7 @@ def _shortened(given: Config, divisor: int) -> Config:
 
 
 def _score_at(step: int, combination: Combination, failures: Failures) -> float:
-    """Return the mean over the seeds, so that higher is better. One with a failed run comes last."""
+    """Return the seeds' mean, where higher is better. With a failed run, it is the lowest."""
     if any(folder.root in failures for folder in combination.folders):
         return -math.inf
     runs = [read_progress(folder, last_step=step) for folder in combination.folders]
