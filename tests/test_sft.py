@@ -228,6 +228,21 @@ def test_a_history_column_is_reported(model, tmp_path):
     assert "the column history would not reach the model" in warning
 
 
+def test_an_unusual_role_is_reported(model, tmp_path):
+    row = {"conversations": [*SHAREGPT[:3], {"from": "bot", "value": "w4"}]}
+    _, (warning,) = table_of(model, write_rows(tmp_path / "d.jsonl", [row]))
+    assert "line 1: a message has the unusual role 'bot'" in warning
+
+
+def test_memory_is_estimated_for_the_rows_that_are_not_measured(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(prepare.TOKENISED_CHARACTERS, "small", 0)
+    rows = [{"prompt": "w1", "response": "w2 " * words} for words in (1, 15, 30)]
+    data = {"train": str(write_rows(tmp_path / "d.jsonl", rows)), "max_row_tokens": 20}
+    settings = {"model": {"path": str(model)}, "data": data | {"chat_template": TEMPLATE}}
+    checked = preflight(load_for(Mode.SUPERVISED, settings, [f"run.dir={tmp_path / 'run'}"]))
+    assert (checked.train[0].untokenised, checked.model.longest_prompt) == (1, 20)
+
+
 def test_the_quickstarts_settings_are_not_named_as_the_users():
     config = load_for(Mode.SUPERVISED, None, ["data.train=d.jsonl", "rollout.temperature=0.8"])
     assert unused_settings(config) == [

@@ -39,7 +39,9 @@ def prepare_supervised(config: Config, source: ModelSource) -> PreparedTask:
         sources.append(prepared)
         warnings += prepared.warnings
     check_vocabulary(sources, model)
-    count, longest = len(data.train_sources()), max(each.longest for each in sources)
+    # If a source's longest rows were skipped, those that are not measured may reach the limit.
+    longest = max(limit if x.skipped and x.untokenised else x.longest for x in sources)
+    count = len(data.train_sources())
     tools: list[list[Any]] = [[] for _ in sources]
     facts = ModelFacts(str(source.folder), model, source.stop_tokens, longest, limit, tools)
     return PreparedTask(sources[:count], sources[count:], facts, list(dict.fromkeys(warnings)))

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from asyncrl.config.task import DataSettings, DataSource
 from asyncrl.errors import ConfigError
+from asyncrl.tasks.data.chats import as_chat
 from asyncrl.tasks.data.columns import (
     Columns,
     ColumnUse,
@@ -39,6 +40,8 @@ from asyncrl.tasks.data.prompt_parts import part_columns
 from asyncrl.tasks.data.render import Renderer
 from asyncrl.tasks.data.rows import Row, check_depth, encode_row
 from asyncrl.tasks.data.table import SourceInfo
+
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def prepare_dialogues(
@@ -125,7 +128,13 @@ def _checked(
         dialogue = dialogue_of(row, columns, renderer)
     except Exception as error:  # The user's prompt template may raise anything.
         raise ConfigError(f"{where}: {error}.") from None
-    inspector.check_prompt(row, where, prompt_of(row, columns))
+    inspector.check_prompt(row, where, prompt := prompt_of(row, columns))
+    if roles := [x["role"] for x in as_chat(prompt) if x["role"] not in USUAL_ROLES]:
+        inspector.warnings.setdefault(
+            "roles",
+            f"{where}: a message has the unusual role {roles[0]!r}. Only those of 'assistant', "
+            "or of 'gpt' in ShareGPT's layout, get a loss.",
+        )
     return dialogue
 
 
