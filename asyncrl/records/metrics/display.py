@@ -16,6 +16,8 @@ from rich.text import Text
 
 from asyncrl.records.terminal import as_text, discard_output
 
+OF_SOME_OBJECTIVES = {"kl/teacher": "KL to the teacher", "critic/loss": "critic's loss"}
+
 
 class Display:
     """A display shows the user the steps, evaluations and notes, and passes rows to loggers."""
@@ -137,6 +139,9 @@ class Display:
             f" | mismatch {_figure(row.get('mismatch/abs_logprob_gap'), '.3f')}",
             f"{speed} | busy: rollout {row['busy/rollout']:.0%}, learner {row['busy/learner']:.0%}",
         ]
+        for name, label in OF_SOME_OBJECTIVES.items():
+            if name in row:
+                lines[0] += f" | {label} {_figure(row[name], '.3f')}"
         return lines
 
 
