@@ -29,7 +29,8 @@ def as_score(result: Any, name: str, may_abstain: bool = False) -> Score:
         return Score(None)
     if not isinstance(value, numbers.Number) or isinstance(value, complex):
         raise TypeError(f"{name} returned {result!r}, not a number or a dict with a score")
-    return Score(_as_float(value), numbers_in(details), **placed)
+    by_token, by_turn = map(placed.get, PLACED)
+    return Score(_as_float(value), numbers_in(details), by_token, by_turn)
 
 
 def as_scores(result: Any, count: int, name: str, may_abstain: bool) -> list[Score]:
