@@ -58,10 +58,13 @@ def teacher_teams(config: Config, per_node: int) -> list[list[NodeAllocation]]:
 
 
 def teams_of(config: Config, replicas: int, per_node: int) -> list[list[NodeAllocation]]:
-    """List the allocations of the learner, if the run has one, the teachers and the replicas."""
+    """List the allocations of the learner, if the run has one, and then of the other teams.
+
+    Of those, the larger come first, since Ray spreads small ones over the nodes that they need.
+    """
     rollout = [replica_allocations(config, replica, per_node) for replica in range(replicas)]
-    teams = [learner_allocations(config, per_node), *teacher_teams(config, per_node), *rollout]
-    return [team for team in teams if team]
+    others = sorted([*teacher_teams(config, per_node), *rollout], key=lambda x: -x[0].devices)
+    return [team for team in [learner_allocations(config, per_node), *others] if team]
 
 
 def pack_nodes(

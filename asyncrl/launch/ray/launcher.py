@@ -133,8 +133,11 @@ class RayLauncher:
         return teams_of(self._config, replicas, self._per_node)
 
     def _supply(self) -> list[int]:
+        return sorted(self._devices_by_node().values())
+
+    def _devices_by_node(self) -> dict[str, int]:
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        return sorted(int(node["Resources"].get(self._resource, 0)) for node in nodes)
+        return {node["NodeID"]: int(node["Resources"].get(self._resource, 0)) for node in nodes}
 
     def _place(self, allocations: list[NodeAllocation], replicas: int) -> None:
         bundles = [{self._resource: float(allocation.devices)} for allocation in allocations]
@@ -143,6 +146,9 @@ class RayLauncher:
             # The learner goes beside the queue, since losing either one's node costs the same.
             # In a cluster that is not ours, the driver's node may have no room.
             labels[0]["ray.io/node-id"] = ray.get_runtime_context().get_node_id()
+        if allocations[0].team.startswith("teacher") and JOB_ADDRESS in os.environ:
+            # Ray would choose the emptiest node, which may be a spare one for further replicas.
+            labels[0]["ray.io/node-id"] = self._fullest_node_with(allocations[0].devices)
         group = ray.util.placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=labels)
         team = self.teams[allocations[0].team] = PlacedTeam(group, [])
         if not group.wait(RESERVE_S):
@@ -161,6 +167,15 @@ class RayLauncher:
                 self._config, allocation, min(ranks, self._per_node), defaults
             )
             team.clients.append(NodeActorClient(actor, allocation))
+
+    def _fullest_node_with(self, devices: int) -> str:
+        """Of the nodes on which our teams leave so many devices free, name the fullest."""
+        free = self._devices_by_node()
+        for team in self.teams.values():
+            nodes = ray.util.placement_group_table(team.group)["bundles_to_node_id"]
+            for bundle, client in enumerate(team.clients):
+                free[nodes[bundle]] -= client.allocation.devices
+        return min(free, key=lambda node: (free[node] < devices, free[node]))
 
     def _check_addresses(self, names: list[str]) -> None:
         calls = [
