@@ -7,7 +7,10 @@ import pytest
 
 from tests.conftest import assert_sound
 from tests.support.audit import read_jsonl
+from tests.support.chats import TEMPLATE, random_chats, write_rows
 from tests.support.cluster import ASYNCRL, Cluster, Job, wait_until
+from tests.support.tiny import make_model
+from tests.test_teacher_runs import assert_holds_the_teachers_values
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -150,6 +153,43 @@ def test_a_benchmark_is_submitted(cluster, submit, hurry):
     result = json.loads((job.folder / "bench.json").read_text())
     assert result["synchronous"]["tokens"] == result["configured"]["tokens"] == 2 * 8 * 9
     assert "Speed-up" in job.log
+
+
+@pytest.mark.extended
+def test_a_teacher_serves_a_replica_that_joins_on_another_node(cluster, submit, hurry, tmp_path):
+    teacher = make_model(tmp_path / "teacher", seed=5)
+    job = submit(f"algo.teacher={teacher}", "cluster.gpus_per_node=2", "run.steps=40")
+    job.train_on()
+    cluster.must(*ASYNCRL, "set", job.folder, "rollout.replicas=2")
+    job.wait_until(lambda: job.hosts().get("rollout-1"))
+    job.train_on()
+    hosts = job.hosts()
+    assert {hosts["rollout-0"], hosts["rollout-1"]} != {hosts["teacher-0"]}
+    assert f"teacher-0   {hosts['teacher-0']} pid" in cluster.must(*ASYNCRL, "status", job.folder)
+
+    (pid,) = [role["pid"] for role in job.status()["roles"] if role["name"] == "teacher-0"]
+    cluster.must("kill", "-KILL", pid)
+    job.wait_until(lambda: job.status()["restarts"] == 1)
+    run_to_its_end(job, hurry)
+    assert_holds_the_teachers_values(job.folder, teacher)
+
+
+@pytest.mark.extended
+def test_a_supervised_job_is_requeued_and_finishes(cluster, submit, tmp_path):
+    chats = write_rows(tmp_path / "chats.jsonl", random_chats(10))
+    settings = [f"data.train={chats}", f"data.eval={chats}", f"data.chat_template={TEMPLATE}"]
+    job = submit("--sft", *settings, "learner.data_parallel=2", "run.steps=300")
+    job.train_on()
+    hosts = job.hosts()
+    assert (sorted(hosts), len(set(hosts.values()))) == (["learner-0", "learner-1", "queue"], 2)
+    cluster.must("scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_until(lambda: job.field("JobState") == "PENDING")
+    job.start_again_now()
+    job.wait_until(lambda: job.field("JobState") == "COMPLETED")
+    assert (job.field("ExitCode"), "resumes after step" in job.log) == ("0:0", True)
+    first, *_, last = read_jsonl(job.folder / "evals.jsonl")
+    assert (last["version"], last["loss"] < first["loss"]) == (300, True)
+    assert "does not use" not in job.log
 
 
 def test_a_job_that_fails_says_why_and_has_the_runs_exit_code(cluster, submit):
