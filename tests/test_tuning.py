@@ -208,3 +208,5 @@ def test_the_display_shows_length_truncation_lead_and_mismatch(capsys):
     Display(9, "reward").show("step", row | {"mismatch/abs_logprob_gap": 0.0123})
     shown = "length 1,234 (25% truncated) | lag 1.5 (max 3, lead 2) | mismatch 0.012"
     assert shown in capsys.readouterr().out
+    Display(9, "reward").show("step", row | {"kl/teacher": 0.5, "critic/loss": 0.25})
+    assert "truncated) | KL to the teacher 0.500 | critic's loss 0.250 |" in capsys.readouterr().out
