@@ -25,7 +25,7 @@ def new_learner(config, model, root, attempt=0, resume_step=None, unscored=()):
     from asyncrl.learner import loop, versions
 
     facts = SimpleNamespace(
-        stored=Path(config.model.path), architecture=model, trains_on_images=False
+        stored=Path(config.model.path), architecture=model, trains_on_images=False, companions={}
     )
     spec = SimpleNamespace(index=dist.get_rank(), model=facts, queue=None, attempt=attempt)
     spec.ip, spec.staging_dir = "", root

@@ -74,7 +74,12 @@ def test_a_loss_sees_the_routes_and_a_reference_that_it_declares(train, models, 
     *_, (steps, batches) = train.each(
         train_and_watch, models["moe"], settings, pack([rounds, rounds]), declared
     )
-    assert steps[0]["result"][1]["kl/reference"] is None, "only algo.kl_coef adds a KL term"
+    *_, (undeclared, _) = train.each(
+        train_and_watch, models["moe"], settings, pack([rounds, rounds])
+    )
+    metrics, plain = steps[1]["result"][1], undeclared[1]["result"][1]
+    assert metrics["kl/reference"] > 0 and plain["kl/reference"] is None
+    assert metrics["loss"] == plain["loss"], "only algo.kl_coef adds a KL term"
     seen, prompt = split_by(batches, "responses"), rounds[0][0].prompt.tokens
     assert len(seen) == 2 * len(as_samples(rounds))
     for first, second in zip(seen[: len(seen) // 2], seen[len(seen) // 2 :], strict=True):
