@@ -265,6 +265,7 @@ def test_every_prompt_is_accounted_for_through_mishaps(tmp_path, no_fsync, setti
         ("algo={advantage: remax} staleness.overdue=split", "remax needs whole ones"),
         ("algo={advantage: pairs}", "advantage is grpo"),
         ("algo={advantage: none}", "nothing to learn"),
+        ("algo={teacher_coef: 0.5}", "no teacher to weigh"),
         ("algo={gamma: 0.9}", "with advantage=grpo"),
         ("algo={advantage: 'own.py:f', kl_reward_coef: 1}", "needs a built-in advantage"),
         ("algo={} critic.lr=1", "only algo.advantage=gae has a critic"),

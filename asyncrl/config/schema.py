@@ -141,6 +141,8 @@ class Config(Section):
             raise ValueError("The critic section is set, but only algo.advantage=gae has a critic")
         if advantage == "none" and not self.distils and ".py:" not in loss:
             raise ValueError("algo.advantage=none leaves nothing to learn without algo.teacher")
+        if "teacher_coef" in self.algo.model_dump(exclude_defaults=True) and not self.distils:
+            raise ValueError("algo.teacher_coef is set, but the run has no teacher to weigh")
         if self.algo.loss_needs.pairs and self.distils:
             raise ValueError(f"A source has a teacher, for which algo.loss={loss} has no use")
         if self.algo.loss_needs.pairs and self.batch.samples_per_prompt < 2:
