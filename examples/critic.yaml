@@ -8,4 +8,4 @@ batch:
 algo:
   advantage: gae
 critic:
-  lr: 1.0e-5
+  lr: 1.0e-4  # The value head starts at zero, and has only 16 steps to catch up with the rewards.
