@@ -232,6 +232,7 @@ EVERY_MODEL += ["critic={path: absent, warmup_steps: 9}"]
     [
         (EVERY_MODEL, "for algo.reference and critic.path and the teacher"),
         (["algo={advantage: none, teacher: 'http://teacher.invalid'}"], "is not asked"),
+        (["algo={teacher: 'http://teacher.invalid', teacher_coef: 0.5}"], "is not asked"),
     ],
 )
 def test_the_doctors_miniature_needs_none_of_the_other_models(task, tmp_path, settings, caveat):

@@ -80,8 +80,10 @@ def _replace_other_models(config: Config, settings: dict[str, Any], other: str) 
     if algo["teacher"]:  # The shrunk model has the policy's heads, which fit a replica's ranks.
         ranks = math.gcd(config.teacher.tensor_parallel, config.rollout.tensor_parallel)
         settings["teacher"] = config.teacher.model_dump(mode="json") | {"tensor_parallel": ranks}
-    elif algo["advantage"] == "none":
-        algo["advantage"] = "grpo"
+    else:  # Without a teacher, the reward is the only signal.
+        del algo["teacher_coef"]
+        if algo["advantage"] == "none":
+            algo["advantage"] = "grpo"
 
 
 def _write_models(config: Config, source: ModelSource, folder: Path) -> None:
