@@ -139,6 +139,15 @@ def test_preflight_refuses(task, tmp_path, changes, setting, problem):
     assert SECRET not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("named", "problem"), [("null", "algo.teacher is not"), ("http://teacher.invalid", "is a URL")]
+)
+def test_a_servers_setting_is_refused_if_no_teacher_is_served(named, problem):
+    config = load_config(None, [f"algo.teacher={named}", "teacher.replicas=2"])
+    with pytest.raises(ConfigError, match=problem):
+        check_teachers(config, None, None, "train")
+
+
 @pytest.mark.slow
 def test_a_teacher_is_refused_for_prompts_with_images(task, teacher):
     config = load_config(None, [*task, f"algo.teacher={teacher}"])
